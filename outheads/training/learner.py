@@ -56,7 +56,7 @@ def _standardised(dls: DataLoaders, x: Tensor, model: nn.Module, *, pretrained: 
         return with_stats(dls, (mean, std))
     return with_stats(dls, channel_stats(xb[0] for xb, _ in warm.plain_batches(dls, 2000)))
 
-# %% ../../nbs/api/training/04_learner.ipynb #4203ac83
+# %% ../../nbs/api/training/04_learner.ipynb #62136faf
 def _regroup(learn: Learner) -> None:
     frozen, n_groups = (learn.opt.frozen_idx, len(learn.opt.param_lists)) if learn.opt else (0, 0)
     groups = list(learn.splitter(learn.model))
@@ -68,6 +68,7 @@ def _regroup(learn: Learner) -> None:
     elif all(isinstance(p, Tensor) for p in groups) and len(groups) == len(list(learn.model.parameters())):
         learn.splitter = head_splitter
     learn.opt = None
+    learn.model.zero_grad()  # fastai's optimisers would decay a frozen weight that still has a gradient
     if frozen:
         learn.freeze_to(-1 if frozen == n_groups - 1 else frozen)
 

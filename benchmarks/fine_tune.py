@@ -1,0 +1,48 @@
+"""Fine-tune a pretrained ResNet-18 for 4 epochs with each head, beside stock fastai.
+
+    python benchmarks/fine_tune.py DATA > benchmarks/results/fine_tune.csv
+
+DATA has train/ and test/ class folders. Every row has the same split, and for a seed the same batches.
+`stock` is `vision_learner(...).fine_tune(4)`. `stock, statistics kept` is that with the body's BatchNorm
+statistics held, which the warm start also does.
+"""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import torch
+from fastai.callback.core import Callback
+from fastai.vision.learner import vision_learner
+from joblib import Parallel, delayed
+
+from outheads import RECIPES
+from outheads.data.loaders import read_sets
+from outheads.data.sources import list_source
+from outheads.data.splits import split
+from outheads.study.compare import PAPER_HEADS
+from outheads.study.runs import Setup, run
+
+ARCH, SIZE, SEEDS = "resnet18.a1_in1k", 128, 3
+
+
+def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
+    dls = replace(setup, warm_start=False).learner("trained", seed).dls
+    learn = vision_learner(dls, ARCH)
+    learn.model.to(memory_format=torch.channels_last)
+    cbs = [Callback(before_train=lambda cb: cb.model[0].eval())] if "kept" in name else []
+    with learn.no_bar(), learn.no_logging():
+        learn.fine_tune(4, cbs=cbs)
+        scores = [(p.argmax(1) == y).double().mean().item() for p, y in map(learn.get_preds, (2, 1))]
+    return {"head": name, "seed": seed, "status": "ok", "accuracy": scores[0], "valid_accuracy": scores[1]}
+
+
+if __name__ == "__main__":
+    listing = list_source(sys.argv[1])
+    sets = read_sets(split(listing, need_test=True), listing.classes, SIZE)
+    setup = Setup(sets, ARCH, pretrained=True, warm_start=True, recipe=RECIPES["finetune"])
+    rows = [(run, head) for head in PAPER_HEADS] + [(stock, "stock"), (stock, "stock, statistics kept")]
+    jobs = [delayed(task)(setup, name, seed) for task, name in rows for seed in range(SEEDS)]
+    runs = pd.DataFrame(Parallel(-1, verbose=10)(jobs))
+    print(runs[["head", "seed", "status", "accuracy", "valid_accuracy"]].to_csv(index=False), end="")

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+from collections import OrderedDict
+
+import torch
+from fastai.data.block import DataBlock
+from fastai.vision.data import ImageBlock
+from torch import nn
+
+
+def tiny_net(width=40, n_out=10):
+    """A convolutional classifier that trains in milliseconds."""
+    return nn.Sequential(
+        OrderedDict(
+            stem=nn.Sequential(nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()),
+            block=nn.Sequential(nn.Conv2d(16, width, 3, stride=2, bias=False), nn.BatchNorm2d(width), nn.ReLU()),
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            fc=nn.Linear(width, n_out),
+        )
+    )
+
+
+def block_dls(images, labels, block, bs=16, **kwargs):
+    """fastai's own loaders over arrays; every fourth example is for validation."""
+    data = DataBlock(
+        (ImageBlock, block),
+        get_x=lambda i: images[i],
+        get_y=lambda i: labels[i],
+        splitter=lambda items: ([i for i in items if i % 4], [i for i in items if not i % 4]),
+        **kwargs,
+    )
+    return data.dataloaders(list(range(len(images))), bs=bs, num_workers=0)
+
+
+def snapshot(module):
+    return {name: value.clone() for name, value in module.state_dict().items()}
+
+
+def changed(module, before):
+    """The names of the tensors that are no longer bit-identical."""
+    now = module.state_dict()
+    assert now.keys() == before.keys()
+    return [name for name in before if not torch.equal(now[name].cpu(), before[name].cpu())]
+
+
+def run_python(code):
+    """Run `code` in a new interpreter, and return what it printed."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

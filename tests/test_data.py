@@ -1,0 +1,186 @@
+"""Folders and arrays as people have them."""
+
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import tiny_net
+from PIL import Image
+from torch.testing import assert_close
+
+from outheads import head_learner, image_dls
+from outheads.data.sources import digits, list_source
+from outheads.data.splits import split
+
+IMAGES, LABELS = digits()
+
+
+def folders(root, names, n=5):
+    rng = np.random.default_rng(0)
+    for name in names:
+        Path(root, name).mkdir(parents=True)
+        for i in range(n):
+            Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(Path(root, name, f"{i}.png"))
+    return Path(root)
+
+
+def by_name(dls):
+    return {Path(e.id).name: e.image for dl in dls.loaders for e in dl.dataset.items}
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes"),
+    [
+        (["a", "b"], [8, 2]),
+        (["train", "bus"], [8, 2]),
+        (["a/day1", "b/day1"], [8, 2]),
+        (["Train/a", "Train/b", "VAL/a"], [10, 5]),
+        (["train/a", "train/b", "test/a", "test/b"], [8, 2, 10]),
+        (["a", "b", "test/a"], [8, 2, 5]),
+        (["train/a", "train/b", "validation/b", "test/a", "__MACOSX/a", "train/.ipynb_checkpoints"], [10, 5, 5]),
+    ],
+)
+def test_folder_layouts(names, sizes):
+    dls = image_dls(folders("data", names))
+    assert [len(dl.dataset) for dl in dls.loaders] == sizes and dls.c == 2
+    assert len(dls.train) >= 1, "fewer images than a batch must still train"
+    assert all(e.label in Path(e.id).parts for dl in dls.loaders for e in dl.dataset.items)
+    assert not any("test" in Path(name).parts for name in dls.train_ds.ids + dls.valid_ds.ids)
+
+
+def test_nothing_is_written_into_the_data_folder():
+    root = folders("data", ["a", "b"])
+    before = sorted(root.rglob("*"))
+    learn = head_learner(image_dls(root), tiny_net())
+    learn.save("model")
+    learn.export()
+    assert sorted(root.rglob("*")) == before
+
+
+def test_image_modes_read_as_they_look():
+    root, grey = folders("data", ["a", "b"]), np.arange(64, dtype=np.uint8).reshape(8, 8) * 4 + 3
+    image, exif = Image.fromarray(grey), Image.Exif()
+    exif[0x0112] = 6  # turn a quarter clockwise to view
+    variants = {
+        "grey.PNG": image,
+        "rgba.png": image.convert("RGBA"),
+        "palette ü.png": image.convert("P"),
+        "cmyk.tif": image.convert("RGB").convert("CMYK"),
+        "deep.png": Image.fromarray(grey.astype(np.uint16) * 257),
+        "float.tiff": Image.fromarray(grey.astype(np.float32) / 255),
+    }
+    for name, variant in variants.items():
+        variant.save(root / "a" / name)
+    image.rotate(90).save(root / "a" / "turned.png", exif=exif)
+    read = by_name(image_dls(root))
+    for name in [*variants, "turned.png"]:
+        assert torch.equal(read[name], torch.tensor(grey).expand(3, 8, 8)), name
+
+
+def test_every_broken_file_is_named_before_training():
+    root = folders("data", ["a", "b"])
+    Image.fromarray(np.random.randint(256, size=(64, 64, 3), dtype=np.uint8)).save("whole.jpg")
+    (root / "a" / "cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:1500])
+    (root / "b" / "empty.png").touch()
+    with pytest.raises(ValueError, match="Cannot read 2") as error:
+        image_dls(root)
+    assert "cut.jpg" in str(error.value) and "empty.png" in str(error.value)
+
+
+def test_files_that_are_left_out_are_mentioned():
+    root = folders("data", ["train/a", "train/b", "test"])
+    (root / "train" / "a" / "scan.dcm").touch()
+    with pytest.warns(UserWarning) as caught:
+        assert len(image_dls(root)) == 2
+    text = " ".join(str(w.message) for w in caught)
+    assert "scan.dcm" in text and "5 file(s) outside any class folder" in text
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train", "test"], "no labelled images"),
+        (["all/a", "all/b"], "at least 2 classes"),
+        (["train/a", "train/b", "test/B"], "'B', which has no training images"),
+        (["train/a", "train/b", "val/a", "valid/a"], "two valid folders"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Left out")
+def test_bad_layouts_are_explained(names, message):
+    with pytest.raises(ValueError, match=message):
+        image_dls(folders("data", names))
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        lambda x, y: {"x_train": x[..., None].repeat(3, 3), "y_train": y},
+        lambda x, y: {"X": x[:, None].repeat(3, 1), "y": y.astype(float)},
+        lambda x, y: {"train_images": x[..., None], "train_labels": y[:, None]},
+        lambda x, y: {"images": x / 255, "labels": y.astype(str)},
+        lambda x, y: {"x": x.astype(np.int64), "y": y, "classes": np.array(list("0123456789"))},
+        lambda x, y: {"x": x.astype(np.uint16) * 257, "y": y},
+    ],
+)
+def test_npz_layouts_give_the_same_data(arrays):
+    x, y = IMAGES[:100], LABELS[:100]
+    np.savez("data.npz", **arrays(x, y))
+    clean, read = image_dls((x, y)).train_ds, image_dls("data.npz").train_ds
+    assert torch.equal(read.images, clean.images) and torch.equal(read.labels, clean.labels)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"a": IMAGES}, "Name them x_train"),
+        ({"x": IMAGES, "y": np.array([{}] * len(IMAGES))}, "plain number or text arrays"),
+        ({"x": IMAGES, "y": LABELS / 4}, "fractions"),
+        ({"x": IMAGES, "y": np.eye(10)[LABELS]}, "one label an image"),
+        ({"x": IMAGES.reshape(-1, 64), "y": LABELS}, "Reshape"),
+        ({"x": IMAGES, "y": LABELS - 1, "classes": np.arange(10)}, "from 0 to 9"),
+    ],
+)
+def test_bad_npz_files_are_explained(arrays, message):
+    np.savez("data.npz", **arrays)
+    with pytest.raises(ValueError, match=message):
+        image_dls("data.npz")
+
+
+def test_too_much_data_is_refused_before_it_is_read():
+    with pytest.raises(ValueError, match="the limit is 8 GiB"):
+        image_dls((IMAGES, LABELS), size=4096)
+
+
+@pytest.mark.filterwarnings("ignore:per_class")
+def test_splits_are_seeded_stratified_and_disjoint():
+    rng = random.Random(0)
+    for seed in range(20):
+        counts = [rng.randint(3, 60) for _ in range(rng.randint(2, 6))]
+        listing = list_source((np.zeros((sum(counts), 2, 2)), np.repeat(range(len(counts)), counts)))
+        parts = split(listing, seed=seed, need_test=True)
+        assert parts == split(listing, seed=seed, need_test=True)
+        assert sorted(e.id for part in parts.values() for e in part) == sorted(e.id for e in listing.splits["train"])
+        for name, share in [("test", 0.2), ("valid", 0.16)]:
+            found = Counter(e.label for e in parts[name])
+            assert all(found[str(k)] and abs(found[str(k)] - share * n) <= 1 for k, n in enumerate(counts))
+        few, more = (split(listing, seed=seed, need_test=True, per_class=n) for n in (2, 5))
+        assert set(few["train"]) <= set(more["train"]) <= set(parts["train"])
+        assert (few["valid"], few["test"]) == (parts["valid"], parts["test"])
+
+
+def test_batches_depend_on_the_seed_alone():
+    def epochs(seed):
+        dls = image_dls((IMAGES[:100], LABELS[:100]), seed=seed)
+        return [torch.cat([x for x, _ in dls.train]) for _ in range(2)]
+
+    first, second = epochs(1)
+    assert torch.equal(first, epochs(1)[0])
+    assert not torch.equal(first, second) and not torch.equal(first, epochs(2)[0])
+
+
+def test_new_files_are_prepared_like_the_training_files():
+    dls = image_dls(folders("data", ["a", "b"]), size=6)
+    assert_close(dls.test_dl(dls.valid_ds.ids, with_labels=True).one_batch(), dls.valid.one_batch())

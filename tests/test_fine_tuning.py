@@ -1,0 +1,167 @@
+"""The warm start, parameter groups and set_head."""
+
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from fastai.data.block import CategoryBlock, MultiCategoryBlock
+from fastai.data.transforms import Normalize
+from fastai.learner import Learner
+from fastai.metrics import accuracy, accuracy_multi
+from fastai.optimizer import OptimWrapper
+from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
+from fastai.vision.learner import vision_learner
+from helpers import block_dls, changed, snapshot, tiny_net
+from torch import nn
+from torchvision.models import resnet18
+
+from outheads import HEADS, get_head, head_learner, image_dls, set_head
+from outheads.data.sources import digits
+
+IMAGES, LABELS = digits()
+
+
+@pytest.fixture(scope="module")
+def trained_body():
+    """A network trained on other digits, under shuffled class numbers, so its channels line up with nothing."""
+    torch.manual_seed(0)
+    dls = image_dls((IMAGES[600:], (3 * LABELS[600:] + 1) % 10), recipe="digits")
+    learn = head_learner(dls, tiny_net(64), "trained")
+    learn.fit(8)
+    return learn.model
+
+
+def tuner(dls, body, spec, **kwargs):
+    learn = head_learner(
+        dls,
+        deepcopy(body),
+        spec,
+        metrics=accuracy,
+        recipe="finetune",
+        pretrained=False,
+        **{"warm_start": True} | kwargs,
+    )
+    learn.freeze()
+    return learn
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_warm_head_is_good_before_and_after_a_short_fine_tune(dls, trained_body, name):
+    learn = tuner(dls, trained_body, name)
+    assert learn.validate()[1] > 0.7
+    body = snapshot(learn.model.block)
+    learn.fine_tune(2)
+    assert learn.recorder.values[-1][-1] > 0.7
+    assert sorted(changed(learn.model.block, body)) == ["0.weight", "1.bias", "1.weight"], "statistics must be kept"
+
+
+@pytest.mark.parametrize("name", ["random", "ensemble"])
+def test_the_papers_form_has_no_adapter_and_starts_near_chance(dls, trained_body, name):
+    learn = tuner(dls, trained_body, name, warm_start=False)
+    assert learn.model.fc is get_head(learn.model) and learn.validate()[1] < 0.35
+
+
+def test_the_heads_of_a_warm_ensemble_differ(dls, trained_body):
+    logits = tuner(dls, trained_body, "ensemble").model.train()(dls.one_batch()[0].as_subclass(torch.Tensor))
+    assert logits.std(1).mean() > 0.1
+
+
+def test_the_warm_start_sees_training_data_only(dls, trained_body):
+    fitted = snapshot(tuner(dls, trained_body, "trained").model)
+    dls.valid_ds.labels, dls.valid_ds.images = dls.valid_ds.labels.flip(0), 255 - dls.valid_ds.images
+    assert not changed(tuner(dls, trained_body, "trained").model, fitted)
+
+
+@pytest.mark.parametrize("name", ["1to1", "sparse", "ensemble"])
+def test_a_warm_start_on_multi_label_data(trained_body, name):
+    tags = [[tag for tag, on in [("zero", y == 0), ("one", y == 1), ("even", y % 2 == 0)] if on] for y in LABELS[:200]]
+    dls = block_dls(
+        IMAGES[:200, ..., None].repeat(3, 3),
+        tags,
+        MultiCategoryBlock,
+        batch_tfms=Normalize.from_stats([0.3] * 3, [0.38] * 3),
+    )
+    learn = head_learner(dls, deepcopy(trained_body), name, metrics=accuracy_multi)
+    assert learn.validate()[1] > 0.87  # saying no to every label scores 0.77
+
+
+@pytest.mark.parametrize("warm_start", [True, False])
+@pytest.mark.parametrize("name", ["trained", "random", "ensemble"])
+def test_the_frozen_phase_and_discriminative_rates(dls, trained_body, name, warm_start):
+    learn = head_learner(dls, deepcopy(trained_body), name, warm_start=warm_start, train_bn=False)
+    before = snapshot(learn.model)
+    learn.fit(1, slice(1e-3))
+    kernels = [key for key in changed(learn.model, before) if before[key].ndim > 1]
+    new = "fc.weight" if name == "trained" else "fc.adapter.0.weight" if warm_start else "block.0.weight"
+    assert kernels == [new]
+    assert [h["lr"] for h in learn.opt.hypers][-2:] == [1e-4, 1e-3] and all(learn.opt.param_lists)
+    learn.unfreeze()
+    learn.fit(1, 1e-3)
+    assert "stem.0.weight" in changed(learn.model, before)
+
+
+def test_a_model_that_transforms_its_logits_starts_cold(dls, trained_body):
+    model = nn.Sequential(deepcopy(trained_body), nn.LogSoftmax(1))
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="warm_start=False"):
+        head_learner(dls, model, "random", warm_start=True)
+    assert not changed(model, before)
+    with pytest.warns(UserWarning, match="starts cold"):
+        head_learner(dls, model, "random")
+
+
+def table_learner():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=400), "side": rng.choice(["left", "right"], 400)})
+    table["y"] = np.where((table.x > 0) ^ (table.side == "left"), "yes", "no")
+    dls = TabularDataLoaders.from_df(
+        table,
+        y_names="y",
+        y_block=CategoryBlock(),
+        cat_names=["side"],
+        cont_names=["x"],
+        valid_idx=range(80),
+        bs=32,
+        procs=[Categorify],
+    )
+    return tabular_learner(dls, layers=[32, 32], metrics=accuracy)
+
+
+@pytest.mark.parametrize("name", ["trained", "sparse", "1to1", "ensemble"])
+def test_set_head_on_a_tabular_learner(name):
+    learn = set_head(table_learner(), name)
+    learn.fit_one_cycle(6, 0.03)
+    assert learn.recorder.values[-1][-1] > 0.85
+    assert learn.predict(pd.Series({"x": 2.0, "side": "right"}))[1] == 1
+
+
+@pytest.mark.parametrize("name", ["scaled", "ensemble"])
+def test_set_head_on_a_frozen_vision_learner(dls, name):
+    learn = vision_learner(dls, resnet18, pretrained=False)
+    learn.freeze()
+    before = snapshot(set_head(learn, name).model)
+    learn.fit(1)
+    kernels = [key for key in changed(learn.model, before) if before[key].ndim > 1]
+    assert kernels == ["1.4.weight"] + ["1.8.weight"] * (name == "scaled")
+
+
+def test_set_head_on_a_bare_learner_that_has_trained(dls, trained_body):
+    learn = Learner(dls, deepcopy(trained_body), metrics=accuracy)
+    learn.fit(1)
+    for name in ("ensemble", "random", "trained"):
+        assert set_head(learn, name).validate()[1] > 0.7
+    before = snapshot(learn.model)
+    learn.freeze()
+    learn.fit(1)
+    assert [key for key in changed(learn.model, before) if before[key].ndim > 1] == ["fc.weight"]
+    assert len({type(cb) for cb in learn.cbs}) == len(learn.cbs)
+
+
+def test_set_head_needs_an_optimiser_that_it_can_rebuild(dls):
+    model = tiny_net()
+    with pytest.raises(ValueError, match="already built"):
+        set_head(Learner(dls, model, opt_func=OptimWrapper(opt=torch.optim.SGD(model.parameters()))), "trained")
+    set_head(Learner(dls, model, opt_func=partial(OptimWrapper, opt=torch.optim.SGD)), "ensemble").fit(1)
