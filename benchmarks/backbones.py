@@ -28,8 +28,6 @@ from outheads.models.probe import example_inputs
 
 # Patterns in model names, from the smallest to the largest.
 SIZES = "atto femto pico nano xxs tiny _ti _xs _t$ _t_ b0 _m0 18 11 121 _002 x0_5 0_5 small _s$ _s_ 26 50 base _b"
-    ["atto", "femto", "pico", "nano", "xxs", "tiny", "_ti", "_xs", "_t$", "_t_", "b0", "_m0", "18", "11", "121", "_002", "x0_5", "0_5", "small", "_s$", "_s_", "26", "50", "base", "_b"]
-)
 
 
 def size_rank(name: str) -> int:

@@ -156,3 +156,12 @@ def test_a_swap_changes_nothing_but_the_head():
     assert isinstance(get_head(model), nn.Sequential) and not any(m.training for m in model.modules())
     assert swap_head(model, "sparse")(torch.rand(2, 3, 8, 8).double()).shape == (2, 3)
     assert not changed(model[1], before)
+
+
+def test_swapping_again_restores_dropout_and_mentions_a_changed_body():
+    model = swap_head(swap_head("mobilenet_v3_small", "1to1", 10), "trained")
+    assert model.classifier[2].p == 0.2
+    model = swap_head("small", "three_blocks", 10)
+    assert get_head(swap_head(model, "three_blocks")).n_in == 256
+    with pytest.warns(UserWarning, match="stays as 'three_blocks' left it"):
+        swap_head(model, "trained")

@@ -184,3 +184,8 @@ def test_batches_depend_on_the_seed_alone():
 def test_new_files_are_prepared_like_the_training_files():
     dls = image_dls(folders("data", ["a", "b"]), size=6)
     assert_close(dls.test_dl(dls.valid_ds.ids, with_labels=True).one_batch(), dls.valid.one_batch())
+
+
+def test_floats_a_little_over_one_keep_their_grey_levels():
+    images = 1.01 * np.random.rand(10, 8, 8).astype("float32")
+    assert len(image_dls((images, np.arange(10) % 2)).train_ds.images.unique()) > 200

@@ -20,7 +20,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import resnet18
 
-from outheads import HEADS, EnsembleLossCallback, RandomHead, get_head, head_learner, swap_head
+from outheads import HEADS, EnsembleLossCallback, RandomHead, fix_block, get_head, head_learner, swap_head
 from outheads.data.sources import digits
 
 IMAGES, LABELS = digits()
@@ -166,13 +166,42 @@ def test_heads_that_cannot_fit_multi_label_data_say_so(colours):
         Learner(dls, swap_head(tiny_net(), "ensemble", 3), cbs=EnsembleLossCallback()).fit(1)
 
 
-def test_foreign_loaders_are_standardised_without_being_changed():
+def test_foreign_loaders_are_standardised_as_in_fastai():
     dls = block_dls(RGB[:100], LABELS[:100], CategoryBlock)
-    x = torch.cat([x for x, _ in head_learner(dls, "small").dls.train])
+    assert head_learner(dls, "small").dls is dls
+    x = torch.cat([x for x, _ in dls.train])
     assert abs(float(x.mean())) < 0.05 and abs(float(x.std()) - 1) < 0.05
-    assert float(dls.one_batch()[0].min()) == 0
     own = block_dls(RGB[:100], LABELS[:100], CategoryBlock, batch_tfms=Normalize.from_stats([0.5] * 3, [2.0] * 3))
-    assert head_learner(own, "small").dls is own
+    assert head_learner(own, tiny_net, pretrained=True).dls.after_batch.normalize.std.unique().item() == 2
+
+
+def test_a_pretrained_learner_reads_the_original_loaders_right(dls):
+    before = dls.valid.one_batch()[0]
+    learn = head_learner(dls, tiny_net, pretrained=True, recipe="finetune")
+    assert torch.equal(dls.valid.one_batch()[0], before) and not torch.allclose(learn.dls.valid.one_batch()[0], before)
+    assert_close(learn.get_preds(dl=dls.test_dl(dls.valid.items))[0], learn.get_preds()[0], atol=1e-3, rtol=0)
+
+
+def test_mistakes_with_a_learner_are_pointed_out(dls):
+    learn = head_learner(dls, tiny_net(), "trained")
+    learn.fit(1)
+    with pytest.raises(TypeError, match="use set_head"):
+        swap_head(learn, "scaled")
+    swap_head(learn.model, "scaled")
+    with pytest.warns(UserWarning, match="will not train"):
+        learn.fit(1)
+    with pytest.raises(ValueError, match="Pass n_out=10"):
+        head_learner(dls, tiny_net(), n_out=5)
+    with pytest.raises(ValueError, match="decay every weight"):
+        head_learner(dls, tiny_net(), wd_bn_bias=False)
+
+
+def test_a_block_fixed_after_a_fit_is_out_of_the_old_optimisers_reach(dls):
+    learn = Learner(dls, tiny_net())
+    learn.fit(1)
+    before = fix_block(learn.model, block="block").block[0].weight.clone()
+    learn.fit(1)
+    assert torch.equal(learn.model.block[0].weight, before)
 
 
 def test_too_few_images_for_a_batch_are_refused():

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, MultiCategoryBlock
+from fastai.data.core import DataLoaders
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 from fastai.metrics import accuracy, accuracy_multi
@@ -165,3 +166,35 @@ def test_set_head_needs_an_optimiser_that_it_can_rebuild(dls):
     with pytest.raises(ValueError, match="already built"):
         set_head(Learner(dls, model, opt_func=OptimWrapper(opt=torch.optim.SGD(model.parameters()))), "trained")
     set_head(Learner(dls, model, opt_func=partial(OptimWrapper, opt=torch.optim.SGD)), "ensemble").fit(1)
+
+
+def test_a_function_that_returns_a_trained_network_counts_as_pretrained(dls, trained_body):
+    def build(pretrained=False):
+        return deepcopy(trained_body) if pretrained else tiny_net(64)
+
+    for arch in (lambda: build(True), partial(build, pretrained=True), build):
+        learn = head_learner(dls, arch, recipe="finetune")
+        assert learn.opt.frozen_idx and not changed(learn.model.block, snapshot(trained_body.block))
+
+
+def test_a_scaled_body_is_warm_too(dls, trained_body):
+    learn = tuner(dls, nn.Sequential(trained_body), "scaled_network:block=0")
+    assert learn.validate()[1] > 0.7
+    learn.fine_tune(1)
+    assert learn.recorder.values[-1][-1] > 0.7
+
+
+@pytest.mark.filterwarnings("ignore:fit at this recipe")
+def test_statistics_move_at_the_rate_for_training_from_scratch(dls, trained_body):
+    learn = head_learner(dls, deepcopy(trained_body), "random", recipe="sgd")
+    before = snapshot(learn.model.block)
+    learn.fit(1)
+    assert "1.running_mean" in changed(learn.model.block, before)
+
+
+def test_the_warm_start_samples_a_sorted_torch_loader_at_random():
+    y = torch.arange(8000) // 2000
+    dl = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.eye(4)[y], y), batch_size=500)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
+    learn = Learner(DataLoaders(dl, dl), model, loss_func=nn.CrossEntropyLoss(), metrics=accuracy)
+    assert set_head(learn, "1to1", warm_start=True).validate()[1] == 1

@@ -60,13 +60,14 @@ def fit_image(image: Tensor, size: tuple[int, int]) -> Tensor:
     part = center_crop(image, [max(round(zoom * side), 1) for side in size])
     return resize(part, list(size), antialias=True)
 
-# %% ../../nbs/api/data/00_images.ipynb #afd2374c
+# %% ../../nbs/api/data/00_images.ipynb #4151311a
 MAX_BYTES = 8 * 2**30
 
 
 def _value_range(images: Sequence[Tensor]) -> tuple[float, float]:
     low, high = min(float(x.min()) for x in images), max(float(x.max()) for x in images)
-    return (low, max(high, 0)) if low < 0 else (0, 1 if high <= 1 else max(high, 255))
+    least = 1 if images[0].is_floating_point() or high <= 1 else 255
+    return (low, max(high, 0)) if low < 0 else (0, max(high, least))
 
 
 def check_memory(n_images: int, size: tuple[int, int]) -> None:

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['Arch', 'small_resnet', 'has_weights', 'create_model', 'stem_names', 'low_res_stem']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #2d0508a0
+# %% ../../nbs/api/models/00_backbones.ipynb #e9049cc7
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import partial
+from typing import Any
 
+import torch
 import torchvision
 from torch import nn
 from torchvision.models.resnet import Bottleneck
@@ -47,35 +49,44 @@ def _builder(name: str) -> Callable[..., nn.Module]:
     hint = "".join(f" Did you mean {match!r}?" for match in near)
     raise ValueError(f"Unknown arch {name!r}.{hint} Allowed: 'small', and torchvision's and timm's classifiers.")
 
-# %% ../../nbs/api/models/00_backbones.ipynb #e56b5631
-def has_weights(arch: Arch) -> bool:
-    "Whether `arch` comes with trained weights: a name or function that can fetch them, or a module that has them."
-    if isinstance(arch, nn.Module):  # a norm layer's shifts start out all equal, and only training parts them
-        shifts = [getattr(m, "bias", None) for m in arch.modules() if "Norm" in type(m).__name__]
-        return any(bool(shift.min() != shift.max()) for shift in shifts if isinstance(shift, nn.Parameter))
-    build = _builder(arch) if isinstance(arch, str) else arch
-    return callable(build) and bool({"weights", "pretrained"} & inspect.signature(build).parameters.keys())
+# %% ../../nbs/api/models/00_backbones.ipynb #578816ad
+def _weight_switches(build: Callable[..., nn.Module]) -> set[str]:
+    "The arguments by which `build` can be asked for pretrained weights, unless a `partial` has settled that."
+    switches = {"weights", "pretrained"} & inspect.signature(build).parameters.keys()
+    return set() if switches & getattr(build, "keywords", {}).keys() else switches
 
-# %% ../../nbs/api/models/00_backbones.ipynb #d30daf7d
+
+def _as_function(arch: Any) -> Callable[..., nn.Module]:
+    if not (isinstance(arch, str) or callable(arch)) or hasattr(arch, "dls"):
+        hint = " For a Learner, use set_head." * hasattr(arch, "dls")
+        raise TypeError(f"Expected a name, a function or an nn.Module, got a {type(arch).__name__}.{hint}")
+    return _builder(arch) if isinstance(arch, str) else arch
+
+
+def has_weights(arch: Arch) -> bool:
+    "Whether `arch` can fetch trained weights, or has them. Without norm layers, a module seems untrained."
+    if not isinstance(arch, nn.Module):
+        with torch.random.fork_rng(devices=[]):
+            return bool(_weight_switches(build := _as_function(arch))) or has_weights(build())
+    # A norm layer's shifts start out all equal, and only training parts them.
+    shifts = [getattr(m, "bias", None) for m in arch.modules() if "Norm" in type(m).__name__]
+    return any(bool(shift.min() != shift.max()) for shift in shifts if isinstance(shift, nn.Parameter))
+
+# %% ../../nbs/api/models/00_backbones.ipynb #0aa18e5d
 def create_model(arch: Arch, *, pretrained: bool = False, n_channels: int = 3) -> nn.Module:
     "The network that `arch` names or builds. A module is returned as it is."
     if isinstance(arch, nn.Module):
         return arch
-    build = _builder(arch) if isinstance(arch, str) else arch
-    if not callable(build):
-        raise TypeError(f"arch must be a name, a function or an nn.Module, got {type(arch).__name__}.")
-    if pretrained and not has_weights(build):
-        raise ValueError(f"arch {arch!r} has no pretrained weights. Pass pretrained=False.")
-    offered = {"weights": "DEFAULT" if pretrained else None, "pretrained": pretrained}
+    if pretrained and arch == "small":
+        raise ValueError("arch 'small' has no pretrained weights. Pass pretrained=False.")
+    build, offered = _as_function(arch), {"weights": "DEFAULT" if pretrained else None, "pretrained": pretrained}
     try:
-        model = build(**{k: v for k, v in offered.items() if k in inspect.signature(build).parameters})
+        model = build(**{name: offered[name] for name in _weight_switches(build)})
     except (OSError, RuntimeError) as error:
-        if not pretrained:
+        if not (pretrained or isinstance(arch, str)):
             raise
-        raise OSError(
-            f"Could not get pretrained weights for {arch!r}: {error}. Check the name and the connection, "
-            "or pass pretrained=False."
-        ) from error
+        cure = "Check the name" + " and the connection, or pass pretrained=False" * pretrained
+        raise OSError(f"Could not get arch {arch!r}: {str(error).rstrip('.')}. {cure}.") from error
     if n_channels != 3:
         _set_channels(model, n_channels)
     return model

@@ -18,7 +18,7 @@ from .adapters import Adapted
 from .outputs import find_sites, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, named_module, probing, reference
 
-# %% ../../nbs/api/models/04_blocks.ipynb #fabda2fc
+# %% ../../nbs/api/models/04_blocks.ipynb #5304c595
 def _is_stage(m: nn.Module) -> bool:
     if type(m).__name__ in ("_DenseBlock", "DenseBlock"):
         return True
@@ -28,6 +28,8 @@ def _is_stage(m: nn.Module) -> bool:
 
 def last_block(model: nn.Module, block: str | None = None) -> str:
     "The name of the last residual stage or dense block of `model`, unless `block` names another."
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected an nn.Module, got a {type(model).__name__}. For a Learner, use set_head.")
     if block is not None:
         named_module(model, str(block), "block")
         return str(block)
@@ -70,7 +72,7 @@ class FixedBatchNorm(nn.Module):
         )
         return self.act(x)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #c8976d38
+# %% ../../nbs/api/models/04_blocks.ipynb #ad9350e1
 def fix_block(model: nn.Module, *, block: str | None = None) -> nn.Module:
     "Keep the last block's weights at their present values for good."
     name = last_block(model, block)
@@ -80,7 +82,7 @@ def fix_block(model: nn.Module, *, block: str | None = None) -> nn.Module:
             continue
         for key, weight in list(m.named_parameters(recurse=False)):
             delattr(m, key)
-            m.register_buffer(key, weight.detach())
+            m.register_buffer(key, weight.detach().clone())  # an optimiser may still hold the parameter
     return model
 
 # %% ../../nbs/api/models/04_blocks.ipynb #4e9c231b
@@ -131,7 +133,7 @@ def scale_network(model: nn.Module, *, alpha: float = 0.1, block: str | None = N
     name = last_block(model, block)
     return _scale_part(model, name.rpartition(".")[0] if block is None else name, alpha, to_the_end=block is None)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #8ab2e3c0
+# %% ../../nbs/api/models/04_blocks.ipynb #e39d28d3
 def _resized(layer: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module:
     if not isinstance(layer, Head):
         return plain_layer(n_in, n_out, rank)
@@ -155,8 +157,8 @@ def _width_at(model: nn.Module, name: str, inputs: Inputs) -> int:
         model(*inputs)
     if not widths:
         raise ValueError(
-            "The model does not run without that block: a later layer, or an adapter, needs its width. "
-            "Name another with block=, or drop the block before swapping the head."
+            "The model does not run without that block: a later layer, such as fastai's hidden one or an adapter, "
+            "needs its width. Use head_learner, or drop the block before adding those."
         )
     return widths[0]
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'spec_name', 'put_head', 'swap_head', 'get_head']
 
-# %% ../../nbs/api/models/06_swap.ipynb #75c8d5df
+# %% ../../nbs/api/models/06_swap.ipynb #23506ac1
 from collections.abc import Callable
 from typing import Any
+from warnings import warn
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from ..checks import check_float, check_int
 from ..heads.base import TooFewFeatures
 from ..heads.ensemble import EnsembleHead
 from ..heads.table import HEADS, Spec, make_head, parse_spec
-from .adapters import LinearAdapter, adapted, batch_norm, mixing_adapter, strip_heads
+from .adapters import LinearAdapter, adapted, batch_norm, mixing_adapter, strip_heads, switch_off
 from .backbones import Arch, create_model
 from .blocks import drop_block, fix_block, scale_block, scale_network
 from .outputs import Site, find_sites, is_head
@@ -85,13 +86,13 @@ def _is(model: nn.Module, family: type) -> bool:
     "Whether `model` is of torchvision's class `family`, or of timm's with that name."
     return isinstance(model, family) or type(model).__module__ == f"timm.models.{family.__name__.lower()}"
 
-# %% ../../nbs/api/models/06_swap.ipynb #346743b7
+# %% ../../nbs/api/models/06_swap.ipynb #5d60b40b
 def _stop_dropout(model: nn.Module, site: Site) -> None:
     for dropout in site.dropouts:
-        vars(dropout)["p"] = 0.0
+        switch_off(dropout, "p")
     for name, m in model.named_modules():
         if hasattr(m, "drop_rate") and (not name or site.name.startswith(f"{name}.")):  # timm's functional dropout
-            vars(m)["drop_rate"] = 0.0
+            switch_off(m, "drop_rate")
 
 
 def _add_mixing(model: Any, site: Site, width: int) -> list[nn.Module]:
@@ -130,7 +131,7 @@ def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool
     model.set_submodule(site.name, (adapted(head, nn.Sequential(*front)) if front else head).to(reference(model)))
     return head
 
-# %% ../../nbs/api/models/06_swap.ipynb #c41cbf74
+# %% ../../nbs/api/models/06_swap.ipynb #815d2a6a
 def put_head(
     model: nn.Module,
     spec: Spec,
@@ -148,9 +149,18 @@ def put_head(
         strip_heads(model)
         _one_pooled_output(model)
         inputs = example_inputs(model, example)
+        earlier = getattr(model, "body_variant", name)
+        if earlier != name:
+            warn(
+                f"The body stays as {earlier!r} left it. For a clean comparison, start from a new model.", stacklevel=3
+            )
         if name in VARIANTS:
             change, spec = VARIANTS[name]
-            change(model, **(options | {"layer": layer, "example": inputs} if change is drop_block else options))
+            if change is not drop_block:
+                change(model, **options)
+            elif vars(model).get("body_variant") != name:
+                change(model, **options | {"layer": layer, "example": inputs})
+            vars(model)["body_variant"] = name
         sites = find_sites(model, inputs, layer)
         n_out = sites[0].n_out if n_out is None else check_int("n_out", n_out)
         if _is(model, VGG) and layer is None and getattr(_build(spec, 512, n_out), "selects", False):

@@ -51,15 +51,18 @@ def _make_folder(out: Path) -> None:
     except OSError as error:
         raise OSError(f"Cannot write to out ({out}): {error.strerror}. Choose another folder.") from error
 
-# %% ../../nbs/api/study/03_compare.ipynb #75cb5e0d
+# %% ../../nbs/api/study/03_compare.ipynb #318627f8
 def _listing(source: Source, test: Source | None) -> Listing:
     listing = list_source(source)
     if test is not None:
         splits = list_source(test).splits
         listing.splits["test"] = next(splits[name] for name in ("test", "valid", "train") if name in splits)
-        known = {e.image.resolve() for e in listing.splits.get("train", []) if isinstance(e.image, Path)}
-        if any(e.image.resolve() in known for e in listing.splits["test"] if isinstance(e.image, Path)):
-            raise ValueError(f"test ({test}) holds training images. Give separate images, or leave test out.")
+        paths = [Path(each).expanduser().resolve() for each in (source, test) if isinstance(each, str | os.PathLike)]
+        seen = [e.image for name in ("train", "valid") for e in listing.splits.get(name, [])]
+        known = {image.resolve() for image in seen if isinstance(image, Path)}
+        shared = any(e.image.resolve() in known for e in listing.splits["test"] if isinstance(e.image, Path))
+        if shared or ("test" not in splits and (source is test or len(set(paths)) < len(paths))):
+            raise ValueError("test holds training or validation images. Give separate images, or leave test out.")
     return listing
 
 

@@ -28,7 +28,7 @@ from ..models.swap import spec_name
 from ..recipes import Recipe
 from ..training.learner import head_learner
 
-# %% ../../nbs/api/study/00_runs.ipynb #77789162
+# %% ../../nbs/api/study/00_runs.ipynb #0a19f448
 @dataclass(frozen=True)
 class Setup:
     "The training, validation and test sets, the network and the recipe."
@@ -45,7 +45,13 @@ class Setup:
         torch.manual_seed(weights)
         dls = make_loaders(self.sets, self.recipe, seed=data)
         arch = deepcopy(self.arch) if isinstance(self.arch, nn.Module) else self.arch
-        learn = head_learner(dls, arch, spec, pretrained=self.pretrained, warm_start=self.warm_start)
+        learn = head_learner(
+            dls,
+            arch,
+            spec,
+            pretrained=self.pretrained,
+            warm_start=None if self.warm_start and self.pretrained else self.warm_start,
+        )
         if (arch == "small" or stem_names(learn.model)) and dls.device.type != "mps":
             learn.model.to(memory_format=torch.channels_last)  # quicker, and known to be safe for these networks
         torch.manual_seed(noise)

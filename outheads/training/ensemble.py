@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['EnsembleLossCallback']
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #eeb008b4
+# %% ../../nbs/api/training/00_ensemble.ipynb #1d249cae
+from warnings import warn
+
 import torch
 from fastai.callback.core import Callback
 from torch import nn
@@ -13,8 +15,9 @@ from torch import nn
 from ..heads.ensemble import EnsembleHead
 from ..heads.loss import EnsembleLoss
 from ..models.adapters import Adapted
+from ..models.outputs import is_head
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #50c0bb29
+# %% ../../nbs/api/training/00_ensemble.ipynb #c0e65dc3
 class EnsembleLossCallback(Callback):
     "Train an `EnsembleHead` on the mean of its heads' losses. `head_learner` and `set_head` add it."
 
@@ -29,6 +32,12 @@ class EnsembleLossCallback(Callback):
     def before_train(self) -> None:
         self._unwrap()
         modules, loss = list(self.model.modules()), self.learn.loss_func
+        heads = {p for m in modules if is_head(m) for p in m.parameters() if p.requires_grad}
+        if heads - {p for group in self.opt.param_lists for p in group}:
+            warn(
+                "The head is not in the optimiser, and will not train. Change a Learner's head with set_head.",
+                stacklevel=2,
+            )
         bare = any(getattr(m, "selects", False) for m in modules) and not any(isinstance(m, Adapted) for m in modules)
         sigmoid = isinstance(getattr(loss, "func", loss), nn.BCEWithLogitsLoss)
         self._lowest = torch.tensor(torch.inf) if bare and sigmoid else None

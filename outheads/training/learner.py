@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['set_head', 'head_learner']
 
-# %% ../../nbs/api/training/04_learner.ipynb #d6930749
+# %% ../../nbs/api/training/04_learner.ipynb #73d72ac2
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from warnings import warn
 
+import numpy as np
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
@@ -18,24 +21,26 @@ from fastai.vision.core import imagenet_stats
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..data.loaders import channel_stats, with_stats
+from ..data.loaders import DataNormalize, MatchStatistics, channel_stats, normalizer, with_stats
 from ..data.memory import ImageLoaders
 from ..heads.table import Spec
 from ..models.backbones import Arch, create_model, has_weights, low_res_stem, stem_names
 from ..models.probe import all_or_nothing
-from ..models.swap import put_head, spec_name
+from ..models.swap import get_head, put_head, spec_name
 from ..recipes import Recipe, get_recipe
 from . import warm
 from .ensemble import EnsembleLossCallback
 from .optimizers import OPTIMIZERS, head_splitter
 from .schedules import RecipeSchedule
 
-# %% ../../nbs/api/training/04_learner.ipynb #22c28680
+# %% ../../nbs/api/training/04_learner.ipynb #3c0ce7a9
 def _first_batch(dls: DataLoaders) -> tuple[Any, Any]:
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"dls must be fastai DataLoaders, such as image_dls(path); got a {type(dls).__name__}.")
     if not len(dls.train):
-        raise ValueError("dls has fewer training examples than its batch size, so nothing would train. Lower bs.")
+        raise ValueError(
+            "dls has no whole training batch, so nothing would train. Lower bs; or, after load_learner, set learn.dls."
+        )
     [batch] = warm.plain_batches(dls, 1)
     return batch
 
@@ -43,20 +48,23 @@ def _first_batch(dls: DataLoaders) -> tuple[Any, Any]:
 def _signed(yb: tuple[Any, ...]) -> bool:
     return any(isinstance(y, Tensor) and (y.is_floating_point() or (y.ndim == 2 and y.shape[1] > 1)) for y in yb)
 
-# %% ../../nbs/api/training/04_learner.ipynb #4f0ca6af
-def _standardised(dls: DataLoaders, x: Tensor, model: nn.Module, *, pretrained: bool, built_here: bool) -> DataLoaders:
-    config = getattr(model, "pretrained_cfg", {})
-    if not (isinstance(x, TensorImage) and all(isinstance(dl, TfmdDL) for dl in dls.loaders)):
-        return dls
-    ours, has_norm = isinstance(dls, ImageLoaders), any(isinstance(t, Normalize) for t in dls.after_batch.fs)
-    if (has_norm and not (ours and pretrained)) or not (built_here or (pretrained and (config or ours))):
-        return dls
-    mean, std = config.get("mean", imagenet_stats[0]), config.get("std", imagenet_stats[1])
-    if pretrained and len(mean) == x.shape[1]:
-        return with_stats(dls, (mean, std))
-    return with_stats(dls, channel_stats(xb[0] for xb, _ in warm.plain_batches(dls, 2000)))
+# %% ../../nbs/api/training/04_learner.ipynb #f568c3ca
+def _standardise(learn: Learner, x: Tensor, *, pretrained: bool, built_here: bool) -> None:
+    dls, config = learn.dls, getattr(learn.model, "pretrained_cfg", {})
+    known = built_here or (pretrained and config)
+    if not (known and isinstance(x, TensorImage) and all(isinstance(dl, TfmdDL) for dl in dls.loaders)):
+        return
+    stats = config.get("mean", imagenet_stats[0]), config.get("std", imagenet_stats[1])
+    suits, present = pretrained and len(stats[0]) == x.shape[1], normalizer(dls)
+    if present is None:
+        stats = stats if suits else channel_stats(xb[0] for xb, _ in warm.plain_batches(dls, 2000))
+        dls.add_tfms([(Normalize if suits else DataNormalize).from_stats(*stats)], "after_batch")
+        dls.to(dls.train.device)
+    elif suits and isinstance(present, DataNormalize):
+        learn.dls = with_stats(dls, stats)
+        learn.add_cb(MatchStatistics())
 
-# %% ../../nbs/api/training/04_learner.ipynb #62136faf
+# %% ../../nbs/api/training/04_learner.ipynb #80d52514
 def _regroup(learn: Learner) -> None:
     frozen, n_groups = (learn.opt.frozen_idx, len(learn.opt.param_lists)) if learn.opt else (0, 0)
     groups = list(learn.splitter(learn.model))
@@ -73,36 +81,48 @@ def _regroup(learn: Learner) -> None:
         learn.freeze_to(-1 if frozen == n_groups - 1 else frozen)
 
 
-def _install(learn: Learner, spec: Spec, n_out: int | None, layer: str | None, *, warmed: bool) -> None:
+def _check_classes(learn: Learner) -> None:
+    n_out, n_classes = get_head(learn.model).replaced_layer[1], getattr(learn.dls, "c", None)  # type: ignore[index]
+    if isinstance(n_classes, int) and n_classes > n_out > 1:
+        raise ValueError(
+            f"The head would have {n_out} outputs, but dls has {n_classes} classes. Pass n_out={n_classes}."
+        )
+
+
+def _install(learn: Learner, spec: Spec, n_out: int | None, layer: str | None, warmed: bool, keep: bool | None) -> None:
     xb, yb = _first_batch(learn.dls)
+    if keep is None:  # with fixed statistics, a high rate diverges
+        keep = warmed and float(np.max(getattr(learn.lr, "stop", learn.lr))) <= 0.01
     with all_or_nothing(learn.model):
         put_head(learn.model, spec, n_out, layer=layer, example=xb, signed=_signed(yb), for_warm_start=warmed)
+        _check_classes(learn)
+        kept = warm.trusted_norms(learn.model) if keep else []
         if warmed:
             learn.model.to(getattr(learn.dls, "device", None))
-            warm.warm_start(learn.model, learn.dls, learn.loss_func)
+            warm.warm_start(learn.model, learn.dls, learn.loss_func, kept=kept)
     learn.remove_cbs([EnsembleLossCallback, warm.KeepStatistics]).add_cb(EnsembleLossCallback())
-    if warmed and warm.keeps_statistics(learn.model):
-        learn.add_cb(warm.KeepStatistics())
+    if kept:
+        learn.add_cb(warm.KeepStatistics(kept))
 
 
-def _convert(
-    learn: Learner, spec: Spec, n_out: int | None, layer: str | None, asked: bool | None, default: bool
-) -> None:
-    "Give `learn` its head, warm if that was `asked` for, or by `default` where it is possible."
+def _warm_if_possible(install: Callable[[bool], None], asked: bool | None, default: bool) -> None:
+    "Call `install(warmed)`: as was `asked`, or else by `default`, falling back on a cold start."
     try:
-        _install(learn, spec, n_out, layer, warmed=default if asked is None else asked)
+        install(default if asked is None else asked)
     except warm.CannotWarmStart as error:
         if asked:
             raise
         warn(f"The head starts cold. {error}", stacklevel=3)
-        _install(learn, spec, n_out, layer, warmed=False)
+        install(False)
 
-# %% ../../nbs/api/training/04_learner.ipynb #8915e8d8
+# %% ../../nbs/api/training/04_learner.ipynb #e2bf19ae
 def set_head(
     learn: Learner,  # From `vision_learner`, `tabular_learner`, `Learner` or `head_learner`
     spec: Spec,  # A head or block variant, as in `swap_head`
     *,
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if they have been trained
+    keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
+    n_out: int | None = None,  # By default as many outputs as before
     layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
 ) -> Learner:
     "Replace the output layer of `learn`, in place, and make the learner ready to train it."
@@ -115,16 +135,20 @@ def set_head(
         )
     # `vision_learner` puts new layers of its own between the pretrained body and the output layer.
     source = learn.model[1] if "pretrained" in vars(learn) and isinstance(learn.model, nn.Sequential) else learn.model
-    _convert(learn, spec, None, layer, warm_start, has_weights(source))
+    _warm_if_possible(
+        partial(_install, learn, spec, n_out, layer, keep=keep_statistics), warm_start, has_weights(source)
+    )
     _regroup(learn)
     return learn
 
-# %% ../../nbs/api/training/04_learner.ipynb #7225c7cf
+# %% ../../nbs/api/training/04_learner.ipynb #2172b4aa
 def _recipe_kwargs(recipe: Recipe, chosen: bool, given: dict[str, Any]) -> dict[str, Any]:
     "The `Learner`'s arguments: those `given`, and the rest from `recipe`."
     settings = {"lr": recipe.lr, "wd": recipe.wd, "wd_bn_bias": recipe.optimizer != "fastai"}
     if "opt_func" in given and not chosen:
         settings = {}  # the default recipe's rate and decay suit only its own optimiser
+    elif given.get("wd_bn_bias") is False and recipe.optimizer != "fastai" and "opt_func" not in given:
+        raise ValueError("The paper's optimisers decay every weight. For wd_bn_bias=False, pass a fastai opt_func too.")
     schedule = [] if recipe.schedule == "one_cycle" else [RecipeSchedule(recipe.schedule)]
     defaults = {"opt_func": OPTIMIZERS[recipe.optimizer], "splitter": head_splitter, **settings}
     return defaults | given | {"cbs": [*schedule, *L(given.get("cbs"))]}
@@ -139,17 +163,19 @@ def _set_stem(model: nn.Module, stem: str, x: Tensor, *, pretrained: bool, built
     if stem == "low_res" or (stem == "auto" and suits):
         low_res_stem(model)
 
-# %% ../../nbs/api/training/04_learner.ipynb #cf2782fa
+# %% ../../nbs/api/training/04_learner.ipynb #9dcae441
 def head_learner(
     dls: DataLoaders,  # From `image_dls`, or anyone's
     arch: Arch,  # `"small"`, a torchvision or timm name, a function, or a module (changed in place)
     head: Spec = "ensemble",  # A head or block variant, as in `swap_head`
     *,
-    pretrained: bool | None = None,  # By default, if `arch` has weights; for a module, if it has trained norm layers
+    pretrained: bool
+    | None = None,  # By default, if `arch` can fetch weights, or has norm layers that have been trained
     recipe: Recipe
     | str
     | None = None,  # By default that of `dls`, or else `"finetune"` if pretrained and `"sgd"` if not
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if pretrained
+    keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
     n_out: int | None = None,  # By default `dls.c`
     layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
     **learner_kwargs: Any,  # For `Learner`, such as `metrics`, `loss_func` or `lr`; they overrule the recipe
@@ -166,11 +192,15 @@ def head_learner(
     chosen = recipe or (dls.train_ds.recipe if isinstance(dls, ImageLoaders) else None)
     recipe = get_recipe(chosen, pretrained=pretrained)
     model = create_model(arch, pretrained=pretrained, n_channels=x.shape[1] if x.ndim == 4 else 3)
-    dls = _standardised(dls, x, model, pretrained=pretrained, built_here=built_here)
+    if pretrained and recipe.lr >= 0.1 and "lr" not in learner_kwargs:
+        warn(
+            f"fit at this recipe's rate, {recipe.lr}, would undo the pretraining. Try recipe='finetune'.", stacklevel=2
+        )
     learn = Learner(dls, model, **_recipe_kwargs(recipe, chosen is not None, learner_kwargs))
     with all_or_nothing(model):
         _set_stem(model, recipe.stem, x, pretrained=pretrained, built_here=built_here)
-        _convert(learn, head, n_out, layer, warm_start, pretrained)
+        _standardise(learn, x, pretrained=pretrained, built_here=built_here)
+        _warm_if_possible(partial(_install, learn, head, n_out, layer, keep=keep_statistics), warm_start, pretrained)
     if pretrained:
         learn.freeze()
     return learn
