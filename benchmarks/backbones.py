@@ -66,9 +66,22 @@ def check(model: nn.Module, x: Tensor) -> None:
         assert not missing, f"no gradient: {[name for name, p in model.named_parameters() if p in missing][:3]}"
 
 
+def too_large(name: str) -> bool:
+    """Whether a backward pass would cost more than that of 200 million parameters at 224 pixels."""
+    if not name.startswith("timm/"):
+        return False
+    model = timm.create_model(name.removeprefix("timm/"), device="meta")
+    side = model.pretrained_cfg["input_size"][-1] if model.pretrained_cfg.get("fixed_input_size") else 224
+    return sum(p.numel() for p in model.parameters()) * (side / 224) ** 2 > 200e6
+
+
 def outcome(name: str) -> tuple[str, str]:
+    if too_large(name):
+        return "not run", "even the family's smallest model is too large for this sweep"
     torch.manual_seed(0)
     model = create_model(name)
+    if getattr(model, "num_classes", None) == 0:  # a feature extractor has no outputs to compare with
+        model.reset_classifier(10)
     inputs = example_inputs(model)
     if inputs is None:
         return "wrong", "no input size was found"

@@ -8,7 +8,6 @@ statistics held, which the warm start also does.
 """
 
 import sys
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -17,18 +16,17 @@ from fastai.callback.core import Callback
 from fastai.vision.learner import vision_learner
 from joblib import Parallel, delayed
 
-from outheads import RECIPES
+from outheads import RECIPES, compare
 from outheads.data.loaders import read_sets
 from outheads.data.sources import list_source
 from outheads.data.splits import split
-from outheads.study.compare import PAPER_HEADS
-from outheads.study.runs import Setup, run
+from outheads.study.runs import Setup
 
 ARCH, SIZE, SEEDS = "resnet18.a1_in1k", 128, 3
 
 
 def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
-    dls = replace(setup, warm_start=False).learner("trained", seed).dls
+    dls = setup.learner("trained", seed).dls
     learn = vision_learner(dls, ARCH)
     learn.model.to(memory_format=torch.channels_last)
     cbs = [Callback(before_train=lambda cb: cb.model[0].eval())] if "kept" in name else []
@@ -41,8 +39,8 @@ def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
 if __name__ == "__main__":
     listing = list_source(sys.argv[1])
     sets = read_sets(split(listing, need_test=True), listing.classes, SIZE)
-    setup = Setup(sets, ARCH, pretrained=True, warm_start=True, recipe=RECIPES["finetune"])
-    rows = [(run, head) for head in PAPER_HEADS] + [(stock, "stock"), (stock, "stock, statistics kept")]
-    jobs = [delayed(task)(setup, name, seed) for task, name in rows for seed in range(SEEDS)]
-    runs = pd.DataFrame(Parallel(-1, verbose=10)(jobs))
+    setup = Setup(sets, ARCH, pretrained=True, warm_start=False, recipe=RECIPES["finetune"])
+    ours = compare(sys.argv[1], arch=ARCH, size=SIZE, seeds=SEEDS, trials=0).runs
+    jobs = [delayed(stock)(setup, name, seed) for name in ("stock", "stock, statistics kept") for seed in range(SEEDS)]
+    runs = pd.concat([ours, pd.DataFrame(Parallel(-1)(jobs))])
     print(runs[["head", "seed", "status", "accuracy", "valid_accuracy"]].to_csv(index=False), end="")

@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #6c6f12ee
+# %% ../nbs/api/99_init.ipynb #3ee4d173
 if TYPE_CHECKING:
     from outheads.data.loaders import image_dls
     from outheads.heads.base import Head
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from outheads.recipes import RECIPES, Recipe
     from outheads.study.compare import compare
     from outheads.study.results import Study
+    from outheads.study.sweep import sweep
     from outheads.training.ensemble import EnsembleLossCallback
     from outheads.training.learner import head_learner, set_head
+    from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback
 
-# %% ../nbs/api/99_init.ipynb #cdbd8fcc
+# %% ../nbs/api/99_init.ipynb #ba72881b
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -48,6 +50,8 @@ _MODULES = {
     "training.learner": "head_learner set_head",
     "study.compare": "compare",
     "study.results": "Study",
+    "study.sweep": "sweep",
+    "training.saved": "open_model",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .checks import check_choice, check_float, check_int
 
-# %% ../nbs/api/01_recipes.ipynb #2bfabf7f
+# %% ../nbs/api/01_recipes.ipynb #5ba594c4
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
@@ -36,6 +36,10 @@ class Recipe:
         check_int("bs", self.bs, low=2)
         if not isinstance(self.flip, bool):
             raise ValueError(f"flip must be True or False, got {self.flip!r}.")
+
+    def plateau(self, epochs: int) -> bool:
+        "Whether a fit of `epochs` uses the plateau schedule."
+        return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
 # %% ../nbs/api/01_recipes.ipynb #538c257a
 RECIPES = {

@@ -2,10 +2,16 @@ import subprocess
 import sys
 from collections import OrderedDict
 
+import pandas as pd
 import torch
 from fastai.data.block import DataBlock
 from fastai.vision.data import ImageBlock
 from torch import nn
+
+from outheads import compare
+from outheads.data.sources import digits
+
+IMAGES, LABELS = digits()
 
 
 def tiny_net(width=40, n_out=10):
@@ -49,3 +55,15 @@ def run_python(code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def quick(source=(IMAGES[:300], LABELS[:300]), **kwargs):
+    """A study that takes a second or two."""
+    settings = {"arch": tiny_net, "heads": ["ensemble"], "per_class": 10, "epochs": 3, "seeds": 2, "trials": 0}
+    return compare(source, **settings | {"n_jobs": 1, "progress": False} | kwargs)
+
+
+def assert_same_numbers(study, other):
+    for name in ("runs", "trials", "table"):
+        ours, theirs = (getattr(each, name).drop(columns="seconds", errors="ignore") for each in (study, other))
+        pd.testing.assert_frame_equal(ours, theirs, check_exact=True)

@@ -75,6 +75,7 @@ ODD = {
     "functional dropout": lambda: timm.create_model("mobilenetv3_small_050", drop_rate=0.5),
     "channels last": lambda: timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 1), num_heads=(3, 6)),
     "distilled": lambda: timm.create_model("deit_tiny_distilled_patch16_224", depth=1),
+    "no classifier": lambda: timm.create_model("resnet10t", num_classes=0),
     "distilled 2": "levit_128s",
 }
 
@@ -119,6 +120,11 @@ def test_the_output_layer_is_found_by_following_the_data():
     model = Reordered()
     assert get_head(model) is model.out
     assert isinstance(swap_head(model, "1to1", 3).out, OneToOneHead)
+
+
+@torch.no_grad()
+def test_a_frozen_model_can_be_swapped_without_gradients():
+    assert isinstance(swap_head(Reordered().requires_grad_(False), "1to1", 3).out, OneToOneHead)
 
 
 def test_an_ambiguous_layer_can_be_named():

@@ -1,98 +1,165 @@
-"""compare and the command line."""
+"""The protocol: equal tuning on validation data, paired runs, and honest tables."""
 
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from helpers import tiny_net
-from PIL import Image
+from false_wins import simulate
+from helpers import IMAGES, LABELS, changed, quick, snapshot, tiny_net
+from sklearn.metrics import cohen_kappa_score
 from torch import nn
+from torchvision.models import resnet18
 
-from outheads import Recipe, compare
-from outheads.cli import main
-from outheads.data.sources import digits
-
-IMAGES, LABELS = digits()
-
-
-def quick(source=(IMAGES[:300], LABELS[:300]), **kwargs):
-    return compare(source, **{"arch": tiny_net, "epochs": 3, "seeds": 2, "n_jobs": 1, "progress": False} | kwargs)
+from outheads import RECIPES, Recipe, Study, sweep
+from outheads.data.loaders import read_sets
+from outheads.data.sources import list_source
+from outheads.data.splits import split
+from outheads.study.plan import Job, Plan, default_search
+from outheads.study.runs import Setup, advance
 
 
 def test_the_table_sums_up_the_runs():
     state = torch.get_rng_state()
-    study = quick(heads=["trained", "ensemble", "random_block:block=block"], seeds=3, out="results")
+    study = quick(heads=["ensemble", "random_block:block=block", "fastai"], seeds=3)
     assert torch.equal(torch.get_rng_state(), state)
-    runs = pd.read_csv("results/runs.csv")
-    assert runs["head"].unique().tolist() == ["trained", "ensemble:alpha=1.0", "random_block:block=block"]
-    scores = runs["accuracy"].to_numpy().reshape(3, 3)
+    assert study.table["head"].tolist() == ["trained", "ensemble:alpha=1.0", "random_block:block=block", "fastai"]
+    scores = study.runs["accuracy"].to_numpy().reshape(4, 3)
     assert len(set(scores[0])) > 1, "seeds must differ"
-    expected = [scores.mean(1), scores.std(1, ddof=1), (scores - scores[0]).mean(1)]
-    np.testing.assert_allclose(study.table[["accuracy", "accuracy_sd", "gain"]].T, expected, atol=1e-12)
-    assert Image.open("results/accuracy.png").width > 500
+    np.testing.assert_allclose(study.table[["accuracy", "sd"]].T, [scores.mean(1), scores.std(1, ddof=1)], atol=1e-9)
+    rivals = study.table[1:]
+    np.testing.assert_allclose(rivals["difference"], (scores[1:] - scores[0]).mean(1), atol=1e-9)
+    assert ((rivals["low"] < rivals["difference"]) & (rivals["difference"] < rivals["high"])).all()
+    assert set(rivals["outcome"]) == {"no verdict"} and "nothing was tuned" in study.verdict
 
 
-def test_runs_are_paired_and_do_not_depend_on_the_workers():
-    heads = ["trained", "scaled:alpha=1", "dropout:p=0"]  # three spellings of one model
-    runs = quick(heads=heads, arch="small").runs
-    assert runs.groupby("seed")["accuracy"].nunique().tolist() == [1, 1]
-    parallel = quick(heads=heads[:1], arch="small", n_jobs=2).runs
-    if torch.get_num_threads() == 1:
-        assert parallel["accuracy"].tolist() == runs["accuracy"][:2].tolist()
-    assert parallel["status"].tolist() == ["ok", "ok"]
+def test_one_seed_or_one_trial_gives_no_verdict():
+    assert "nothing was tuned" in quick(trials=1).verdict
+    study = quick(seeds=1, trials=1)
+    assert "one seed" in study.verdict and study.table["low"].isna().all()
 
 
-def test_the_test_set_plays_no_part_in_training():
+def test_runs_are_paired():
+    study = quick(heads=["scaled:alpha=1", "dropout:p=0"], trials=2)  # two more spellings of the plain head
+    assert set(study.runs.groupby(["setting", "seed"])["log_loss"].nunique()) == {1}
+    assert study.verdict.count("is not distinguishable: +0.0") == 2
+
+
+def test_a_clear_difference_is_called():
+    def blind(n_in, n_out):
+        return nn.Sequential(nn.Linear(n_in, 1), nn.Threshold(1e9, 0), nn.Linear(1, n_out))
+
+    study = quick(heads=[blind], epochs=12, seeds=5, trials=2, recipe="digits")
+    assert "blind is worse" in study.verdict
+    assert "blind is better" in quick(heads=[blind], epochs=1, trials=2, metric="parameters").verdict
+
+
+def test_every_head_gets_the_same_budget_and_the_best_trial_wins():
+    study = quick(heads=["ensemble", "dropout:p=0.1"], trials=6, seeds=1, metric="log_loss")
+    first = study.trials.query("rung == 0")
+    assert len({tuple(map(tuple, rows[["lr", "wd", "epochs"]].to_numpy())) for _, rows in first.groupby("head")}) == 1
+    assert first.groupby("head", sort=False)["spec"].nunique().tolist() == [1, 3, 1]
+    for head, rows in study.trials.groupby("head"):
+        short, long = rows.query("rung == 0"), rows.query("rung == 1")
+        assert set(long["trial"]) == set(short.nsmallest(2, "valid_log_loss")["trial"]) and set(long["epochs"]) == {3}
+        best, tuned = long.loc[long["valid_log_loss"].idxmin()], study.runs[study.runs["head"] == head].iloc[-1]
+        assert best["chosen"] and best[["spec", "lr", "wd"]].tolist() == tuned[["spec", "lr", "wd"]].tolist()
+
+
+def test_scrambled_test_labels_change_no_choice():
+    labels = LABELS[300:500]
     right, wrong = (
-        quick(heads="trained", epochs=10, test=(IMAGES[300:500], (LABELS[300:500] + k) % 10)).runs for k in (0, 1)
+        quick(trials=4, epochs=6, test=(IMAGES[300:500], y)) for y in (labels, np.random.permutation(labels))
     )
-    assert right["valid_accuracy"].tolist() == wrong["valid_accuracy"].tolist()
-    assert right["accuracy"].min() > 0.3 > wrong["accuracy"].max()
+    assert right.trials.equals(wrong.trials)
+    assert right.runs.filter(like="valid_").equals(wrong.runs.filter(like="valid_"))
+    assert not changed(right.learner().model, snapshot(wrong.learner().model))
+    assert right.runs["accuracy"].mean() > wrong.runs["accuracy"].mean() + 0.1
 
 
-def test_failed_runs_are_reported_and_the_rest_go_on():
+def test_the_order_in_which_runs_finish_does_not_matter():
+    heads, outcomes = ("trained", "ensemble:alpha=1.0"), []
+    plan = Plan(heads, 2, 12, 2, "accuracy", Recipe(), default_search(heads, 12, Recipe()))
+    for seed in range(3):
+        rng, results = np.random.default_rng(seed), {}
+        while jobs := plan.ready(results):
+            key = jobs[rng.integers(len(jobs))].key
+            results[key] = {"valid": {"accuracy": int(key, 16) % 3, "log_loss": 0}}  # many ties
+        outcomes.append((set(results), list(plan.finals(results))))
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+
+
+def test_grouped_folds_tune_inside_each_fold_and_test_every_image_once():
+    source = (IMAGES[:300], LABELS[:300], np.arange(300) // 5)
+    study = quick(source, folds=3, trials=2, per_class=None, epochs=2, seeds=1, metric="kappa", heads=["trained"])
+    assert study.trials.query("chosen")["fold"].tolist() == [0, 1, 2]
+    assert sorted(name for fold in study._test for name in fold["ids"]) == sorted(f"images[{i}]" for i in range(300))
+    for setup in study._setups:
+        patients = [{int(name[7:-1]) // 5 for name in ds.ids} for ds in setup.sets]
+        assert sum(map(len, patients)) == len(set.union(*patients)) == 60
+    guesses = np.concatenate(
+        [study._store.predictions(study._finals["trained", "tuned", 0, k]).argmax(1) for k in range(3)]
+    )
+    labels = np.concatenate([fold["labels"] for fold in study._test])
+    assert study.table["kappa"].iloc[-1] == pytest.approx(cohen_kappa_score(labels, guesses, weights="quadratic"))
+
+
+def test_leaks_into_the_test_set_are_refused():
+    source = (IMAGES[:300], LABELS[:300], np.arange(300) // 5)
+    with pytest.raises(ValueError, match="Group '0' is in both train and test"):
+        quick(source, test=(IMAGES[300:320], LABELS[300:320], np.zeros(20, int)))
+    np.savez("data.npz", x=IMAGES[:300], y=LABELS[:300])
+    with pytest.raises(ValueError, match="test holds training or validation images"):
+        quick("data.npz", test="data.npz")
+    with pytest.warns(UserWarning, match=r"10 test image\(s\)"):
+        quick(test=(IMAGES[290:320], LABELS[290:320]), per_class=None, seeds=1, epochs=1)
+
+
+@pytest.mark.parametrize("arch", ["resnet18", resnet18(num_classes=10)], ids=["name", "module"])
+def test_the_fastai_baseline_has_the_same_body(arch):
+    listing = list_source((IMAGES[:100], LABELS[:100]))
+    setup = Setup(read_sets(split(listing), listing.classes, None), arch, False, False, Recipe())
+    plain, stock = (setup.learner(head, 0).model for head in ("trained", "fastai"))
+    assert torch.equal(plain.conv1.weight, stock.conv1.weight) and stock.fc[2].in_features == 1024
+
+
+def test_equal_heads_rarely_win_and_a_much_better_one_is_found():
+    common = {"patients": 40, "images_each": 5, "seed_sd": 0.2, "seeds": 3}
+    assert simulate(**common, gain=0, studies=300)["false_win"] <= 0.05
+    assert simulate(**common | {"seed_sd": 0.02, "seeds": 5}, gain=20, studies=30)["found"] > 0.9
+
+
+def test_runs_without_a_score_are_reported_and_the_rest_go_on():
     class Fragile(nn.Linear):
         def forward(self, x):
             if self.training:
                 raise RuntimeError("<out of memory>")
             return super().forward(x)
 
-    study = quick(heads=[Fragile, "trained"])
-    assert study.table["failed"].tolist() == [2, 0]
-    assert "Fragile, seed 1, failed: RuntimeError: <out of memory>" in str(study)
-    assert "&lt;out of memory&gt;" in study._repr_html_()
-    study = quick(heads=["trained"], recipe=Recipe(lr=1e30), out="results")
-    assert "0 of 2" in str(study) and "diverged" in str(study)
+    study = quick(heads=[Fragile], trials=2, out="study")
+    assert study.table["unscored"].tolist() == [0, 0, 2, 2]
+    assert "Fragile, paper, seed 1, fold 0: failed. RuntimeError: <out of memory>" in str(study)
+    assert "2 tuning fit(s) failed, so it is not tuned yet" in str(study)
+    assert "Fragile: no verdict" in study.verdict
+    assert "&lt;out of memory&gt;" in Path("study/report.html").read_text(encoding="utf-8")
+    study = quick(recipe=Recipe(lr=1e30), out="wild")
+    assert "0 of 2 runs" in str(study) and "diverged" in str(Study.open("wild"))
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["missing"], "missing does not exist"),
-        (["--heads", "ensamble"], "Did you mean 'ensemble'"),
-        (["--arch", "resnet-18"], "Did you mean 'resnet18'"),
-        (["--pretrained"], "no pretrained weights"),
-        (["--seeds", "0"], "seeds must be"),
-        (["--epochs", "0"], "epochs must be"),
-        (["--size", "0"], "size must be"),
-        (["--per-class", "-1"], "per_class must be"),
-        (["--n-jobs", "0"], "n_jobs must be"),
-        (["--trials", "4"], "Use trials=0"),
-        (["."], "inside the data folder"),
-        (["--arch", "squeezenet1_1", "--no-pretrained", "--size", "8"], "does not run on inputs"),
-    ],
-)
-def test_bad_flags_fail_before_anything_is_written(flags, message, capsys):
-    assert main(["compare", *flags]) == 2
-    assert message in capsys.readouterr().err
-    assert not list(Path().iterdir())
+def test_a_pretrained_run_is_fastais_fine_tune():
+    listing, recipe = list_source((IMAGES[:200], LABELS[:200])), replace(RECIPES["finetune"], epochs=2)
+    setup = Setup(read_sets(split(listing), listing.classes, None), tiny_net(), True, True, recipe)
+    job = Job("sparse:q=0.9", recipe.lr, recipe.wd, 2, 0, 0, False)
+    learn = deepcopy(setup).learner(job.spec, 0)
+    learn.fine_tune(2)
+    assert not changed(learn.model, advance(setup, job, keep_model=True).model[0])
 
 
-def test_earlier_results_are_never_overwritten(capsys):
-    flags = ["compare", "--heads", "random", "--epochs", "1", "--seeds", "1"]
-    assert main(flags) == main(flags) == 0
-    assert sorted(p.name for p in Path().iterdir()) == ["outheads-results", "outheads-results-2"]
-    assert main([*flags, "--out", "outheads-results"]) == 2
-    assert "already holds results" in capsys.readouterr().err
+@pytest.mark.parametrize("over", [{"n_heads": [1, 2]}, {"per_class": [4, 8]}, {"lr": [0.01, 0.1], "wd": [0, 0.1]}])
+def test_sweeps(over):
+    options = {"arch": tiny_net, "epochs": 1, "seeds": 1, "n_jobs": 1, "progress": False}
+    result = sweep((IMAGES[:200], LABELS[:200]), over=over, heads=["ensemble"], **options)
+    assert result.runs["log_loss"].nunique() == len(result.table) == 2 ** len(over)
+    assert result.plot().axes[0].get_xlabel() == next(iter(over))

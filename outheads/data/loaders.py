@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'read_sets', 'channel_stats', 'DataNormalize', 'normalizer', 'make_loaders', 'image_dls', 'with_stats',
            'MatchStatistics']
 
-# %% ../../nbs/api/data/05_loaders.ipynb #e7190289
+# %% ../../nbs/api/data/05_loaders.ipynb #e9cbe9b9
 import random
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -26,7 +26,7 @@ from ..checks import check_int
 from .augment import ShiftFlip
 from .images import Reader, natural_size
 from .memory import BatchDL, ImageLoaders, ImageSet
-from .sources import Example, Source, list_source
+from .sources import Example, Groups, Source, list_source
 from .splits import split
 from ..recipes import Recipe, get_recipe
 
@@ -90,19 +90,20 @@ def make_loaders(
     loaders[0].rng = random.Random(int(order.generate_state(1)[0]))
     return ImageLoaders(*loaders, device=default_device())
 
-# %% ../../nbs/api/data/05_loaders.ipynb #e628200b
+# %% ../../nbs/api/data/05_loaders.ipynb #7c6ecb57
 def image_dls(
     source: Source,  # Class folders, an `.npz` file, or `(images, labels)`
     *,
     size: int | tuple[int, int] | None = None,  # A side or `(height, width)`; by default the images' own, up to 224
     bs: int | None = None,  # Batch size; by default the recipe's
     per_class: int | None = None,  # Training images a class, counted after validation is set aside
+    groups: Groups | None = None,  # A pattern or function that finds the patient in a path; none is split
     valid_pct: float = 0.2,  # The share of each class for validation, if the source has no such split
     recipe: Recipe | str | None = None,  # Sets the augmentation, and is inherited by `head_learner`
     seed: int = 0,  # For the split, the batch order and the augmentation
 ) -> DataLoaders:
     "Training and validation loaders, and as `dls[2]` a test loader if the source has test images."
-    recipe, listing = None if recipe is None else get_recipe(recipe), list_source(source)
+    recipe, listing = None if recipe is None else get_recipe(recipe), list_source(source, groups)
     parts = split(listing, valid_pct=valid_pct, per_class=per_class, seed=seed)
     return make_loaders(read_sets(parts, listing.classes, size), recipe, bs=bs, seed=seed)
 

@@ -49,12 +49,13 @@ class Configured(nn.Module):
             self.set_extra_state(state)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-# %% ../../nbs/api/heads/00_base.ipynb #35d59724
+# %% ../../nbs/api/heads/00_base.ipynb #1a5a1aea
 class Head(Configured):
     "Turns features `(B, n_in, ...)` into logits `(B, n_out, ...)`. Subclasses define `logits`."
 
     selects: ClassVar[bool] = False  # True if the logits are features themselves, not sums of them
     single_label: ClassVar[bool] = False  # True if the logits cannot vary independently
+    grid: ClassVar[dict[str, tuple[float, ...]]] = {}  # values of its options for `compare` to try
 
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()

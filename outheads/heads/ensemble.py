@@ -25,11 +25,12 @@ class OneToOneHead(Head):
     def logits(self, x: Tensor) -> Tensor:
         return x[:, : self.n_out].clone()  # a copy, so that in-place work on the logits spares the features
 
-# %% ../../nbs/api/heads/02_ensemble.ipynb #054ce32c
+# %% ../../nbs/api/heads/02_ensemble.ipynb #b169be4e
 class EnsembleHead(Head):
     "H 1-to-1 heads, scaled by α: `(B, H, K, ...)` in training mode, their mean `(B, K, ...)` in eval mode."
 
     selects = True
+    grid = {"alpha": (1.0, 0.5, 2.0)}
 
     def __init__(self, n_in: int, n_out: int, *, alpha: float = 1.0, n_heads: int | None = None) -> None:
         super().__init__(n_in, n_out)

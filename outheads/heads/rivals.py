@@ -14,9 +14,11 @@ from ..checks import check_float, check_int
 from .base import Head, TooFewFeatures
 from .linear import TrainedHead, linear, uniform_init
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #6b845ebf
+# %% ../../nbs/api/heads/03_rivals.ipynb #f630ff54
 class DropoutHead(TrainedHead):
     "A `TrainedHead` that loses each feature with probability p in training."
+
+    grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
     def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
         super().__init__(n_in, n_out)
@@ -25,9 +27,11 @@ class DropoutHead(TrainedHead):
     def logits(self, x: Tensor) -> Tensor:
         return super().logits(F.dropout(x, self.p, self.training))
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #89260034
+# %% ../../nbs/api/heads/03_rivals.ipynb #d0673652
 class DropConnectHead(TrainedHead):
     "A `TrainedHead` that loses each weight with probability p in training, with one mask for a whole batch."
+
+    grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
     def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
         super().__init__(n_in, n_out)

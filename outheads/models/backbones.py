@@ -101,7 +101,7 @@ def _set_channels(model: nn.Module, n_channels: int) -> None:
         conv.weight = nn.Parameter(adapt_input_conv(n_channels, conv.weight.detach()))
         conv.in_channels = n_channels
 
-# %% ../../nbs/api/models/00_backbones.ipynb #51571c7b
+# %% ../../nbs/api/models/00_backbones.ipynb #4f464765
 def stem_names(model: nn.Module) -> tuple[str, str] | None:
     "The names of the first convolution and first pool of a ResNet or DenseNet; `None` for any other model."
     modules = dict(model.named_modules())
@@ -123,4 +123,5 @@ def low_res_stem(model: nn.Module) -> nn.Module:
     nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
     model.set_submodule(names[0], conv)
     model.set_submodule(names[1], nn.Identity())
+    vars(model)["low_res"] = True
     return model

@@ -58,7 +58,7 @@ def _site(name: str, layer: Any, features: Tensor | None) -> Site:
         "(batch, features) or a 1×1 convolution can. Name another with layer=, or place make_head(...) yourself."
     )
 
-# %% ../../nbs/api/models/02_outputs.ipynb #8ab3467f
+# %% ../../nbs/api/models/02_outputs.ipynb #966fc19f
 def _run(model: nn.Module, inputs: Inputs) -> tuple[Any, list[tuple[nn.Module, Tensor, Tensor]]]:
     "The output of `model`, and the module, input and output of each call that matters here."
     calls = []
@@ -94,7 +94,7 @@ def _last_layers(model: nn.Module, out: Any, calls: list[tuple[nn.Module, Tensor
     elif not (cuts and out.requires_grad):
         cause = "no Linear layer or convolution leads to its output"
     else:
-        grads = torch.autograd.grad(out.sum(), [y for _, y in cuts] + weights, allow_unused=True)
+        grads = torch.autograd.grad(out, [y for _, y in cuts] + weights, torch.ones_like(out), allow_unused=True)
         last = [cut for cut, grad in zip(cuts, grads, strict=False) if grad is not None]
         if not last or any(grad is not None for grad in grads[len(cuts) :]):
             cause = "other trained weights come after its last layer"

@@ -44,19 +44,19 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[N
             stack.enter_context(m.register_forward_hook(hook))
         yield
 
-# %% ../../nbs/api/models/01_probe.ipynb #fe32144a
+# %% ../../nbs/api/models/01_probe.ipynb #b2dc3e29
 Inputs = tuple[Tensor, ...]
 
 
 def _likely_shapes(model: nn.Module) -> list[tuple[int, ...]]:
     first = next((m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
-    sides = [64, 224, 32, 28, 96, 128, 256, 299, 384, 8]
+    config = getattr(model, "pretrained_cfg", {})
+    declared = [tuple(config["input_size"])] if "input_size" in config else []
     if isinstance(first, nn.Conv2d):
-        config = getattr(model, "pretrained_cfg", {})
-        declared = getattr(model, "image_size", config.get("input_size", [224])[-1])
-        sides.insert(0 if config.get("fixed_input_size") else 1, declared)
-        return [(first.in_channels, side, side) for side in sides if isinstance(side, int)]
-    return [] if first is None else [(first.in_features,), (3, 224, 224)]
+        sides = [64, getattr(model, "image_size", 224), 32, 28, 96, 128, 256, 299, 384, 8]
+        small, *others = [(first.in_channels, side, side) for side in sides if isinstance(side, int)]
+        return [*declared, small, *others] if config.get("fixed_input_size") else [small, *declared, *others]
+    return declared + ([] if first is None else [(first.in_features,), (3, 224, 224)])
 
 
 def example_inputs(model: nn.Module, example: Tensor | Inputs | None = None) -> Inputs | None:

@@ -62,8 +62,12 @@ def _build(spec: Spec, n_in: int, n_out: int) -> Any:
     except TooFewFeatures as error:
         return make_head(spec, error.needed, n_out)
 
-# %% ../../nbs/api/models/06_swap.ipynb #fc3f07fa
-def _one_pooled_output(model: Any) -> None:
+# %% ../../nbs/api/models/06_swap.ipynb #c49f3a5c
+def _one_pooled_output(model: Any, n_out: int | None) -> None:
+    if getattr(model, "num_classes", None) == 0 and hasattr(model, "reset_classifier"):
+        like = reference(model)
+        model.reset_classifier(check_int("n_out", n_out))
+        model.get_classifier().to(like)
     if getattr(model, "aux_logits", False):
         model.aux_logits = False
         for name in {"AuxLogits", "aux1", "aux2"} & model._modules.keys():
@@ -131,7 +135,7 @@ def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool
     model.set_submodule(site.name, (adapted(head, nn.Sequential(*front)) if front else head).to(reference(model)))
     return head
 
-# %% ../../nbs/api/models/06_swap.ipynb #815d2a6a
+# %% ../../nbs/api/models/06_swap.ipynb #8bbbb16c
 def put_head(
     model: nn.Module,
     spec: Spec,
@@ -147,7 +151,7 @@ def put_head(
     known = set(model.modules())
     with all_or_nothing(model):
         strip_heads(model)
-        _one_pooled_output(model)
+        _one_pooled_output(model, n_out)
         inputs = example_inputs(model, example)
         earlier = getattr(model, "body_variant", name)
         if earlier != name:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plateau_rates', 'PlateauCallback', 'RecipeSchedule']
 
-# %% ../../nbs/api/training/02_schedules.ipynb #5465c901
+# %% ../../nbs/api/training/02_schedules.ipynb #ca3f46b1
 import math
 from typing import Any
 from warnings import warn
@@ -17,6 +17,7 @@ from fastai.callback.tracker import ReduceLROnPlateau
 from fastcore.imports import noop
 
 from ..checks import check_choice, check_float, check_int
+from ..recipes import Recipe
 
 # %% ../../nbs/api/training/02_schedules.ipynb #283ec9d7
 def plateau_rates(start: list[float], scores: list[float], *, patience: int, factor: float, mode: str) -> list[float]:
@@ -113,7 +114,7 @@ class PlateauCallback(Callback):
                 stacklevel=2,
             )
 
-# %% ../../nbs/api/training/02_schedules.ipynb #8f9e1080
+# %% ../../nbs/api/training/02_schedules.ipynb #3d5e03a9
 class RecipeSchedule(PlateauCallback):
     "The `schedule` of a `Recipe`, for fits that bring none of their own."
 
@@ -130,7 +131,7 @@ class RecipeSchedule(PlateauCallback):
     def _begin(self) -> bool:
         if any(_sets_rate(cb) or isinstance(cb, PlateauCallback) for cb in self.cbs if cb is not self):
             return False
-        if self.schedule == "plateau" or (self.schedule == "auto" and self.n_epoch >= 90 and len(self.dls.valid)):
+        if Recipe(schedule=self.schedule).plateau(self.n_epoch) and (self.schedule == "plateau" or len(self.dls.valid)):
             return super()._begin()
         self._drops = 0
         return False
@@ -139,5 +140,6 @@ class RecipeSchedule(PlateauCallback):
         super().before_train()
         if self._drops is not None:
             due = sum(10 * self.epoch >= tenths * self.n_epoch for tenths in (7, 9))
-            self.opt.set_hyper("lr", [rate * 0.1 ** (due - self._drops) for rate in _rates(self.opt)])
+            for _ in range(due - self._drops):  # one at a time, so that a resumed fit rounds the same way
+                self.opt.set_hyper("lr", [rate * 0.1 for rate in _rates(self.opt)])
             self._drops = due
