@@ -1,8 +1,9 @@
 """Fine-tune a pretrained ResNet-18 for 4 epochs with each head, beside stock fastai.
 
-    python benchmarks/fine_tune.py DATA > benchmarks/results/fine_tune.csv
+    python benchmarks/fine_tune.py DATA STUDY > benchmarks/results/fine_tune.csv
 
-DATA has train/ and test/ class folders. Every row has the same split, and for a seed the same batches.
+DATA has train/ and test/ class folders, and STUDY is a folder to work in.
+Every row has the same split, and for a seed the same batches.
 `stock` is `vision_learner(...).fine_tune(4)`. `stock, statistics kept` is that with the body's BatchNorm
 statistics held, which the warm start also does.
 """
@@ -16,8 +17,8 @@ from fastai.callback.core import Callback
 from fastai.vision.learner import vision_learner
 from joblib import Parallel, delayed
 
-from outheads import RECIPES, compare
-from outheads.data.loaders import read_sets
+from outheads import compare
+from outheads.data.reading import choose_recipe, read_sets
 from outheads.data.sources import list_source
 from outheads.data.splits import split
 from outheads.study.runs import Setup
@@ -38,9 +39,10 @@ def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     listing = list_source(sys.argv[1])
-    sets = read_sets(split(listing, need_test=True), listing.classes, SIZE)
-    setup = Setup(sets, ARCH, pretrained=True, warm_start=False, recipe=RECIPES["finetune"])
-    ours = compare(sys.argv[1], arch=ARCH, size=SIZE, seeds=SEEDS, trials=0).runs
+    recipe, size = choose_recipe(listing, None, size=SIZE, pretrained=True)
+    sets = read_sets(split(listing, need_test=True), listing.classes, size, recipe)
+    setup = Setup(sets, ARCH, pretrained=True, warm_start=False, recipe=recipe)
+    ours = compare(sys.argv[1], arch=ARCH, size=SIZE, seeds=SEEDS, trials=0, out=sys.argv[2]).runs
     jobs = [delayed(stock)(setup, name, seed) for name in ("stock", "stock, statistics kept") for seed in range(SEEDS)]
     runs = pd.concat([ours, pd.DataFrame(Parallel(-1)(jobs))])
     print(runs[["head", "seed", "status", "accuracy", "valid_accuracy"]].to_csv(index=False), end="")

@@ -11,7 +11,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 from outheads import Recipe
-from outheads.data.loaders import read_sets
+from outheads.data.reading import read_sets
 from outheads.data.sources import list_source
 from outheads.data.splits import split
 from outheads.study.plan import TUNING_SEED, Job, rates_and_decays, rungs

@@ -28,7 +28,7 @@ from joblib.externals.loky import get_reusable_executor
 from PIL import Image, ImageOps
 
 from outheads import Recipe, compare, swap_head
-from outheads.data.loaders import read_sets
+from outheads.data.reading import read_sets
 from outheads.data.sources import list_source
 from outheads.data.splits import split
 from outheads.study.plan import Job

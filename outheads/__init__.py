@@ -11,6 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 # %% ../nbs/api/99_init.ipynb #3ee4d173
 if TYPE_CHECKING:
+    from outheads.analysis.calibration import calibrate
+    from outheads.analysis.classes import class_report
+    from outheads.analysis.cost import cost
+    from outheads.analysis.maps import activation_maps
+    from outheads.analysis.maximize import maximize
+    from outheads.analysis.neurons import Neurons
+    from outheads.analysis.plots import (
+        plot_class_report,
+        plot_cost,
+        plot_images,
+        plot_maps,
+        plot_neurons,
+        plot_reliability,
+        plot_votes,
+    )
+    from outheads.analysis.votes import Votes
     from outheads.data.loaders import image_dls
     from outheads.heads.base import Head
     from outheads.heads.ensemble import EnsembleHead, OneToOneHead
@@ -48,6 +64,14 @@ _MODULES = {
     "training.ensemble": "EnsembleLossCallback",
     "training.schedules": "PlateauCallback",
     "training.learner": "head_learner set_head",
+    "analysis.neurons": "Neurons",
+    "analysis.classes": "class_report",
+    "analysis.votes": "Votes",
+    "analysis.calibration": "calibrate",
+    "analysis.maps": "activation_maps",
+    "analysis.maximize": "maximize",
+    "analysis.cost": "cost",
+    "analysis.plots": "plot_class_report plot_cost plot_images plot_maps plot_neurons plot_reliability plot_votes",
     "study.compare": "compare",
     "study.results": "Study",
     "study.sweep": "sweep",

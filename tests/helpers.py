@@ -1,15 +1,18 @@
 import subprocess
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.data.block import DataBlock
 from fastai.vision.data import ImageBlock
+from PIL import Image
 from torch import nn
 
 from outheads import compare
-from outheads.data.sources import digits
+from outheads.data.arrays import digits
 
 IMAGES, LABELS = digits()
 
@@ -67,3 +70,13 @@ def assert_same_numbers(study, other):
     for name in ("runs", "trials", "table"):
         ours, theirs = (getattr(each, name).drop(columns="seconds", errors="ignore") for each in (study, other))
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
+
+
+def folders(root, names, n=5):
+    """`n` random images in each of the folders `names`."""
+    rng = np.random.default_rng(0)
+    for name in names:
+        Path(root, name).mkdir(parents=True)
+        for i in range(n):
+            Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(Path(root, name, f"{i}.png"))
+    return Path(root)

@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import nn
 from torchvision.models import resnet18
 
 from outheads import RECIPES, Recipe, Study, sweep
-from outheads.data.loaders import read_sets
+from outheads.data.reading import read_sets
 from outheads.data.sources import list_source
 from outheads.data.splits import split
 from outheads.study.plan import Job, Plan, default_search
@@ -163,3 +164,24 @@ def test_sweeps(over):
     result = sweep((IMAGES[:200], LABELS[:200]), over=over, heads=["ensemble"], **options)
     assert result.runs["log_loss"].nunique() == len(result.table) == 2 ** len(over)
     assert result.plot().axes[0].get_xlabel() == next(iter(over))
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "adam"])
+def test_a_studys_faster_learner_takes_the_steps_of_torch_optim(recipe):
+    listing = list_source((IMAGES[:100], LABELS[:100]))
+    learn = Setup(read_sets(split(listing), listing.classes, 16), "small", False, False, RECIPES[recipe]).learner(
+        "trained", 0
+    )
+    plain = deepcopy(learn.model).to(memory_format=torch.contiguous_format)
+    kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True) if recipe == "sgd" else torch.optim.Adam
+    oracle, (x, y) = kind(plain.parameters(), lr=learn.lr), learn.dls.one_batch()
+    learn.create_opt()
+    assert learn.opt.param_groups[0]["fused"]
+    for _ in range(3):
+        learn.loss_func(learn.model(x), y).backward()
+        for ours, theirs in zip(learn.model.parameters(), plain.parameters(), strict=True):
+            theirs.grad = ours.grad.contiguous().clone()
+        for opt in (oracle, learn.opt):
+            opt.step()
+            opt.zero_grad()
+    torch.testing.assert_close(list(learn.model.parameters()), list(plain.parameters()))

@@ -7,24 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import tiny_net
+from helpers import folders, tiny_net
 from PIL import Image
 from torch.testing import assert_close
 
 from outheads import head_learner, image_dls
-from outheads.data.sources import digits, list_source
+from outheads.data.arrays import digits
+from outheads.data.sources import list_source
 from outheads.data.splits import split
 
 IMAGES, LABELS = digits()
-
-
-def folders(root, names, n=5):
-    rng = np.random.default_rng(0)
-    for name in names:
-        Path(root, name).mkdir(parents=True)
-        for i in range(n):
-            Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(Path(root, name, f"{i}.png"))
-    return Path(root)
 
 
 def by_name(dls):
@@ -147,11 +139,6 @@ def test_bad_npz_files_are_explained(arrays, message):
     np.savez("data.npz", **arrays)
     with pytest.raises(ValueError, match=message):
         image_dls("data.npz")
-
-
-def test_too_much_data_is_refused_before_it_is_read():
-    with pytest.raises(ValueError, match="the limit is 8 GiB"):
-        image_dls((IMAGES, LABELS), size=4096)
 
 
 @pytest.mark.filterwarnings("ignore:per_class")

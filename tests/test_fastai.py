@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from torchvision.models import resnet18
 
 from outheads import HEADS, EnsembleLossCallback, RandomHead, fix_block, get_head, head_learner, swap_head
-from outheads.data.sources import digits
+from outheads.data.arrays import digits
 
 IMAGES, LABELS = digits()
 RGB = IMAGES[..., None].repeat(3, axis=3)

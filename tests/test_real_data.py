@@ -1,5 +1,8 @@
 """Real images, from the folder that OUTHEADS_DATA names."""
 
+from pathlib import Path
+
+import pandas as pd
 from fastai.metrics import accuracy
 
 from outheads import compare, head_learner, image_dls
@@ -9,13 +12,13 @@ QUICK = {"seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
 
 def test_heads_learn_cifar(real_data):
     study = compare(real_data / "cifar10.npz", heads=["ensemble"], per_class=30, epochs=8, **QUICK)
-    assert "300 training, 1000 validation and 2000 test" in study.description
+    assert "300 training, 1,000 validation, 2,000 test" in study.description
     assert study.runs["accuracy"].iloc[-1] > 0.2
 
 
 def test_imagenettes_val_folder_is_the_test_set_of_a_study(real_data):
     study = compare(real_data / "imagenette", heads=["sparse"], size=32, epochs=1, **QUICK)
-    assert "400 training, 100 validation and 300 test" in study.description
+    assert "400 training, 100 validation, 300 test" in study.description
     assert study.runs["status"][0] == "ok"
 
 
@@ -24,3 +27,12 @@ def test_a_pretrained_ensemble_works_from_its_first_epoch(real_data):
     learn = head_learner(dls, "resnet18.a1_in1k", "ensemble", metrics=accuracy)
     learn.fit_one_cycle(1)
     assert learn.recorder.values[-1][-1] > 0.3  # chance is 0.05
+
+
+def test_no_knee_patient_is_on_both_sides_of_a_split(real_data):
+    table = pd.read_csv(real_data / "knee_oa" / "labels.csv").set_index("filename")
+    dls = image_dls(real_data / "knee_oa", size=16)
+    rows = [table.loc[[Path(name).name for name in dl.dataset.ids]] for dl in dls.loaders]
+    assert sum(each["patient_id"].nunique() for each in rows) == table["patient_id"].nunique()
+    assert [set(each["split"]) for each in rows] == [{"train"}, {"train"}, {"test"}]
+    assert pd.concat(rows)["kl_grade"].tolist() == [k for dl in dls.loaders for k in dl.dataset.labels.tolist()]

@@ -39,6 +39,9 @@ class EnsembleHead(Head):
         if self.n_heads * n_out > n_in:
             raise TooFewFeatures(n_in, self.n_heads * n_out)
 
+    def heads(self, x: Tensor) -> Tensor:
+        "Every head's logits `(B, H, K, ...)`, in either mode."
+        return self.alpha * x[:, : self.n_heads * self.n_out].unflatten(1, (self.n_heads, self.n_out))
+
     def logits(self, x: Tensor) -> Tensor:
-        heads = self.alpha * x[:, : self.n_heads * self.n_out].unflatten(1, (self.n_heads, self.n_out))
-        return heads if self.training else heads.mean(1)
+        return self.heads(x) if self.training else self.heads(x).mean(1)

@@ -103,7 +103,9 @@ class Plan:
     def stored(cls, manifest: Mapping[str, Any]) -> "Plan":
         "The plan in a study's `study.json`."
         settings = manifest["settings"]
-        recipe = Recipe(**{name: settings[name] for name in Recipe.__dataclass_fields__ if name in settings})
+        recipe = Recipe(
+            **{name: settings[name] for name in Recipe.__dataclass_fields__.keys() & settings.keys() - {"size"}}
+        )
         budget = manifest["seeds"], settings["trials"], settings["folds"]
         return cls(tuple(manifest["heads"]), *budget, settings["metric"], recipe, manifest["search"])
 

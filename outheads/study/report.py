@@ -31,6 +31,9 @@ def _summary(study: Any) -> pd.DataFrame:
         score = " ± ".join(filter(None, [number(row[name], study.metric) for name in (study.metric, "sd")]))
         cells[label] = score + (f" ({row['runs'] - row['unscored']} of {row['runs']} runs)" if row["unscored"] else "")
         cells[f"{label}: difference"] = interval(row["difference"], row["low"], row["high"], study.metric)
+        if len(study.neurons):  # that of the last setting stands
+            cells.pop("neuron dependency", None)
+            cells["neuron dependency"] = number(row["dependency"], "dependency")
     return pd.DataFrame(rows.values())
 
 
@@ -81,6 +84,8 @@ def as_html(study: Any) -> str:
         "Differences from the baseline": _intervals(study),
         "Learning curves": _png(study.plot_curves, (9, 3.2), 2),
     }
+    if len(study.neurons):
+        pictures["Neuron dependency and expressivity"] = _png(study.plot_neurons, (9, 3.2), 2)
     parts = [_paragraph(study.description), _paragraph(_caption(study)), _summary(study).to_html(index=False, border=0)]
     parts += map(_paragraph, [*_problems(study), study.verdict])
     for alt, png in pictures.items():
@@ -94,11 +99,14 @@ th:first-child, td:first-child { text-align: left } img { max-width: 100% }"""
 
 
 def write_report(study: Any, folder: Path) -> None:
-    "Write `report.html`, `intervals.png` and the three tables into `folder`."
-    for name in ("table", "runs", "trials"):
+    "Write `report.html`, `intervals.png` and the tables into `folder`."
+    for name in ("table", "runs", "trials", "neurons"):
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
     write_bytes(folder / "intervals.png", _intervals(study))
-    metrics = {name.replace("_", " "): [number(value, name) for value in study.table[name]] for name in METRICS}
+    metrics = {
+        name.replace("_", " "): [number(value, name) for value in study.table[name]]
+        for name in (*METRICS, "dependency")
+    }
     sections = {"All metrics (shares in %)": study.table[["head", "setting"]].assign(**metrics)}
     if study.trials["chosen"].any():
         sections["Settings chosen on validation data"] = study.trials[study.trials["chosen"]][

@@ -22,7 +22,7 @@ from ..checks import check_choice
 from ..data.loaders import make_loaders
 from ..heads.table import Spec
 from ..models.backbones import Arch
-from ..plots import plot_curves, plot_intervals
+from ..plots import plot_ablation, plot_curves, plot_intervals
 from . import report, stats, verdict
 from .metrics import COSTS, METRICS, SCORES, scores, unit
 from .plan import Job, Plan
@@ -59,9 +59,15 @@ class _Tables:
         for (head, setting, seed, fold), job in self._finals.items():
             record, labels = self._record(job), np.array(self._test[fold]["labels"])
             test = scores(self._store.predictions(job), labels) if job and self._scored(job) else {}
-            metrics = {name: (test | record).get(name, math.nan) for name in METRICS}
+            metrics = {name: (test | record).get(name, math.nan) for name in (*METRICS, "dependency")}
             rows.append({"head": head, "setting": setting, "seed": seed, "fold": fold} | metrics | _fields(job, record))
         return pd.DataFrame(rows)
+
+    @cached_property
+    def neurons(self) -> pd.DataFrame:
+        curves = ((key, self._record(job).get("neurons", {})) for key, job in self._finals.items())
+        rows = [(*key, *point) for key, curve in curves for point in zip(*curve.values(), strict=True)]
+        return pd.DataFrame(rows, columns=["head", "setting", "seed", "fold", "m", "dependency", "expressivity"])
 
     @cached_property
     def trials(self) -> pd.DataFrame:
@@ -127,6 +133,7 @@ class _Comparison(_Tables):
                 | {"difference": mean, "low": mean - margin, "high": mean + margin}
                 | {"outcome": "baseline" if head == self.baseline else decided}
                 | {"paper_p": stats.paper_p(accuracies[0], accuracies[1], n_test) if d else math.nan}
+                | {"dependency": pd.Series([self._record(job).get("dependency") for job in jobs], dtype=float).mean()}
                 | {"runs": len(jobs), "unscored": sum(not self._scored(job) for job in jobs)}
             )
         return pd.DataFrame(rows)
@@ -171,6 +178,10 @@ class Study(_Comparison):
             {"head": head} | point for head, job in runs if self._scored(job) for point in self._record(job)["curve"]
         ]
         return plot_curves(pd.DataFrame(points, columns=["head", "epoch", "train_loss", "valid_accuracy"]), axes=axes)
+
+    def plot_neurons(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
+        "Class-based dependency and expressivity, averaged over the runs that decide."
+        return plot_ablation(self.neurons[self.neurons["setting"] == self._plan.settings[-1]], axes=axes)
 
     def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
         "The run of `head`, or of the head with the best mean, that is best on validation data."

@@ -9,7 +9,7 @@ __all__ = ['Setup', 'head_name', 'own_randomness', 'phases', 'total_epochs', 'Ou
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from fastai.callback.core import Callback, CancelFitException, CancelValidExcept
 from fastai.learner import Learner
 from torch import Tensor
 
+from ..analysis.neurons import Neurons
 from ..data.loaders import make_loaders, with_stats
 from ..data.memory import ImageSet
 from ..heads.table import HEADS, Spec
@@ -29,6 +30,7 @@ from ..recipes import Recipe
 from .checkpoints import capture, pack, restore, unpack
 from .metrics import scores
 from .plan import Job
+from ..training.crops import ten_crop_logits
 from ..training.learner import head_learner
 from ..training.saved import ingredients, input_stats, model_card
 
@@ -60,6 +62,8 @@ class Setup:
             learn.dls = dls if learn.dls is few else with_stats(dls, input_stats(learn))
         if (self.arch == "small" or stem_names(learn.model)) and dls.device.type != "mps":
             learn.model.to(memory_format=torch.channels_last)  # quicker, and known to be safe for these networks
+            if self.recipe.optimizer != "fastai" and not self.pretrained:
+                learn.opt_func = partial(learn.opt_func, fused=True)
         if dls.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
             learn.to_bf16()
         torch.manual_seed(noise)
@@ -150,10 +154,23 @@ class Outcome:
 
 
 def _predict(learn: Learner, index: int) -> Tensor:
-    height, width = learn.dls.train_ds.reader.size
-    dl = learn.dls[index].new(bs=max(learn.dls.train.bs, 2**17 // (height * width)))
+    ds, model = learn.dls[index].dataset, learn.model.eval()
+    bs = max(learn.dls.train.bs, 2**17 // math.prod(ds.reader.size))
+    dl = learn.dls[index].new(replace(ds, uncropped=ds.reader.ten_crop), bs=bs)
+    forward = partial(ten_crop_logits, model, size=ds.reader.size) if ds.reader.ten_crop else model
     with torch.no_grad():
-        return torch.cat([learn.model.eval()(x.as_subclass(Tensor)).float().softmax(1).cpu() for x, *_ in dl])
+        return torch.cat([forward(x.as_subclass(Tensor)).float().softmax(1).cpu() for x, *_ in dl])
+
+
+def _neurons(learn: Learner) -> dict[str, Any]:
+    neurons = Neurons(learn)
+    removed, kept = neurons.dependency(), neurons.expressivity()
+    curves = {
+        "m": removed["m"].tolist(),
+        "dependency": removed["accuracy"].tolist(),
+        "expressivity": kept["accuracy"].tolist(),
+    }
+    return {"dependency": neurons.instance_dependency(), "neurons": curves}
 
 
 def _finish(learn: Learner, setup: Setup, outcome: Outcome, keep_model: bool) -> None:
@@ -164,6 +181,9 @@ def _finish(learn: Learner, setup: Setup, outcome: Outcome, keep_model: bool) ->
     valid = scores(predictions[0].double().numpy(), learn.dls.valid_ds.labels.numpy())
     outcome.record |= {"status": "ok", "valid": valid}
     outcome.tensors = {"test": predictions[1]} if outcome.job.final else {}
+    if outcome.job.final:
+        with suppress(ValueError):  # a network that cannot be analysed still has its scores
+            outcome.record |= _neurons(learn)
     if keep_model:
         weights = {name: value.cpu() for name, value in learn.model.state_dict().items()}
         outcome.model = weights, model_card(learn, setup.arch, setup.callables.get(outcome.job.spec, outcome.job.spec))

@@ -5,21 +5,26 @@
 # %% auto #0
 __all__ = ['check_new_file', 'train_model', 'predict_images']
 
-# %% ../../nbs/api/study/12_single.ipynb #a89efb80
+# %% ../../nbs/api/study/12_single.ipynb #8fda767b
 import os
+import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import pandas as pd
 from fastai.learner import Learner
 from tqdm import tqdm
 
 from ..checks import check_int
-from ..data.loaders import read_sets
-from ..data.sources import Groups, Source, find_images, list_source
+from ..data.examples import Example, report
+from ..data.folders import find_images
+from ..data.pixels import MEMORY_GIB, read_images
+from ..data.reading import choose_recipe, describe, read_sets
+from ..data.sources import Source, list_source
 from ..data.splits import split
+from ..data.tables import Options
 from ..files import write_tensors
 from ..models.backbones import has_weights
 from ..recipes import get_recipe
@@ -50,26 +55,32 @@ def train_model(
     pretrained: bool | None = None,
     warm_start: bool | None = None,
     recipe: str | None = None,
-    groups: Groups | None = None,
     size: int | None = None,
     per_class: int | None = None,
+    flip: bool | None = None,
+    memory: float = MEMORY_GIB,
+    epochs: int | None = None,
+    lr: float | None = None,
+    wd: float | None = None,
     seed: int = 0,
     progress: bool = True,
-    **changes: float,  # To the recipe: `epochs`, `lr`, `wd`
+    **reading: Any,  # As in `image_dls`: `groups`, `images`, `label_col` and so on
 ) -> dict[str, float]:
     "Train one model, write it to the file `out`, and return its validation scores."
-    name, out, pretrained = (
-        head_name(head),
-        Path(out).expanduser(),
-        has_weights(arch) if pretrained is None else pretrained,
-    )
-    settings, listing = replace(get_recipe(recipe, pretrained=pretrained), **changes), list_source(source, groups)  # type: ignore[arg-type]
-    check_outside(out, [source])
+    name, out, options = head_name(head), Path(out).expanduser(), Options(**reading)
+    pretrained, asked = has_weights(arch) if pretrained is None else pretrained, get_recipe(recipe) if recipe else None
+    check_outside(out, [source, options.images])
+    listing = list_source(source, options)
     check_new_file(out)
-    parts = split(listing, per_class=per_class)
+    parts = {name: part for name, part in split(listing, per_class=per_class).items() if name != "test"}
+    largest = 64 if arch == "small" else 224
+    settings, shape = choose_recipe(listing, asked, size=size, flip=flip, pretrained=pretrained, max_size=largest)
+    settings = settings.but(epochs=epochs, lr=lr, wd=wd)
     sets = read_sets(
-        {k: parts[k] for k in ("train", "valid")}, listing.classes, size, max_size=64 if arch == "small" else 224
+        parts, listing.classes, shape, settings, memory=memory, skip_broken=options.skip_broken, progress=progress
     )
+    if progress:
+        print(describe(sets, listing, settings), file=sys.stderr)
     setup = Setup(sets, arch, pretrained, pretrained if warm_start is None else warm_start, settings)
     job, outcome = Job(name, settings.lr, settings.wd, settings.epochs, check_int("seed", seed, low=0), 0, False), None
     with tqdm(total=total_epochs(setup, job.epochs), unit="epoch", disable=not progress) as bar:
@@ -91,10 +102,18 @@ def _learner(model: Path, head: str | None) -> Learner:
 
 
 def predict_images(
-    model: str | os.PathLike[str], images: Sequence[str | os.PathLike[str]], *, head: str | None = None
+    model: str | os.PathLike[str],
+    images: Sequence[str | os.PathLike[str]],
+    *,
+    head: str | None = None,
+    skip_broken: bool = False,
 ) -> pd.DataFrame:
     "A row for each image in the files and folders `images`: its `label`, `confidence` and each class's probability."
     files, learn = find_images(images), _learner(Path(model).expanduser(), head)
+    if skip_broken:
+        read = read_images([Example(file, None, str(file)) for file in files], learn.dls.valid_ds.reader, room=0)
+        report(read.problems, "images", skip=bool(read.examples))
+        files = [e.image for e in read.examples]
     with learn.no_bar():
         p = learn.get_preds(dl=learn.dls.test_dl(files))[0].double().numpy().round(6)
     classes = list(learn.dls.vocab)

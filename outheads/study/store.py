@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['FORMAT', 'fingerprint', 'Store', 'locked', 'begin']
 
-# %% ../../nbs/api/study/05_store.ipynb #c0dbd995
+# %% ../../nbs/api/study/05_store.ipynb #b3e7ab50
 import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,13 +30,15 @@ from .runs import Outcome
 FORMAT = 1
 
 
-def fingerprint(parts: Iterable[Tensor | list[Any]]) -> str:
-    "A hash of tensors and lists of plain values."
+def fingerprint(parts: Iterable[Any]) -> str:
+    "A hash of tensors, sequences of tensors (as if they were stacked) and lists of plain values."
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, Tensor):
-            digest.update(repr(tuple(part.shape)).encode())
-            digest.update(part.detach().cpu().contiguous().flatten().view(uint8).numpy().data)
+        if isinstance(part, Tensor) or isinstance(part[0], Tensor):
+            whole = isinstance(part, Tensor)
+            digest.update(repr(tuple(part.shape) if whole else (len(part), *part[0].shape)).encode())
+            for tensor in [part] if whole else part:
+                digest.update(tensor.detach().cpu().contiguous().flatten().view(uint8).numpy().data)
         else:
             digest.update(repr(part).encode())
     return digest.hexdigest()
@@ -107,12 +111,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _conflicts(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    # A recipe field that a study does not record was added later, and had its default value.
+    before, now = (asdict(Recipe()) | json.loads(json.dumps(each["settings"])) for each in (old, new))
     return [
-        "the images, labels or split differ"
-        if name == "data"
-        else f"{name} was {was!r} and is now {new['settings'].get(name)!r}"
-        for name, was in old["settings"].items()
-        if new["settings"].get(name) != was
+        "the images, labels or split differ" if name == "data" else f"{name} was {was!r} and is now {now.get(name)!r}"
+        for name, was in before.items()
+        if now.get(name) != was
     ] or [
         f"the network of {head} has changed"
         for head, was in old["networks"].items()

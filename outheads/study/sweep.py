@@ -8,7 +8,7 @@ __all__ = ['Sweep', 'sweep']
 # %% ../../nbs/api/study/11_sweep.ipynb #3eeae887
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,12 +17,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..checks import check_choice, check_int
+from ..checks import check_choice, check_float, check_int
 from ..data.sources import Source
 from ..heads.table import HEADS, parse_spec
-from ..models.backbones import has_weights
 from ..plots import plot_grids, plot_lines
-from ..recipes import get_recipe
 from .compare import compare
 from .runs import head_name
 
@@ -77,20 +75,12 @@ def sweep(
         raise ValueError(f"A sweep needs heads, and values for one thing or for lr and wd; over has {varied}.")
     options = {option for head in heads if head.partition(":")[0] in HEADS for option in parse_spec(head)[1]}
     is_option = check_choice("thing to vary", varied[0], ["per_class", "lr", "wd", *sorted(options)]) in options
-    pretrained = kwargs.get("pretrained")
-    recipe = get_recipe(
-        kwargs.pop("recipe", None),
-        pretrained=has_weights(kwargs.get("arch", "small")) if pretrained is None else pretrained,
-    )
     cells: list[dict[str, Any]] = [dict(zip(varied, values, strict=True)) for values in product(*over.values())]
     calls: list[dict[str, Any]] = []
     for cell in cells:  # every value is checked before any is run
         specs = [head_name(_with_option(head, *next(iter(cell.items()))) if is_option else head) for head in heads]
-        call: dict[str, Any] = {
-            "heads": specs,
-            "baseline": specs[0],
-            "recipe": replace(recipe, **{k: cell[k] for k in cell.keys() & {"lr", "wd"}}),
-        }
+        rates = {name: check_float(name, cell[name], zero=name == "wd") for name in cell.keys() & {"lr", "wd"}}
+        call: dict[str, Any] = {"heads": specs, "baseline": specs[0], **rates}
         calls.append(call | ({"per_class": check_int("per_class", cell["per_class"])} if "per_class" in cell else {}))
     kwargs.setdefault("trials", 0)
     frames = []

@@ -15,7 +15,7 @@ from .stats import Difference, to_settle
 # %% ../../nbs/api/study/07_verdict.ipynb #2c65cc5f
 def number(value: float, metric: str, sign: str = "") -> str:
     "`value` as it is shown for `metric`: shares in per cent, and nothing for NaN."
-    digits = {"parameters": 0, "kappa": 3, "log_loss": 3}.get(metric, 1)
+    digits = {"parameters": 0, "kappa": 3, "log_loss": 3, "dependency": 3}.get(metric, 1)
     return "" if math.isnan(value) else f"{value * unit(metric):{sign},.{digits}f}"
 
 

@@ -21,14 +21,16 @@ from fastai.vision.core import imagenet_stats
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..data.loaders import DataNormalize, MatchStatistics, channel_stats, normalizer, with_stats
+from ..data.loaders import DataNormalize, MatchStatistics, normalizer, with_stats
 from ..data.memory import ImageLoaders
+from ..data.reading import channel_stats
 from ..heads.table import Spec
 from ..models.backbones import Arch, create_model, has_weights, low_res_stem, stem_names
 from ..models.probe import all_or_nothing
 from ..models.swap import get_head, put_head, spec_name
-from ..recipes import Recipe, get_recipe
+from ..recipes import Recipe, for_network, get_recipe
 from . import warm
+from .crops import TenCrop
 from .ensemble import EnsembleLossCallback
 from .optimizers import OPTIMIZERS, head_splitter
 from .schedules import RecipeSchedule
@@ -101,6 +103,8 @@ def _install(learn: Learner, spec: Spec, n_out: int | None, layer: str | None, w
             learn.model.to(getattr(learn.dls, "device", None))
             warm.warm_start(learn.model, learn.dls, learn.loss_func, kept=kept)
     learn.remove_cbs([EnsembleLossCallback, warm.KeepStatistics]).add_cb(EnsembleLossCallback())
+    if isinstance(learn.dls, ImageLoaders) and learn.dls.train_ds.reader.ten_crop:
+        learn.remove_cbs([TenCrop]).add_cb(TenCrop())
     if kept:
         learn.add_cb(warm.KeepStatistics(kept))
 
@@ -169,11 +173,8 @@ def head_learner(
     arch: Arch,  # `"small"`, a torchvision or timm name, a function, or a module (changed in place)
     head: Spec = "ensemble",  # A head or block variant, as in `swap_head`
     *,
-    pretrained: bool
-    | None = None,  # By default, if `arch` can fetch weights, or has norm layers that have been trained
-    recipe: Recipe
-    | str
-    | None = None,  # By default that of `dls`, or else `"finetune"` if pretrained and `"sgd"` if not
+    pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
+    recipe: Recipe | str | None = None,  # Its optimiser, schedule and stem; by default those that suit `dls`
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if pretrained
     keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
     n_out: int | None = None,  # By default `dls.c`
@@ -189,8 +190,9 @@ def head_learner(
     if n_out is None and built_here:
         raise ValueError("Cannot tell the number of classes from dls. Pass n_out.")
     pretrained = has_weights(arch) if pretrained is None else pretrained
-    chosen = recipe or (dls.train_ds.recipe if isinstance(dls, ImageLoaders) else None)
-    recipe = get_recipe(chosen, pretrained=pretrained)
+    own, suggested = (dls.train_ds.recipe, dls.train_ds.suggested) if isinstance(dls, ImageLoaders) else (None, None)
+    chosen = recipe or own
+    recipe = get_recipe(chosen or for_network(suggested or Recipe(), pretrained=pretrained))
     model = create_model(arch, pretrained=pretrained, n_channels=x.shape[1] if x.ndim == 4 else 3)
     if pretrained and recipe.lr >= 0.1 and "lr" not in learner_kwargs:
         warn(

@@ -23,14 +23,14 @@ def _wrap(kind: type[torch.optim.Optimizer], params: Any, lr: float | slice, **s
     return opt
 
 
-def torch_sgd(params: Any, lr: float | slice) -> OptimWrapper:
+def torch_sgd(params: Any, lr: float | slice, *, fused: bool | None = None) -> OptimWrapper:
     "torch's SGD with Nesterov momentum 0.9, as a fastai `opt_func`."
-    return _wrap(torch.optim.SGD, params, lr, momentum=0.9, nesterov=True)
+    return _wrap(torch.optim.SGD, params, lr, momentum=0.9, nesterov=True, fused=fused)
 
 
-def torch_adam(params: Any, lr: float | slice) -> OptimWrapper:
+def torch_adam(params: Any, lr: float | slice, *, fused: bool | None = None) -> OptimWrapper:
     "torch's Adam, as a fastai `opt_func`."
-    return _wrap(torch.optim.Adam, params, lr)
+    return _wrap(torch.optim.Adam, params, lr, fused=fused)
 
 
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": torch_sgd, "adam": torch_adam, "fastai": Adam}

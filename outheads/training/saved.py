@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'ingredients', 'input_stats', 'model_card', 'open_model']
 # %% ../../nbs/api/training/05_saved.ipynb #5639360a
 import os
 from copy import deepcopy
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,9 @@ from fastai.vision.learner import create_head
 from torch import nn
 
 from ..data.images import Reader
-from ..data.loaders import Stats, make_loaders, normalizer
+from ..data.loaders import make_loaders, normalizer
 from ..data.memory import ImageSet
+from ..data.reading import Stats
 from ..files import read_tensors
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
@@ -30,6 +32,7 @@ from ..models.backbones import Arch, create_model, low_res_stem
 from ..models.outputs import find_sites, plain_layer
 from ..models.probe import example_inputs, reference
 from ..models.swap import put_head
+from .crops import TenCrop
 from .ensemble import EnsembleLossCallback
 from .optimizers import head_splitter
 
@@ -78,8 +81,7 @@ def model_card(learn: Learner, arch: Arch, head: Spec) -> dict[str, Any]:
         "arch": arch if isinstance(arch, str) else None,
         "head": head if isinstance(head, str) else None,
         "classes": list(ds.vocab),
-        "size": ds.reader.size,
-        "ranges": ds.reader.ranges,
+        **asdict(ds.reader),
         "mean": mean,
         "std": std,
         "low_res": getattr(model, "low_res", False),
@@ -113,7 +115,12 @@ def open_model(
         vars(model)["transform_input"] = True
     put_head(model, head, len(card["classes"]), layer=None, example=image, signed=False, for_warm_start=card["adapter"])
     model.load_state_dict(weights)
-    vocab, reader = CategoryMap(card["classes"], sort=False), Reader(tuple(card["size"]), card["ranges"])
-    blank = ImageSet(image.byte(), torch.zeros(2, dtype=torch.long), ["", ""], vocab, reader)
+    fields: Any = {name: card[name] for name in Reader.__dataclass_fields__ if name in card} | {
+        "size": tuple(card["size"])
+    }
+    vocab, reader = CategoryMap(card["classes"], sort=False), Reader(**fields)
+    blank = ImageSet(torch.zeros(2, 3, *reader.frame).byte(), torch.zeros(2, dtype=torch.long), ["", ""], vocab, reader)
     dls = make_loaders([blank, blank], None, stats=(card["mean"], card["std"])).new_empty()
-    return Learner(dls, model.eval(), splitter=head_splitter, cbs=EnsembleLossCallback())
+    return Learner(
+        dls, model.eval(), splitter=head_splitter, cbs=[EnsembleLossCallback(), *[TenCrop()] * reader.ten_crop]
+    )
