@@ -10,6 +10,7 @@ A refusal must be a ValueError that leaves the model as it was. Anything else is
 
 import csv
 import re
+import resource
 import sys
 import warnings
 from collections import Counter
@@ -96,12 +97,15 @@ def outcome(name: str) -> tuple[str, str]:
                 return "refused", str(error)
         return "wrong", str(error)
     except Exception as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            return "not run", "it needs more memory than this sweep allows"
         return "wrong", f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     return "works", ""
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    resource.setrlimit(resource.RLIMIT_DATA, (9 * 2**30, 9 * 2**30))
     counts: Counter[tuple[str, str]] = Counter()
     table = csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(["library", "family", "model", "outcome", "reason"])

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import pandas as pd
+import torch
 from fastai.metrics import accuracy
 
-from outheads import compare, head_learner, image_dls
+from outheads import Votes, compare, head_learner, image_dls, maximize
+from outheads.analysis.maps import standardising
 
 QUICK = {"seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
 
@@ -27,6 +29,13 @@ def test_a_pretrained_ensemble_works_from_its_first_epoch(real_data):
     learn = head_learner(dls, "resnet18.a1_in1k", "ensemble", metrics=accuracy)
     learn.fit_one_cycle(1)
     assert learn.recorder.values[-1][-1] > 0.3  # chance is 0.05
+
+
+def test_maximize_goes_far_beyond_photographs(real_data):
+    learn = head_learner(image_dls(real_data / "cub20", size=64, per_class=5), "resnet18.a1_in1k", "ensemble")
+    pictures, (mean, std) = maximize(learn, 0, heads=2, steps=100, progress=False), standardising(learn)
+    excited = Votes(learn.model, [((pictures - mean) / std, torch.zeros(2, dtype=torch.long))]).logits[:, :2, 0]
+    assert (excited.diagonal() > 2 * Votes(learn).logits[:, :2, 0].amax(0)).all()
 
 
 def test_no_knee_patient_is_on_both_sides_of_a_split(real_data):

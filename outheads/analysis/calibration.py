@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['fit_temperature', 'Temperature', 'Calibration', 'calibrate']
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #78e3237e
+# %% ../../nbs/api/analysis/04_calibration.ipynb #89bd1039
 import math
 from dataclasses import dataclass
 from warnings import warn
 
 import pandas as pd
-import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.learner import Learner

@@ -6,14 +6,14 @@
 __all__ = ['Subject', 'Batches', 'model_of', 'labelled_batches', 'class_names', 'class_index', 'Features', 'own_copy',
            'output_layers', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #4d462aed
+# %% ../../nbs/api/analysis/00_features.ipynb #020b0449
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from fastai.data.load import DataLoader
@@ -26,8 +26,8 @@ from ..heads.base import linear_map
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
 
-# %% ../../nbs/api/analysis/00_features.ipynb #5fe8d452
-Subject = Learner | nn.Module
+# %% ../../nbs/api/analysis/00_features.ipynb #c2867d4d
+Subject: TypeAlias = Learner | nn.Module
 Batches = Iterable[Any]
 
 

@@ -45,7 +45,7 @@ class Maps:
     probabilities: Tensor
     classes: list[str]
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #1abcbd4b
+# %% ../../nbs/api/analysis/05_maps.ipynb #c8cdc52d
 def activation_maps(
     subject: Subject,
     image: Any,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
@@ -54,7 +54,7 @@ def activation_maps(
     layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
 ) -> Maps:
     "Class activation maps: one for each head of an ensemble, and otherwise one."
-    model, spatial = model_of(subject), []
+    model, spatial = model_of(subject), list[Tensor]()
     batch = subject.dls.test_dl([image], num_workers=0).one_batch()[0] if isinstance(subject, Learner) else image[None]
     x = batch.as_subclass(Tensor).to(reference(model)).detach().requires_grad_()
     layers = output_layers(model, (x.detach(),), layer)

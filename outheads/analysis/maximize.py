@@ -5,14 +5,18 @@
 # %% auto #0
 __all__ = ['maximize']
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #0f9b1ab7
+# %% ../../nbs/api/analysis/06_maximize.ipynb #27c402b8
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fastai.learner import Learner
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
 from .features import Subject, class_index, class_names, labelled_batches, model_of, output_layers
@@ -44,7 +48,15 @@ def _jiggle(images: Tensor, generator: torch.Generator) -> Tensor:
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #8b7fbf59
+# %% ../../nbs/api/analysis/06_maximize.ipynb #32a740fe
+class _LeakyGradients(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (F.relu, torch.relu, Tensor.relu):
+            return func(*args, **(kwargs or {}))
+        out = F.leaky_relu(args[0], 0.1)
+        return out + (torch.relu(args[0]) - out).detach()
+
+# %% ../../nbs/api/analysis/06_maximize.ipynb #cb78c80c
 def _samples(subject: Subject, size: Size | None) -> Tensor:
     "Some of a learner's images, standardised. Without any, noise that is mostly grey, as photographs are."
     if isinstance(subject, Learner) and len(subject.dls.train):
@@ -85,13 +97,13 @@ def maximize(
         k, n = class_index(cls, class_names(subject, n_out)), n if heads is None else min(check_int("heads", heads), n)
         spectrum = 0.01 * torch.randn(n, len(mix), shape[0], shape[1] // 2 + 1, 2, generator=generator).to(device)
         opt = torch.optim.Adam([spectrum.requires_grad_()], lr=check_float("lr", lr), maximize=True)
+        silent = False
         for _ in tqdm(range(check_int("steps", steps)), unit="step", disable=not progress):
             with torch.enable_grad():
                 x = (_jiggle(_render(spectrum, mix, shape), generator) - mean) / std
-                own_nodes = head_logits(model, layers, x.to(like))[:, :n, k].diagonal()
+                with _LeakyGradients() if silent else nullcontext():
+                    own_nodes = head_logits(model, layers, x.to(like))[:, :n, k].diagonal()
                 [spectrum.grad] = torch.autograd.grad(own_nodes.sum(), spectrum)
-                stuck = spectrum.grad.flatten(1).abs().amax(1) == 0
+            silent = bool((own_nodes == 0).any())
             opt.step()
-            # A node behind a ReLU has no gradient until something excites it, so its image is drawn afresh.
-            spectrum[stuck] = torch.randn(spectrum.shape, generator=generator).to(device)[stuck] if stuck.any() else 0
         return _render(spectrum, mix, shape).cpu()

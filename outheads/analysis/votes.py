@@ -28,7 +28,7 @@ def disagreement(logits: Tensor) -> Tensor:
     p = logits.float().softmax(2)
     return (torch.special.entr(p.mean(1)).sum(1) - torch.special.entr(p).sum(2).mean(1)).clamp(min=0)
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #af12a6a8
+# %% ../../nbs/api/analysis/03_votes.ipynb #9673cb67
 class Votes:
     "What each head of an ensemble says, as `logits` `(images, heads, classes)`. It is built like `Neurons`."
 
@@ -52,7 +52,7 @@ class Votes:
 
     @property
     def images(self) -> pd.DataFrame:
-        "For each image: whether it is `correct`, its `confidence`, `disagreement`, and the share of heads in `dissent`."
+        "For each image: if it is `correct`, its `confidence`, `disagreement`, and the share of heads in `dissent`."
         confidence, predicted = self.logits.mean(1).double().softmax(1).max(1)
         columns = {
             "correct": predicted == self.labels,
