@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #3ee4d173
+# %% ../nbs/api/99_init.ipynb #b9d757a5
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.classes import class_report
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         plot_reliability,
         plot_votes,
     )
+    from outheads.analysis.segmentation import mask_report, plot_masks, segment
     from outheads.analysis.votes import Votes
     from outheads.data.loaders import image_dls
     from outheads.heads.base import Head
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from outheads.models.fold import fold
     from outheads.models.swap import get_head, swap_head
     from outheads.recipes import RECIPES, Recipe
+    from outheads.scans.loaders import mask_dls
+    from outheads.scans.loss import MaskLoss
     from outheads.study.compare import compare
     from outheads.study.results import Study
     from outheads.study.sweep import sweep
@@ -45,8 +48,12 @@ if TYPE_CHECKING:
     from outheads.training.learner import head_learner, set_head
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback
+    from outheads.widgets.ablation import ablation_explorer
+    from outheads.widgets.explorer import head_explorer
+    from outheads.widgets.inspector import ensemble_inspector
+    from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #ba72881b
+# %% ../nbs/api/99_init.ipynb #a697b6b5
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -61,6 +68,9 @@ _MODULES = {
     "models.blocks": "fix_block scale_block scale_network drop_block",
     "models.fold": "fold",
     "data.loaders": "image_dls",
+    "scans.loaders": "mask_dls",
+    "scans.loss": "MaskLoss",
+    "analysis.segmentation": "mask_report plot_masks segment",
     "training.ensemble": "EnsembleLossCallback",
     "training.schedules": "PlateauCallback",
     "training.learner": "head_learner set_head",
@@ -76,6 +86,10 @@ _MODULES = {
     "study.results": "Study",
     "study.sweep": "sweep",
     "training.saved": "open_model",
+    "widgets.explorer": "head_explorer",
+    "widgets.race": "training_race",
+    "widgets.ablation": "ablation_explorer",
+    "widgets.inspector": "ensemble_inspector",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

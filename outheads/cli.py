@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/90_cli.ipynb #97ccc798
+# %% ../nbs/api/90_cli.ipynb #6ea7e26c
 import hashlib
 import sys
 import warnings
-from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 from . import __version__
 from .recipes import RECIPES, get_recipe
 
-# %% ../nbs/api/90_cli.ipynb #0dec879e
+# %% ../nbs/api/90_cli.ipynb #b8781d24
 def _default_folder(options: dict[str, Any]) -> str:
     "A name that depends on the options which make a study what it is, so that the same command carries on."
     fixed = {
@@ -32,6 +32,10 @@ def _compare(**options: Any) -> int:
     from outheads.study.compare import compare
 
     out = options.setdefault("out", _default_folder(options))
+    if "test_masks" in options:
+        if not {"test", "masks"} <= options.keys():
+            raise ValueError("--test-masks goes with --test and --masks. Give those too.")
+        options["test"] = options["test"], options.pop("test_masks")
     study = compare(**options)
     print(f"\n{study}\n\nThe report, with plots, is {Path(out, 'report.html')}")
     return int((study.runs["status"] != "ok").any())
@@ -41,19 +45,26 @@ def _train(**options: Any) -> int:
     from outheads.study.single import train_model
 
     valid = train_model(**options)
-    print(f"Validation accuracy is {valid['accuracy']:.1%}. The model is in {options['out']}")
+    score = f"Dice is {valid['dice']:.3f}" if "dice" in valid else f"accuracy is {valid['accuracy']:.1%}"
+    print(f"Validation {score}. The model is in {options['out']}")
     return 0
 
 
-def _predict(out: str | None = None, **options: Any) -> int:
+def _predict(model: str, images: list[str], head: str | None = None, out: str | None = None, **options: Any) -> int:
     from outheads.files import csv_text, write_text
-    from outheads.study.single import check_new_file, predict_images
+    from outheads.scans.sets import MaskSet
+    from outheads.study.single import check_new_file, predict_images, predict_masks, stored_learner
 
-    if out is None:
-        print(csv_text(predict_images(**options)), end="")
+    learn = stored_learner(Path(model).expanduser(), head)
+    if isinstance(learn.dls.train_ds, MaskSet):
+        if out is None:
+            raise ValueError("This model makes masks. Name a new folder for them with --out.")
+        print(f"Wrote {predict_masks(learn, images, Path(out).expanduser(), **options)} mask(s) into {out}")
+    elif out is None:
+        print(csv_text(predict_images(learn, images, **options)), end="")
     else:
         check_new_file(Path(out))
-        write_text(Path(out), csv_text(predict_images(**options)))
+        write_text(Path(out), csv_text(predict_images(learn, images, **options)))
     return 0
 
 
@@ -64,11 +75,20 @@ def _recipes(name: str | None) -> int:
         print(f"{key:16}{r.optimizer} at {r.lr:g}, {r.epochs} epochs, batch {r.bs}; {r.augmentation}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #b318345f
+# %% ../nbs/api/90_cli.ipynb #09ff00f1
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 
+def _classes(text: str) -> dict[str, str]:
+    pairs = [item.partition("=") for item in text.split(",")]
+    if not all(name.strip() for *_, name in pairs):
+        raise ArgumentTypeError("write it as 0=background,255=liver")
+    return {value.strip(): name.strip() for value, _, name in pairs}
+
+
 def _data_flags(add: Callable[..., Any]) -> None:
+    add("--masks", metavar="DIR", help="to segment: the folder of masks, which may be SOURCE itself")
+    add("--classes", type=_classes, metavar="VALUE=NAME,...", help="the masks' classes, the background first")
     add("--images", metavar="DIR", help="the folder of a table's images, or of a named set")
     add("--file-col", metavar="NAME", help="the table's column of file names (default: found)")
     add("--label-col", metavar="NAME", help="its column of classes (default: found)")
@@ -85,7 +105,7 @@ def _data_flags(add: Callable[..., Any]) -> None:
 
 def _training_flags(add: Callable[..., Any]) -> None:
     _data_flags(add)
-    add("--arch", help="small (default), or a torchvision or timm name")
+    add("--arch", help="small (default), unet, unet:width=32,depth=4, or a torchvision or timm name")
     add("--pretrained", action=BooleanOptionalAction, help="default: if the architecture has weights")
     add("--warm-start", action=BooleanOptionalAction, help="fit the head first (default: if pretrained)")
     add("--recipe", metavar="NAME", help="see `outheads recipes`; override with NAME:bs=16,zoom=0.1")
@@ -110,12 +130,14 @@ def _parser() -> ArgumentParser:
     add = command("compare", _compare, "Tune and train several heads, and say whether any beats a plain one.")
     add("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
     add("--test", metavar="SOURCE", help="test images, in place of the source's own")
+    add("--test-masks", metavar="DIR", help="their masks, if those are in another folder")
     add("--folds", type=int, metavar="K", help="cross-validate, in place of one held-out test set")
     add("--heads", nargs="+", metavar="SPEC", help="such as random sparse:q=0.99 fastai (default: the paper's)")
     add("--baseline", metavar="SPEC", help="default: trained")
     add(
         "--metric",
-        help="accuracy (default), balanced_accuracy, top5, kappa, log_loss, calibration_error, parameters, seconds",
+        help="accuracy (default), balanced_accuracy, top5, kappa, log_loss, calibration_error, parameters, seconds; "
+        "with masks, dice (default) or jaccard",
     )
     add("--seeds", type=int, metavar="N", help="final runs for each head (default: 5)")
     add("--trials", type=int, metavar="N", help="tuning trials for each head (default: 9); 0 for none")
@@ -130,18 +152,18 @@ def _parser() -> ArgumentParser:
     add("--seed", type=int, metavar="N", help="default: 0")
     _training_flags(add)
 
-    add = command("predict", _predict, "Label images, as CSV.")
+    add = command("predict", _predict, "Label images, as CSV; or segment scans, into a folder of masks.")
     add("model", metavar="MODEL", help="a file from train, or a study's folder")
     add("images", nargs="+", metavar="IMAGES", help="files or folders")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
-    add("--out", metavar="FILE", help="default: standard output")
+    add("--out", metavar="PATH", help="the CSV file (default: standard output), or a new folder for masks")
     add("--skip-broken", action="store_true", help="leave out unreadable images")
 
     add = command("recipes", _recipes, "List the training recipes, or show all of one.")
     add("name", nargs="?", default=None, metavar="NAME")
     return parser
 
-# %% ../nbs/api/90_cli.ipynb #4f1f433c
+# %% ../nbs/api/90_cli.ipynb #bc12dc24
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command line, and return its exit status."
     options = vars(_parser().parse_args(argv))
@@ -151,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             warnings.filterwarnings("ignore", category=FutureWarning)  # they are for the libraries' authors
             return run(**options)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"outheads: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -45,18 +45,18 @@ def read_json(path: Path) -> Any:
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Restore it, or delete it and repeat the study.") from error
 
-# %% ../nbs/api/03_files.ipynb #55268f12
+# %% ../nbs/api/03_files.ipynb #36107efe
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
     whole = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_bytes(path, safetensors.torch.save(whole, {"outheads": json.dumps(notes)}))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+def read_tensors(path: Path, *, notes_only: bool = False) -> tuple[dict[str, Tensor], Any]:
     "The tensors and the notes in `path`."
     try:
         with safetensors.safe_open(path, "pt") as file:
             notes = json.loads((file.metadata() or {}).get("outheads", "null"))
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, notes  # noqa: SIM118
+            return {name: file.get_tensor(name).clone() for name in (() if notes_only else file.keys())}, notes
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from error
 

@@ -68,7 +68,7 @@ def plot_intervals(gaps: pd.DataFrame, *, label: str, ax: Axes | None = None) ->
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
-# %% ../nbs/api/02_plots.ipynb #542b3613
+# %% ../nbs/api/02_plots.ipynb #9bedf26d
 def _lines(runs: pd.DataFrame, x: str, y: str, ax: Axes, marker: str = "") -> None:
     for head, rows in runs.dropna(subset=[y]).groupby("head", sort=False):
         values = rows.groupby(x)[y]
@@ -89,7 +89,7 @@ def plot_curves(points: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> 
     axes = plt.subplots(ncols=2, figsize=(9, 3.2), dpi=80, layout="constrained")[1] if axes is None else axes
     for column, ax in zip(points.columns[-2:], axes, strict=True):
         _lines(points, "epoch", column, ax)
-    add_legend(axes[1])
+    add_legend(axes[1] if axes[1].lines else axes[0])
     return axes
 
 

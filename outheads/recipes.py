@@ -76,7 +76,7 @@ class Recipe:
         "Whether a fit of `epochs` uses the plateau schedule."
         return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
-# %% ../nbs/api/01_recipes.ipynb #d0c96a27
+# %% ../nbs/api/01_recipes.ipynb #ca878cbc
 _PAPER = Recipe(schedule="plateau", epochs=200)
 _PHOTOS = replace(_PAPER, size=224, shift=0.0, squash=True, short_side=(256, 480), ten_crop=True, stem="standard")
 
@@ -86,6 +86,7 @@ RECIPES = {
     "sgd_finetune": Recipe(lr=0.01),
     "finetune": Recipe(optimizer="fastai", lr=2e-3, wd=0.01, schedule="one_cycle", epochs=4),
     "digits": Recipe(flip=False),
+    "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
     "cifar10": replace(_PAPER, size=32),
     "cifar100": replace(_PAPER, size=32),
     "stl10": replace(_PAPER, size=96, shift=4 / 96),
@@ -98,6 +99,7 @@ RECIPES = {
     "aptos": replace(
         _PAPER, optimizer="adam", lr=1e-3, bs=256, size=224, squash=True, shift=0.0, flip_vertical=True, zoom=0.15
     ),
+    "chaos": replace(_PAPER, optimizer="adam", lr=1e-3, bs=16, size=512, shift=0.0, flip=False),
 }
 
 # %% ../nbs/api/01_recipes.ipynb #fa22d239

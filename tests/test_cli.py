@@ -81,7 +81,7 @@ def test_compare_carries_on_by_itself_and_its_study_predicts(photos, capsys):
         ("compare .", "inside the data folder"),
         ("compare --arch squeezenet1_1 --no-pretrained --size 8", "does not run on inputs"),
         ("train missing", "missing does not exist"),
-        ("predict model.safetensors .", "Found no images"),
+        ("predict model.safetensors .", "no model file"),
     ],
 )
 def test_bad_flags_fail_before_anything_is_written(flags, message, capsys):

@@ -4,16 +4,17 @@
 
 # %% auto #0
 __all__ = ['plot_neurons', 'plot_class_report', 'plot_votes', 'plot_reliability', 'plot_cost', 'show_image', 'plot_images',
-           'plot_maps']
+           'plot_maps', 'plot_overlays']
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #098b1a2b
-from collections.abc import Mapping
+# %% ../../nbs/api/analysis/08_plots.ipynb #24b312e9
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from ..plots import BLUE, GREY, add_legend, plain_text, plot_ablation
 
@@ -107,7 +108,7 @@ def plot_cost(table: pd.DataFrame) -> Figure:
     axes[0].set_yticks(range(len(table)), [plain_text(name) for name in table.index])
     return figure
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #ba6af039
+# %% ../../nbs/api/analysis/08_plots.ipynb #4e53996f
 def _tiles(counts: Mapping[str, int]) -> tuple[Figure, dict[str, Any]]:
     columns, tiles, row = min(max(counts.values()), 10), {}, 0
     rows = {name: -(-count // columns) for name, count in counts.items()}
@@ -133,8 +134,9 @@ def plot_images(images: Any) -> Figure:
     "The pictures from `maximize`."
     figure, tiles = _tiles({name: len(each) for name, each in _named(images).items()})
     for name, each in _named(images).items():
-        for ax, image in zip(tiles[name], each, strict=True):
+        for h, (ax, image) in enumerate(zip(tiles[name], each, strict=True)):
             show_image(ax, image)
+            ax.set_title(f"head {h}" * (len(each) > 1), fontsize=8)
     return figure
 
 
@@ -147,6 +149,23 @@ def plot_maps(maps: Any, *, heads: int = 9) -> Figure:
         titles = [plain_text(each.label), *(f"head {h} says {vote}" for h, vote in enumerate(votes))]
         for ax, heat, title in zip(tiles[name], [each.maps.mean(0), *each.maps], titles, strict=False):
             show_image(ax, each.image)
-            ax.imshow(heat, cmap="inferno", alpha=0.55)
+            ax.imshow(heat, cmap="inferno", alpha=0.45)
             ax.set_title(title[:24], fontsize=8)
+    return figure
+
+# %% ../../nbs/api/analysis/08_plots.ipynb #35af7829
+def plot_overlays(images: Any, masks: Mapping[str, Any], doubts: Sequence[Any], classes: list[str]) -> Figure:
+    "A row of `images` under each set of `masks`, and one under the `doubts` unless they are `None`."
+    figure, tiles = _tiles(dict.fromkeys([*masks, *["disagreement"] * (doubts[0] is not None)], len(images)))
+    colours = np.array([(0, 0, 0, 0), *(plt.cm.tab10(k % 10, 0.55) for k in range(len(classes) - 1)), (1, 1, 1, 0.3)])
+    for name, row in tiles.items():
+        for i, (ax, image) in enumerate(zip(row, images, strict=True)):
+            show_image(ax, image)
+            if name in masks:
+                ax.imshow(colours[np.asarray(masks[name][i]).clip(max=len(classes))], interpolation="nearest")
+            else:
+                top, extent = max(float(doubt.max()) for doubt in doubts), ax.images[0].get_extent()
+                ax.imshow(doubts[i], cmap="inferno", alpha=0.7, vmin=0, vmax=top, extent=extent)
+    handles = [Patch(color=colours[k], label=plain_text(classes[k])) for k in range(1, min(len(classes), 11))]
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
     return figure

@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['DataNormalize', 'normalizer', 'make_loaders', 'image_dls', 'with_stats', 'MatchStatistics']
 
-# %% ../../nbs/api/data/16_loaders.ipynb #df29fb5a
+# %% ../../nbs/api/data/16_loaders.ipynb #e97fd3b5
 import os
 import random
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import IntToFloatTensor, Normalize
+from fastai.data.transforms import Normalize
 from fastai.torch_core import default_device
 from fastai.vision.core import imagenet_stats
 from fasttransform import Pipeline
 
 from ..checks import check_int
-from .augment import FlipZoom, ShiftFlip
 from .memory import BatchDL, ImageLoaders, ImageSet
 from .pixels import MEMORY_GIB
 from .reading import Stats, choose_recipe, describe, read_sets
@@ -30,7 +30,7 @@ from .splits import split
 from .tables import Options
 from ..recipes import Recipe, get_recipe
 
-# %% ../../nbs/api/data/16_loaders.ipynb #2da9f7de
+# %% ../../nbs/api/data/16_loaders.ipynb #e7bc61b8
 class DataNormalize(Normalize):
     "Standardises by the training set's statistics, for want of better: a pretrained network's take their place."
 
@@ -48,14 +48,13 @@ def make_loaders(
     bs, rng = settings.bs if bs is None else check_int("bs", bs), np.random.default_rng(augmentation)
     stats = stats or (imagenet_stats if settings.stats == "imagenet" else sets[0].stats)
     standardise = (DataNormalize if settings.stats == "auto" else Normalize).from_stats(*stats)
-    transforms = [ShiftFlip(settings.shift, settings.flip, rng), IntToFloatTensor(), standardise]
-    if settings.zoom or settings.flip_vertical:
-        transforms.append(FlipZoom(settings.zoom, settings.flip_vertical, rng))
-    loaders = []
-    for ds in sets:
+    transforms, loaders = [*sets[0].transforms(settings, rng), standardise], list[BatchDL]()
+    for ds in (replace(each, recipe=recipe, rng=rng) for each in sets):
         train = ds.split_idx == 0
         batching = {"bs": min(bs, len(ds)) if train else bs, "shuffle": train, "drop_last": train}
-        loaders.append(BatchDL(replace(ds, recipe=recipe, rng=rng), after_batch=transforms, num_workers=0, **batching))
+        # An empty loader has no batch to learn its types from.
+        make = partial(BatchDL, after_batch=transforms, num_workers=0) if len(ds) else loaders[0].new
+        loaders.append(make(ds, **batching))
     loaders[0].rng = random.Random(int(order.generate_state(1)[0]))
     return ImageLoaders(*loaders, device=default_device())
 

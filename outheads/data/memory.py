@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ImageSet', 'BatchDL', 'ImageLoaders']
 
-# %% ../../nbs/api/data/14_memory.ipynb #e0b8b261
+# %% ../../nbs/api/data/14_memory.ipynb #4788fed3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,20 +18,27 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.data.transforms import Category, CategoryMap
+from fastai.data.transforms import Category, CategoryMap, IntToFloatTensor
 from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import TensorCategory, TensorImage
+from fasttransform import Transform
 from torch import Tensor
 from torchvision.transforms.v2.functional import center_crop
 
 from ..checks import check_choice
-from .augment import scale_crop
+from .augment import FlipZoom, ShiftFlip, scale_crop
 from .examples import Example, report
 from .images import Reader
 from .pixels import Images, read_images, take
 from ..recipes import Recipe
 
-# %% ../../nbs/api/data/14_memory.ipynb #cd3a21e4
+# %% ../../nbs/api/data/14_memory.ipynb #7b57fd7a
+def _example(item: Any, position: int) -> Example:
+    if isinstance(item, str | PathLike):
+        return Example(item, Path(item).parent.name, str(item))
+    return item if isinstance(item, Example) else Example(item, None, f"item {position}")
+
+# %% ../../nbs/api/data/14_memory.ipynb #c16a28c7
 @dataclass(eq=False, repr=False)
 class ImageSet:
     "Images as RGB bytes, with class indices if they are known."
@@ -83,8 +90,30 @@ class ImageSet:
     def decode(self, sample: Sequence[Any], full: bool = True) -> tuple[Any, ...]:
         return (sample[0], *(Category(self.vocab[int(label)]) for label in sample[1:]))
 
+    def transforms(self, recipe: Recipe, rng: np.random.Generator) -> list[Transform]:
+        "What takes a batch to floats in 0-1, augmented if it is for training."
+        zoom = [FlipZoom(recipe.zoom, recipe.flip_vertical, rng)] if recipe.zoom or recipe.flip_vertical else []
+        return [ShiftFlip(recipe.shift, recipe.flip, rng), IntToFloatTensor(), *zoom]
+
+    def counts(self) -> list[int]:
+        "Of each class's labels."
+        return torch.as_tensor(self.labels).flatten().bincount(minlength=self.c)[: self.c].tolist()
+
+    def unlabelled(self) -> "ImageSet":
+        return replace(self, labels=None)
+
     def new_empty(self) -> "ImageSet":
         return replace(self, images=torch.empty(0), labels=None, ids=[], groups=None)
+
+    def with_items(self, items: Sequence[Any], with_labels: bool) -> "ImageSet":
+        "New images, through the reader that the training images went through."
+        examples, labels = [_example(item, i) for i, item in enumerate(items)], None
+        if with_labels:
+            index = self.vocab.o2i
+            labels = torch.tensor([index[check_choice(f"class of {e.id}:", e.label, index)] for e in examples])
+        read = read_images(examples, self.reader)
+        report(read.problems, "images", skip=False)
+        return replace(self, images=read.images, labels=labels, ids=[e.id for e in examples], groups=None, split_idx=1)
 
     @contextmanager
     def set_split_idx(self, split_idx: int) -> Iterator["ImageSet"]:
@@ -103,20 +132,14 @@ class BatchDL(TfmdDL):
             return super().create_batches(samps)
         return (self.dataset[torch.tensor(chunk)] for chunk in self.chunkify(samps))
 
-# %% ../../nbs/api/data/14_memory.ipynb #2ffd1154
-def _example(item: Any, position: int) -> Example:
-    if isinstance(item, str | PathLike):
-        return Example(item, Path(item).parent.name, str(item))
-    return item if isinstance(item, Example) else Example(item, None, f"item {position}")
-
-
+# %% ../../nbs/api/data/14_memory.ipynb #5897a744
 class ImageLoaders(DataLoaders):
     "`DataLoaders` over `ImageSet`s."
 
     def summary(self) -> pd.DataFrame:
-        "The number of images of each class in each split."
+        "The number of images, or of mask pixels, of each class in each split."
         sets = zip(("train", "valid", "test"), (dl.dataset for dl in self.loaders), strict=False)
-        counts = {name: ds.labels.bincount(minlength=ds.c).tolist() for name, ds in sets if ds.labels is not None}
+        counts = {name: ds.counts() for name, ds in sets if ds.labels is not None}
         return pd.DataFrame(counts, index=list(self.train.dataset.vocab))
 
     def test_dl(
@@ -125,14 +148,4 @@ class ImageLoaders(DataLoaders):
         "A loader of paths, PIL images or arrays. `with_labels` reads each file's class from its folder."
         if isinstance(test_items, str | PathLike):
             raise TypeError(f"test_dl takes a list of images, such as get_image_files({str(test_items)!r}).")
-        ds, examples = self.valid_ds, [_example(item, i) for i, item in enumerate(test_items)]
-        ids, labels = [e.id for e in examples], None
-        if with_labels:
-            labels = torch.tensor(
-                [ds.vocab.o2i[check_choice(f"class of {e.id}:", e.label, ds.vocab.o2i)] for e in examples]
-            )
-        read = read_images(examples, ds.reader)
-        report(read.problems, "images", skip=False)
-        return self.valid.new(
-            replace(ds, images=read.images, labels=labels, ids=ids, groups=None, split_idx=1), **kwargs
-        )
+        return self.valid.new(self.valid_ds.with_items(list(test_items), with_labels), **kwargs)

@@ -29,7 +29,7 @@ def _separable(loss: Any) -> bool:
         return _separable(loss.func)
     return loss in _SEPARABLE_FUNCTIONS or kind.__name__ in _SEPARABLE_TYPES.get(kind.__module__, "").split()
 
-# %% ../../nbs/api/heads/05_loss.ipynb #1d120f4a
+# %% ../../nbs/api/heads/05_loss.ipynb #bceeb901
 def _plain(x: Any) -> Any:
     "`x` without fastai's tensor subclass, which torch's losses reject."
     return x.as_subclass(Tensor) if isinstance(x, Tensor) and type(x) is not Tensor else x
@@ -64,10 +64,11 @@ class EnsembleLoss(nn.Module):
         heads = _plain(pred).transpose(0, 1).to(torch.promote_types(pred.dtype, torch.float32))
         targets = tuple(map(_plain, targets))
         with torch.autocast(pred.device.type, enabled=False):
-            if _separable(self.loss):
-                return self._stacked(heads, targets, kwargs)
-            with suppress(RuntimeError):  # a real error comes back in the loop
-                return torch.vmap(lambda h: _plain(self.loss(h, *targets, **kwargs)))(heads).mean(0)
+            if pred.shape[3:].numel() < 256:
+                if _separable(self.loss):
+                    return self._stacked(heads, targets, kwargs)
+                with suppress(RuntimeError):  # a real error comes back in the loop
+                    return torch.vmap(lambda h: _plain(self.loss(h, *targets, **kwargs)))(heads).mean(0)
             return torch.stack([self.loss(h, *targets, **kwargs) for h in heads]).mean(0)
 
     def _stacked(self, heads: Tensor, targets: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Tensor:

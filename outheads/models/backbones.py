@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Arch', 'small_resnet', 'has_weights', 'create_model', 'stem_names', 'low_res_stem']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #e9049cc7
+# %% ../../nbs/api/models/00_backbones.ipynb #60ab9c17
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,6 +17,9 @@ import torch
 import torchvision
 from torch import nn
 from torchvision.models.resnet import Bottleneck
+
+from ..heads.table import parse_spec
+from .unet import UNet
 
 # %% ../../nbs/api/models/00_backbones.ipynb #7040f850
 def small_resnet(n_out: int = 1000, *, n_channels: int = 3) -> nn.Sequential:
@@ -30,13 +33,15 @@ def small_resnet(n_out: int = 1000, *, n_channels: int = 3) -> nn.Sequential:
     layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, n_out))
     return nn.Sequential(layers)
 
-# %% ../../nbs/api/models/00_backbones.ipynb #67c043e8
+# %% ../../nbs/api/models/00_backbones.ipynb #68e3aaa9
 Arch = str | Callable[..., nn.Module] | nn.Module
 
 
 def _builder(name: str) -> Callable[..., nn.Module]:
     if name == "small":
         return small_resnet
+    if name.partition(":")[0] == "unet":
+        return partial(UNet, **parse_spec(name, {"unet": UNet})[1])
     names = torchvision.models.list_models(module=torchvision.models)
     if name in names:
         return torchvision.models.get_model_builder(name)
@@ -45,9 +50,11 @@ def _builder(name: str) -> Callable[..., nn.Module]:
     bare = name.removeprefix("timm/")
     if timm.is_model(bare) or bare.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         return partial(timm.create_model, bare)
-    near = get_close_matches(name, ["small", *names, *timm.list_models()], n=1)
+    near = get_close_matches(name, ["small", "unet", *names, *timm.list_models()], n=1)
     hint = "".join(f" Did you mean {match!r}?" for match in near)
-    raise ValueError(f"Unknown arch {name!r}.{hint} Allowed: 'small', and torchvision's and timm's classifiers.")
+    raise ValueError(
+        f"Unknown arch {name!r}.{hint} Allowed: 'small', 'unet', and torchvision's and timm's classifiers."
+    )
 
 # %% ../../nbs/api/models/00_backbones.ipynb #578816ad
 def _weight_switches(build: Callable[..., nn.Module]) -> set[str]:
@@ -72,13 +79,13 @@ def has_weights(arch: Arch) -> bool:
     shifts = [getattr(m, "bias", None) for m in arch.modules() if "Norm" in type(m).__name__]
     return any(bool(shift.min() != shift.max()) for shift in shifts if isinstance(shift, nn.Parameter))
 
-# %% ../../nbs/api/models/00_backbones.ipynb #0aa18e5d
+# %% ../../nbs/api/models/00_backbones.ipynb #b39d0287
 def create_model(arch: Arch, *, pretrained: bool = False, n_channels: int = 3) -> nn.Module:
     "The network that `arch` names or builds. A module is returned as it is."
     if isinstance(arch, nn.Module):
         return arch
-    if pretrained and arch == "small":
-        raise ValueError("arch 'small' has no pretrained weights. Pass pretrained=False.")
+    if pretrained and isinstance(arch, str) and arch.partition(":")[0] in ("small", "unet"):
+        raise ValueError(f"arch {arch!r} has no pretrained weights. Pass pretrained=False.")
     build, offered = _as_function(arch), {"weights": "DEFAULT" if pretrained else None, "pretrained": pretrained}
     try:
         model = build(**{name: offered[name] for name in _weight_switches(build)})

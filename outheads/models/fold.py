@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fold']
 
-# %% ../../nbs/api/models/07_fold.ipynb #9619982a
+# %% ../../nbs/api/models/07_fold.ipynb #2dc41572
 from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
@@ -18,6 +18,7 @@ from .adapters import Adapted, KeepHeads
 from .blocks import FixedBatchNorm
 from .outputs import plain_layer
 from .probe import reference
+from .unet import UNet
 
 # %% ../../nbs/api/models/07_fold.ipynb #04967113
 @torch.no_grad()
@@ -30,7 +31,7 @@ def _as_layer(module: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module 
     layer.load_state_dict({"weight": weight.reshape(n_out, n_in, *pixel), "bias": bias})
     return layer if torch.allclose(layer(x), exact(x), atol=1e-9) else None
 
-# %% ../../nbs/api/models/07_fold.ipynb #b0187cd8
+# %% ../../nbs/api/models/07_fold.ipynb #08df5932
 def _folded(module: Any, like: torch.Tensor) -> nn.Module:
     head = module.inner if isinstance(module, Adapted) else module
     if shape := getattr(head, "replaced_layer", None):
@@ -62,4 +63,5 @@ def fold(model: nn.Module) -> nn.Module:
     copy = deepcopy(model).eval()
     KeepHeads.remove_from(copy)
     with torch.random.fork_rng(devices=[]):
-        return _folded(copy, reference(copy)).eval()
+        folded = _folded(copy, reference(copy))
+    return (torch.fx.symbolic_trace(folded) if isinstance(folded, UNet) else folded).eval()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..heads.base import Head
 from .probe import Inputs, hooked, named_module, probing
 
-# %% ../../nbs/api/models/02_outputs.ipynb #50ddf43a
+# %% ../../nbs/api/models/02_outputs.ipynb #ae921d91
 CONVS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}  # by the rank of their input
 _LAYERS = (nn.Linear, *CONVS.values())
 
@@ -39,10 +39,11 @@ class Site:
     n_out: int
     rank: int  # of the features
     pool: str | None = None  # the average pool that makes the features
+    dense: bool = False  # the model labels every pixel
     dropouts: list[nn.Module] = field(default_factory=list)  # those that act on the features
 
-# %% ../../nbs/api/models/02_outputs.ipynb #8f5ff742
-def _site(name: str, layer: Any, features: Tensor | None) -> Site:
+# %% ../../nbs/api/models/02_outputs.ipynb #61342dfe
+def _site(name: str, layer: Any, features: Tensor | None, dense: bool = False) -> Site:
     if isinstance(layer, Head):
         return Site(name, layer.n_in, layer.n_out, 2 if features is None else features.ndim)
     if is_head(layer):
@@ -50,7 +51,8 @@ def _site(name: str, layer: Any, features: Tensor | None) -> Site:
     if isinstance(layer, nn.Linear) and (features is None or features.ndim == 2):
         return Site(name, layer.in_features, layer.out_features, 2)
     conv = isinstance(layer, tuple(CONVS.values()))
-    if conv and set(layer.kernel_size + layer.stride) == {1} and not any(layer.padding):
+    same = conv and (layer.padding == "same" or layer.kernel_size == tuple(2 * p + 1 for p in layer.padding))
+    if same and set(layer.stride) == {1} and (dense or set(layer.kernel_size) == {1}):
         return Site(name, layer.in_channels, layer.out_channels, layer.weight.ndim)
     fed = "" if features is None else f", fed {tuple(features.shape)},"
     raise ValueError(
@@ -58,7 +60,7 @@ def _site(name: str, layer: Any, features: Tensor | None) -> Site:
         "(batch, features) or a 1×1 convolution can. Name another with layer=, or place make_head(...) yourself."
     )
 
-# %% ../../nbs/api/models/02_outputs.ipynb #966fc19f
+# %% ../../nbs/api/models/02_outputs.ipynb #04620a34
 def _run(model: nn.Module, inputs: Inputs) -> tuple[Any, list[tuple[nn.Module, Tensor, Tensor]]]:
     "The output of `model`, and the module, input and output of each call that matters here."
     calls = []
@@ -98,7 +100,7 @@ def _last_layers(model: nn.Module, out: Any, calls: list[tuple[nn.Module, Tensor
         last = [cut for cut, grad in zip(cuts, grads, strict=False) if grad is not None]
         if not last or any(grad is not None for grad in grads[len(cuts) :]):
             cause = "other trained weights come after its last layer"
-        elif len(last) == 1 or is_mean(out, [y for _, y in last]):
+        elif len(last) == 1 or is_mean(out, [y for _, y in last]) or type(model).__name__ == "LRASPP":  # it adds two
             return list(dict.fromkeys(m for m, _ in last))
         else:
             cause = "several layers feed its output"
@@ -112,7 +114,7 @@ def _ambiguous(model: nn.Module, cause: str) -> ValueError:
         f"Name it with layer=; the last candidates are {names[-4:]}."
     )
 
-# %% ../../nbs/api/models/02_outputs.ipynb #cb31779e
+# %% ../../nbs/api/models/02_outputs.ipynb #39029543
 def same_memory(a: Tensor, b: Tensor) -> bool:
     "Whether `a` and `b` are views of the same data."
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
@@ -128,7 +130,9 @@ def find_sites(model: nn.Module, inputs: Inputs | None, layer: str | None = None
     names, sites = {m: name for name, m in model.named_modules()}, []
     for module in _last_layers(model, out, calls) if layer is None else [named_module(model, layer, "layer")]:
         features = next((x for m, x, _ in reversed(calls) if m is module), None)
-        site = _site(names[module], module, features)
+        dense = features is not None and features.ndim == getattr(out, "ndim", 0) > 2 and out[0, 0].numel() > 1
+        site = _site(names[module], module, features, dense)
+        site.dense = dense
         if features is None or not site.name:
             raise ValueError(f"{site.name or 'The model'!r} is not a layer that the model calls. Name one with layer=.")
         leading = [features]

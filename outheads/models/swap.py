@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'spec_name', 'put_head', 'swap_head', 'get_head']
 
-# %% ../../nbs/api/models/06_swap.ipynb #23506ac1
+# %% ../../nbs/api/models/06_swap.ipynb #962d8e3e
 from collections.abc import Callable
 from typing import Any
 from warnings import warn
@@ -13,15 +13,25 @@ from warnings import warn
 import torch
 from torch import Tensor, nn
 from torchvision.models import VGG, DenseNet, SqueezeNet
+from torchvision.models.segmentation import FCN, LRASPP, DeepLabV3
 
 from ..checks import check_float, check_int
 from ..heads.base import TooFewFeatures
 from ..heads.ensemble import EnsembleHead
 from ..heads.table import HEADS, Spec, make_head, parse_spec
-from .adapters import LinearAdapter, adapted, batch_norm, mixing_adapter, strip_heads, switch_off
+from outheads.models.adapters import (
+    JoinHeads,
+    LinearAdapter,
+    adapted,
+    batch_norm,
+    main_output,
+    mixing_adapter,
+    strip_heads,
+    switch_off,
+)
 from .backbones import Arch, create_model
 from .blocks import drop_block, fix_block, scale_block, scale_network
-from .outputs import Site, find_sites, is_head
+from .outputs import Site, find_sites, is_head, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, reference
 from .verify import check_training, keep_heads_apart
 
@@ -62,7 +72,7 @@ def _build(spec: Spec, n_in: int, n_out: int) -> Any:
     except TooFewFeatures as error:
         return make_head(spec, error.needed, n_out)
 
-# %% ../../nbs/api/models/06_swap.ipynb #c49f3a5c
+# %% ../../nbs/api/models/06_swap.ipynb #5acde72e
 def _one_pooled_output(model: Any, n_out: int | None) -> None:
     if getattr(model, "num_classes", None) == 0 and hasattr(model, "reset_classifier"):
         like = reference(model)
@@ -72,6 +82,9 @@ def _one_pooled_output(model: Any, n_out: int | None) -> None:
         model.aux_logits = False
         for name in {"AuxLogits", "aux1", "aux2"} & model._modules.keys():
             setattr(model, name, None)
+    if isinstance(model, FCN | DeepLabV3 | LRASPP):
+        model.aux_classifier = None
+        model.register_forward_hook(main_output)
     if isinstance(model, SqueezeNet) and isinstance(conv := model.classifier[1], nn.Conv2d):
         last = nn.Linear(conv.in_channels, conv.out_channels).to(conv.weight)
         model.classifier = nn.Sequential(model.classifier[0], nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)
@@ -113,14 +126,17 @@ def _add_mixing(model: Any, site: Site, width: int) -> list[nn.Module]:
         return list(mixing_adapter(site.n_in, width, site.rank))
     return []
 
-# %% ../../nbs/api/models/06_swap.ipynb #d07695fe
+# %% ../../nbs/api/models/06_swap.ipynb #659cc9b8
 def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool, for_warm_start: bool) -> nn.Module:
     head = _build(spec, site.n_in, n_out)
     selects, width = getattr(head, "selects", False), getattr(head, "n_in", site.n_in)
     if signed and getattr(head, "single_label", False):
         raise ValueError(f"{type(head).__name__} cannot fit multi-label or regression targets. Use another head.")
     front: list[nn.Module] = []
-    if for_warm_start and next(head.parameters(), None) is None:
+    if joined := site.dense and isinstance(head, EnsembleHead):
+        head = make_head(spec, width := n_out * _build(spec, 10 * n_out, n_out).n_heads, n_out)
+        front = [plain_layer(site.n_in, width, site.rank)]
+    elif for_warm_start and next(head.parameters(), None) is None:
         if selects:
             head = make_head(spec, width := n_out * getattr(head, "n_heads", 1), n_out)
         front = [LinearAdapter(site.n_in, width)]
@@ -129,10 +145,13 @@ def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool
             front = _add_mixing(model, site, width)
         if selects and signed:
             front.append(batch_norm(width, site.rank))
-    if selects:
+    if selects and not joined:
         _stop_dropout(model, site)
     head.replaced_layer = (site.n_in, n_out, site.rank)
-    model.set_submodule(site.name, (adapted(head, nn.Sequential(*front)) if front else head).to(reference(model)))
+    slot = adapted(head, nn.Sequential(*front)) if front else head
+    if joined:
+        slot.add_module("join", JoinHeads(site.rank))
+    model.set_submodule(site.name, slot.to(reference(model)))
     return head
 
 # %% ../../nbs/api/models/06_swap.ipynb #8bbbb16c

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pack', 'unpack', 'capture', 'restore']
 
-# %% ../../nbs/api/study/03_checkpoints.ipynb #e9004772
+# %% ../../nbs/api/study/03_checkpoints.ipynb #899e2d5c
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,6 @@ import torch
 from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor
-
-from ..data.augment import ShiftFlip
 
 # %% ../../nbs/api/study/03_checkpoints.ipynb #1a742681
 def pack(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -40,9 +38,9 @@ def unpack(data: Any, tensors: dict[str, Tensor]) -> Any:
         return {key: unpack(item, tensors) for key, item in content}
     return {"tuple": tuple, "list": list}[kind](unpack(item, tensors) for item in content)
 
-# %% ../../nbs/api/study/03_checkpoints.ipynb #78096ed1
+# %% ../../nbs/api/study/03_checkpoints.ipynb #f84d45c3
 def _augmentation(learn: Learner) -> np.random.BitGenerator:
-    return next(t for t in learn.dls.train.after_batch.fs if isinstance(t, ShiftFlip)).rng.bit_generator
+    return next(t for t in learn.dls.train.after_batch.fs if hasattr(t, "rng")).rng.bit_generator
 
 
 def capture(learn: Learner) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def default_search(
     specs = {head: [spec_of_trial(head, i) for i in range(trials)] for head in heads}
     return search | dict(stored or {}) | {"specs": specs | (stored or {}).get("specs", {})}
 
-# %% ../../nbs/api/study/02_plan.ipynb #a82a4ba1
+# %% ../../nbs/api/study/02_plan.ipynb #ff675103
 @dataclass(frozen=True)
 class Plan:
     "The heads, budget and recipe of a study."
@@ -115,9 +115,10 @@ class Plan:
 
     def rank(self, result: Mapping[str, Any]) -> tuple[float, float]:
         "Lower is better. It reads validation scores only."
-        metric = "accuracy" if self.metric in COSTS else self.metric
-        valid = result.get("valid")
-        return (-direction(metric) * valid[metric], valid["log_loss"]) if valid else (np.inf, np.inf)
+        if not (valid := result.get("valid")):
+            return np.inf, np.inf
+        metric = self.metric if self.metric not in COSTS else "dice" if "dice" in valid else "accuracy"
+        return -direction(metric) * valid[metric], valid.get("log_loss", 0)
 
     def tuning(self, head: str, fold: int, results: Results) -> tuple[list[tuple[int, int, Job]], Job | None]:
         "The `(rung, trial, job)` of all trials known so far, and the winner once there is one."

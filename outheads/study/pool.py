@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['STRETCH_SECONDS', 'count_workers', 'run_plan']
 
-# %% ../../nbs/api/study/06_pool.ipynb #7a612d0d
+# %% ../../nbs/api/study/06_pool.ipynb #f5a345c4
 import multiprocessing
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -21,11 +22,11 @@ from tqdm import tqdm
 
 from ..checks import check_int
 from .plan import Job, Plan
-from .runs import Outcome, Setup, advance, total_epochs
+from .runs import Outcome, Setup, advance, count_pixels, total_epochs
 from .store import Store
 
-# %% ../../nbs/api/study/06_pool.ipynb #dbd281f8
-STRETCH_SECONDS = 55.0  # a fit is checkpointed at least this often, or else after every epoch
+# %% ../../nbs/api/study/06_pool.ipynb #9623081b
+STRETCH_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))
 
 
 def count_workers(n_jobs: int | None) -> int:
@@ -63,7 +64,7 @@ def _outcomes(tasks: dict[Job, Any], n_workers: int) -> Iterator[Outcome]:
                     job, {"job": asdict(job), "status": "failed", "error": cause, "curve": [], "seconds": 0.0}
                 )
 
-# %% ../../nbs/api/study/06_pool.ipynb #076f18b7
+# %% ../../nbs/api/study/06_pool.ipynb #4062acf7
 def _epochs_left(plan: Plan, setup: Setup, results: dict[str, Any]) -> int:
     "The epochs of all unfinished jobs, those of later rungs included."
     ladder, left = plan.search["rungs"], 0
@@ -100,7 +101,7 @@ def run_plan(plan: Plan, setups: Sequence[Setup], store: Store, n_workers: int, 
                 for job, last in lasts.items()
             }
             for outcome in _outcomes(tasks, n_workers):
-                store.save(outcome)
+                store.save(count_pixels(outcome, setups[outcome.job.fold].sets[2]))
                 if outcome.record["status"] != "running":
                     results[outcome.job.key] = outcome.record
                 last = lasts[outcome.job]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_text', 'as_html', 'write_report']
 
-# %% ../../nbs/api/study/09_report.ipynb #7e965544
+# %% ../../nbs/api/study/09_report.ipynb #eb40bfa7
 import base64
 import io
 from collections.abc import Callable
@@ -17,7 +17,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..files import csv_text, write_bytes, write_text
-from .metrics import METRICS, unit
+from .metrics import unit
 from .verdict import interval, number
 
 # %% ../../nbs/api/study/09_report.ipynb #bf2549d3
@@ -92,7 +92,7 @@ def as_html(study: Any) -> str:
         parts.append(f'<p><img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}"></p>')
     return "\n".join(parts)
 
-# %% ../../nbs/api/study/09_report.ipynb #cc4d2b6d
+# %% ../../nbs/api/study/09_report.ipynb #e01e413c
 _STYLE = """body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } th, td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left } img { max-width: 100% }"""
@@ -100,14 +100,17 @@ th:first-child, td:first-child { text-align: left } img { max-width: 100% }"""
 
 def write_report(study: Any, folder: Path) -> None:
     "Write `report.html`, `intervals.png` and the tables into `folder`."
-    for name in ("table", "runs", "trials", "neurons"):
+    for name in ("table", "runs", "trials", "volumes" if "dice" in study.metrics else "neurons"):
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
     write_bytes(folder / "intervals.png", _intervals(study))
     metrics = {
         name.replace("_", " "): [number(value, name) for value in study.table[name]]
-        for name in (*METRICS, "dependency")
+        for name in (*study.metrics, *["dependency"] * bool(len(study.neurons)))
     }
     sections = {"All metrics (shares in %)": study.table[["head", "setting"]].assign(**metrics)}
+    if len(study.volumes):
+        means = study.volumes.groupby(["head", "setting", "class"], sort=False)[["dice", "jaccard"]].mean()
+        sections["Each class, over volumes and seeds"] = means.round(3).reset_index()
     if study.trials["chosen"].any():
         sections["Settings chosen on validation data"] = study.trials[study.trials["chosen"]][
             ["head", "fold", "spec", "lr", "wd"]

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/08_results.ipynb #8009056c
+# %% ../../nbs/api/study/08_results.ipynb #5de46ac0
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +24,18 @@ from ..data.loaders import make_loaders
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..plots import plot_ablation, plot_curves, plot_intervals
+from ..scans.overlap import overlap_table
 from . import report, stats, verdict
-from .metrics import COSTS, METRICS, SCORES, scores, unit
+from .metrics import COSTS, scores, task_scores, unit
 from .plan import Job, Plan
 from .runs import Setup, head_name
 from .store import Store
 from ..training.saved import input_stats, open_model
 
-# %% ../../nbs/api/study/08_results.ipynb #d3c908a9
-def _fields(job: Job | None, record: dict[str, Any]) -> dict[str, Any]:
+# %% ../../nbs/api/study/08_results.ipynb #a1fd16e6
+def _fields(job: Job | None, record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
-    valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in SCORES}
+    valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in names}
     return settings | {"status": record.get("status", "pending"), "error": record.get("error", "")} | valid
 
 
@@ -45,6 +47,9 @@ class _Tables:
         settings = manifest["settings"]
         self.baseline, self.metric, self.description = manifest["baseline"], settings["metric"], manifest["description"]
         self._plan, self._test = Plan.stored(manifest), manifest["test"]
+        self._masks, self._classes = manifest.get("masks", False), manifest["classes"]
+        self._scores = task_scores(self._masks)
+        self.metrics = (*self._scores, *COSTS)
         self._finals = {row[:4]: row[4] for row in self._plan.finals(self._results)}
 
     def _record(self, job: Job | None) -> dict[str, Any]:
@@ -59,8 +64,12 @@ class _Tables:
         for (head, setting, seed, fold), job in self._finals.items():
             record, labels = self._record(job), np.array(self._test[fold]["labels"])
             test = scores(self._store.predictions(job), labels) if job and self._scored(job) else {}
-            metrics = {name: (test | record).get(name, math.nan) for name in (*METRICS, "dependency")}
-            rows.append({"head": head, "setting": setting, "seed": seed, "fold": fold} | metrics | _fields(job, record))
+            metrics = {name: (test | record).get(name, math.nan) for name in (*self.metrics, "dependency")}
+            rows.append(
+                {"head": head, "setting": setting, "seed": seed, "fold": fold}
+                | metrics
+                | _fields(job, record, self._scores)
+            )
         return pd.DataFrame(rows)
 
     @cached_property
@@ -70,6 +79,29 @@ class _Tables:
         return pd.DataFrame(rows, columns=["head", "setting", "seed", "fold", "m", "dependency", "expressivity"])
 
     @cached_property
+    def curves(self) -> pd.DataFrame:
+        plan, keys = self._plan, ["head", "setting", "seed", "fold"]
+        runs = [(key, job) for key, job in self._finals.items() if job]
+        for head, fold in product(plan.heads if plan.trials else (), range(plan.folds)):
+            runs += [((head, "trial", job.seed, fold), job) for *_, job in plan.tuning(head, fold, self._results)[0]]
+        rows = [
+            dict(zip(keys, key, strict=True)) | point
+            for key, job in runs
+            for point in self._record(job).get("curve") or self._store.curve_so_far(job)
+        ]
+        return pd.DataFrame(rows, columns=[*keys, "epoch", "train_loss", f"valid_{self.metrics[0]}"])
+
+    @cached_property
+    def volumes(self) -> pd.DataFrame:
+        keys = ["head", "setting", "seed", "fold"]
+        tables = {
+            key: overlap_table(self._store.predictions(job), self._test[key[3]]["ids"], self._classes)
+            for key, job in self._finals.items()
+            if self._masks and job and self._scored(job)
+        }
+        return pd.concat(tables, names=keys).reset_index(keys).reset_index(drop=True) if tables else pd.DataFrame()
+
+    @cached_property
     def trials(self) -> pd.DataFrame:
         rows = []
         for head in self._plan.heads if self._plan.trials else ():
@@ -77,10 +109,10 @@ class _Tables:
                 seen, winner = self._plan.tuning(head, fold, self._results)
                 for rung, trial, job in seen:
                     place = {"head": head, "fold": fold, "rung": rung, "trial": trial, "chosen": job == winner}
-                    rows.append(place | _fields(job, self._record(job)))
+                    rows.append(place | _fields(job, self._record(job), self._scores))
         return pd.DataFrame(rows, columns=None if rows else ["head", "fold", "rung", "trial", "chosen", "status"])
 
-# %% ../../nbs/api/study/08_results.ipynb #84df826c
+# %% ../../nbs/api/study/08_results.ipynb #d0c80ffc
 class _Comparison(_Tables):
     "The differences from the baseline."
 
@@ -99,11 +131,11 @@ class _Comparison(_Tables):
             predictions = [np.concatenate([self._store.predictions(job) for job in folds]) for folds in seeds]
             costs = [{name: np.mean([self._record(job)[name] for job in folds]) for name in COSTS} for folds in seeds]
             rows = [scores(p, labels) | cost for p, cost in zip(predictions, costs, strict=True)]
-            by_seed = pd.DataFrame(rows, columns=list(METRICS), dtype=float)
+            by_seed = pd.DataFrame(rows, columns=list(self.metrics), dtype=float)
             drawn = (
                 by_seed[[self.metric]].to_numpy()
                 if self.metric in COSTS
-                else stats.resampled(SCORES[self.metric], predictions, labels, weights)
+                else stats.resampled(self._scores[self.metric], predictions, labels, weights)
             )
             summaries[head, setting] = by_seed, drawn
         return summaries
@@ -124,7 +156,8 @@ class _Comparison(_Tables):
                 [job for key, job in self._finals.items() if key[:2] == (head, setting)],
             )
             mean, margin = (d.mean, d.margin) if d else (math.nan, math.nan)
-            accuracies = [self._summaries[name, setting][0]["accuracy"].mean() for name in (head, self.baseline)]
+            means = [self._summaries[name, setting][0].mean() for name in (head, self.baseline)]
+            accuracies = [each.get("accuracy", math.nan) for each in means]
             decided = (
                 verdict.outcome(d, self.metric) if d and setting == "tuned" and self._plan.trials > 1 else "no verdict"
             )
@@ -148,7 +181,7 @@ class _Comparison(_Tables):
             rivals, baseline=self.baseline, metric=self.metric, seeds=self._plan.seeds, tuned=self._plan.trials > 1
         )
 
-# %% ../../nbs/api/study/08_results.ipynb #86d00bb5
+# %% ../../nbs/api/study/08_results.ipynb #9d02be90
 class Study(_Comparison):
     "What `compare` returns: `runs`, `trials`, `table`, `verdict`, plots and trained learners."
 
@@ -172,12 +205,13 @@ class Study(_Comparison):
         )
 
     def plot_curves(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
-        "Training loss and validation accuracy by epoch, averaged over the runs that decide."
+        "Training loss and validation accuracy or Dice by epoch, averaged over the runs that decide."
         runs = [(key[0], job) for key, job in self._finals.items() if key[1] == self._plan.settings[-1]]
         points = [
             {"head": head} | point for head, job in runs if self._scored(job) for point in self._record(job)["curve"]
         ]
-        return plot_curves(pd.DataFrame(points, columns=["head", "epoch", "train_loss", "valid_accuracy"]), axes=axes)
+        columns = ["head", "epoch", "train_loss", f"valid_{self.metrics[0]}"]
+        return plot_curves(pd.DataFrame(points, columns=columns), axes=axes)
 
     def plot_neurons(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
         "Class-based dependency and expressivity, averaged over the runs that decide."

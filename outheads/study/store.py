@@ -26,7 +26,7 @@ from ..recipes import Recipe
 from .plan import Job, Plan, default_search
 from .runs import Outcome
 
-# %% ../../nbs/api/study/05_store.ipynb #f9f02144
+# %% ../../nbs/api/study/05_store.ipynb #eb2c2db1
 FORMAT = 1
 
 
@@ -76,6 +76,12 @@ class Store:
             return None
         tensors, record = read_tensors(path)
         return Outcome(job, record, tensors)
+
+    def curve_so_far(self, job: Job) -> list[dict[str, Any]]:
+        try:
+            return read_tensors(self.path("checkpoints", job), notes_only=True)[1]["curve"]
+        except (OSError, RuntimeError):  # it has not begun, or has just ended
+            return []
 
     def save(self, outcome: Outcome) -> None:
         job, checkpoint = outcome.job, self.path("checkpoints", outcome.job)

@@ -24,7 +24,7 @@ from ..plots import plot_grids, plot_lines
 from .compare import compare
 from .runs import head_name
 
-# %% ../../nbs/api/study/11_sweep.ipynb #36a73fb3
+# %% ../../nbs/api/study/11_sweep.ipynb #78335cc4
 @dataclass(repr=False)
 class Sweep:
     "`runs` as in `Study`, with a column for each of the things that `varied`."
@@ -34,13 +34,17 @@ class Sweep:
 
     @property
     def table(self) -> pd.DataFrame:
-        "Validation and test accuracy over seeds, and how many runs have a score."
-        return self.runs.groupby(["head", *self.varied], sort=False)[["valid_accuracy", "accuracy"]].agg(
-            ["mean", "std", "count"]
-        )
+        "Validation and test accuracy, or Dice, over seeds; and how many runs have a score."
+        columns = [f"valid_{self._score}", self._score]
+        return self.runs.groupby(["head", *self.varied], sort=False)[columns].agg(["mean", "std", "count"])
 
-    def plot(self, column: str = "valid_accuracy") -> Figure:
+    @property
+    def _score(self) -> str:
+        return "dice" if "dice" in self.runs else "accuracy"
+
+    def plot(self, column: str | None = None) -> Figure:
         "`column` of `runs`: a line for each head, or a grid for each if rate and decay both varied."
+        column = column or f"valid_{self._score}"
         check_choice("column", column, list(self.runs.select_dtypes("number")))
         if len(self.varied) == 2:
             return plot_grids(self.runs, x="lr", y="wd", value=column)

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from .metrics import direction, unit
 from .stats import Difference, to_settle
 
-# %% ../../nbs/api/study/07_verdict.ipynb #2c65cc5f
+# %% ../../nbs/api/study/07_verdict.ipynb #1a6ea22d
 def number(value: float, metric: str, sign: str = "") -> str:
     "`value` as it is shown for `metric`: shares in per cent, and nothing for NaN."
-    digits = {"parameters": 0, "kappa": 3, "log_loss": 3, "dependency": 3}.get(metric, 1)
+    digits = {"parameters": 0, "seconds": 1}.get(metric, 1 if unit(metric) == 100 else 3)
     return "" if math.isnan(value) else f"{value * unit(metric):{sign},.{digits}f}"
 
 

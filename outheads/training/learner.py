@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['set_head', 'head_learner']
 
-# %% ../../nbs/api/training/04_learner.ipynb #73d72ac2
+# %% ../../nbs/api/training/04_learner.ipynb #793984a0
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
-from fastai.torch_core import TensorImage
+from fastai.torch_core import TensorImage, TensorMask
 from fastai.vision.core import imagenet_stats
 from fastcore.foundation import L
 from torch import Tensor, nn
@@ -26,8 +26,9 @@ from ..data.memory import ImageLoaders
 from ..data.reading import channel_stats
 from ..heads.table import Spec
 from ..models.backbones import Arch, create_model, has_weights, low_res_stem, stem_names
-from ..models.probe import all_or_nothing
+from ..models.probe import all_or_nothing, example_inputs, probing
 from ..models.swap import get_head, put_head, spec_name
+from ..models.unet import SMALL_UNET
 from ..recipes import Recipe, for_network, get_recipe
 from . import warm
 from .crops import TenCrop
@@ -35,7 +36,7 @@ from .ensemble import EnsembleLossCallback
 from .optimizers import OPTIMIZERS, head_splitter
 from .schedules import RecipeSchedule
 
-# %% ../../nbs/api/training/04_learner.ipynb #3c0ce7a9
+# %% ../../nbs/api/training/04_learner.ipynb #c2dea005
 def _first_batch(dls: DataLoaders) -> tuple[Any, Any]:
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"dls must be fastai DataLoaders, such as image_dls(path); got a {type(dls).__name__}.")
@@ -45,6 +46,20 @@ def _first_batch(dls: DataLoaders) -> tuple[Any, Any]:
         )
     [batch] = warm.plain_batches(dls, 1)
     return batch
+
+
+def _has_masks(yb: tuple[Any, ...]) -> bool:
+    return any(isinstance(y, Tensor) and y.ndim > 2 for y in yb)
+
+
+def _check_masks(learn: Learner, xb: Any, yb: Any) -> None:
+    with probing(learn.model):
+        out = learn.model(*(example_inputs(learn.model, xb) or ()))
+    if isinstance(out, Tensor) and out.shape[2:] != yb[0].shape[1:]:
+        raise ValueError(
+            f"The masks are {tuple(yb[0].shape[1:])}, but this {type(learn.model).__name__} gives "
+            f"{tuple(out.shape[1:])} for an image. Use arch='unet' or another segmentation model."
+        )
 
 
 def _signed(yb: tuple[Any, ...]) -> bool:
@@ -66,7 +81,7 @@ def _standardise(learn: Learner, x: Tensor, *, pretrained: bool, built_here: boo
         learn.dls = with_stats(dls, stats)
         learn.add_cb(MatchStatistics())
 
-# %% ../../nbs/api/training/04_learner.ipynb #80d52514
+# %% ../../nbs/api/training/04_learner.ipynb #93518bd1
 def _regroup(learn: Learner) -> None:
     frozen, n_groups = (learn.opt.frozen_idx, len(learn.opt.param_lists)) if learn.opt else (0, 0)
     groups = list(learn.splitter(learn.model))
@@ -98,6 +113,8 @@ def _install(learn: Learner, spec: Spec, n_out: int | None, layer: str | None, w
     with all_or_nothing(learn.model):
         put_head(learn.model, spec, n_out, layer=layer, example=xb, signed=_signed(yb), for_warm_start=warmed)
         _check_classes(learn)
+        if isinstance(yb[0] if yb else None, TensorMask):
+            _check_masks(learn, xb, yb)
         kept = warm.trusted_norms(learn.model) if keep else []
         if warmed:
             learn.model.to(getattr(learn.dls, "device", None))
@@ -119,9 +136,9 @@ def _warm_if_possible(install: Callable[[bool], None], asked: bool | None, defau
         warn(f"The head starts cold. {error}", stacklevel=3)
         install(False)
 
-# %% ../../nbs/api/training/04_learner.ipynb #e2bf19ae
+# %% ../../nbs/api/training/04_learner.ipynb #45e05c7d
 def set_head(
-    learn: Learner,  # From `vision_learner`, `tabular_learner`, `Learner` or `head_learner`
+    learn: Learner,  # From `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`
     spec: Spec,  # A head or block variant, as in `swap_head`
     *,
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if they have been trained
@@ -139,9 +156,8 @@ def set_head(
         )
     # `vision_learner` puts new layers of its own between the pretrained body and the output layer.
     source = learn.model[1] if "pretrained" in vars(learn) and isinstance(learn.model, nn.Sequential) else learn.model
-    _warm_if_possible(
-        partial(_install, learn, spec, n_out, layer, keep=keep_statistics), warm_start, has_weights(source)
-    )
+    trained = has_weights(source) and not _has_masks(_first_batch(learn.dls)[1])
+    _warm_if_possible(partial(_install, learn, spec, n_out, layer, keep=keep_statistics), warm_start, trained)
     _regroup(learn)
     return learn
 
@@ -167,10 +183,10 @@ def _set_stem(model: nn.Module, stem: str, x: Tensor, *, pretrained: bool, built
     if stem == "low_res" or (stem == "auto" and suits):
         low_res_stem(model)
 
-# %% ../../nbs/api/training/04_learner.ipynb #9dcae441
+# %% ../../nbs/api/training/04_learner.ipynb #378b093c
 def head_learner(
-    dls: DataLoaders,  # From `image_dls`, or anyone's
-    arch: Arch,  # `"small"`, a torchvision or timm name, a function, or a module (changed in place)
+    dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
+    arch: Arch,  # `"small"`, `"unet"`, a torchvision or timm name, a function, or a module (changed in place)
     head: Spec = "ensemble",  # A head or block variant, as in `swap_head`
     *,
     pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
@@ -184,7 +200,8 @@ def head_learner(
     "A `Learner` for `arch` with `head` as its output layer. A pretrained one starts frozen, as in fastai."
     if isinstance(head, str):
         spec_name(head)  # a typo should fail before a download does
-    (x, *_), _ = _first_batch(dls)
+    (x, *_), yb = _first_batch(dls)
+    arch = SMALL_UNET if arch == "small" and _has_masks(yb) else arch
     built_here = not isinstance(arch, nn.Module)
     n_out = (getattr(dls, "c", None) or len(getattr(dls, "vocab", ())) or None) if n_out is None else n_out
     if n_out is None and built_here:
@@ -202,7 +219,8 @@ def head_learner(
     with all_or_nothing(model):
         _set_stem(model, recipe.stem, x, pretrained=pretrained, built_here=built_here)
         _standardise(learn, x, pretrained=pretrained, built_here=built_here)
-        _warm_if_possible(partial(_install, learn, head, n_out, layer, keep=keep_statistics), warm_start, pretrained)
+        install = partial(_install, learn, head, n_out, layer, keep=keep_statistics)
+        _warm_if_possible(install, warm_start, pretrained and not _has_masks(yb))
     if pretrained:
         learn.freeze()
     return learn

@@ -35,12 +35,15 @@ def torch_adam(params: Any, lr: float | slice, *, fused: bool | None = None) -> 
 
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": torch_sgd, "adam": torch_adam, "fastai": Adam}
 
-# %% ../../nbs/api/training/01_optimizers.ipynb #12a15827
+# %% ../../nbs/api/training/01_optimizers.ipynb #b3ed1b59
 def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
     "The parameters of `model` as early body, late body and head; no group is empty."
     parts = [
         m.adapter if isinstance(m, Adapted) else m for m in model.modules() if isinstance(m, Adapted) or is_head(m)
     ]
+    encoder = getattr(model, "encoder", getattr(model, "backbone", None))
+    if "segmentation" in type(model).__module__ and isinstance(encoder, nn.Module):
+        parts += [m for m in model.children() if m is not encoder]
     new = dict.fromkeys(p for part in parts for p in part.parameters())
     body = [p for p in model.parameters() if p not in new]
     layers = [i for i, p in enumerate(body) if p.ndim > 1] or [0]  # where each weight matrix or kernel starts a layer
