@@ -184,7 +184,10 @@ def test_a_temperature_survives_export_and_not_more_training(dls, tmp_path):
     after = load_learner(tmp_path / "learner.pkl").predict(IMAGES[0])[2]
     torch.testing.assert_close(after, (before.log() / calibration.temperature).softmax(0))
     assert calibration.table["log_loss"].idxmin() == "after"
-    learn.fit(1)
+    learn.lr_find(num_it=20, suggest_funcs=None, show_plot=False)
+    assert learn.temperature.value == calibration.temperature
+    with pytest.warns(UserWarning, match="undoes the calibration"):
+        learn.fit(1)
     assert learn.temperature.value == 1
 
 
@@ -220,3 +223,21 @@ def test_what_cannot_be_analysed_is_refused(dls):
     several = block_dls(RGB[:40], [[k % 2, 2] for k in LABELS[:40]], MultiCategoryBlock)
     with pytest.raises(ValueError, match="single-label"):
         class_report(head_learner(several, tiny_net(), "trained"))
+
+
+def test_a_failed_analysis_leaves_the_augmentation_on(dls):
+    with pytest.raises(ValueError, match="typo") as kept:  # a notebook keeps the traceback too
+        Neurons(head_learner(dls, tiny_net()), split="train", layer="typo")
+    assert kept.tb is not None
+    assert dls.train_ds.split_idx == 0
+
+
+def test_the_users_own_loader_is_standardised_as_the_learners_is(dls):
+    (model := tiny_net()).pretrained_cfg = {"mean": [0.9] * 3, "std": [0.1] * 3}
+    learn = head_learner(dls, model, "trained", pretrained=True)
+    torch.testing.assert_close(Neurons(learn, dls.valid).importance(), Neurons(learn).importance(), atol=1e-4, rtol=0)
+
+
+def test_a_step_costs_three_predictions_with_depthwise_convolutions_too():
+    [row] = cost("mobilenet_v2", "trained", size=32, bs=2, steps=1).itertuples()
+    assert row.step_flops / row.flops == pytest.approx(3, abs=0.1)

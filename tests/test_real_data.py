@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import torch
 from fastai.metrics import accuracy
 
-from outheads import Votes, compare, head_learner, image_dls, maximize
+from outheads import Votes, compare, head_learner, image_dls, mask_dls, maximize
 from outheads.analysis.maps import standardising
 
 QUICK = {"seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
@@ -45,3 +46,25 @@ def test_no_knee_patient_is_on_both_sides_of_a_split(real_data):
     assert sum(each["patient_id"].nunique() for each in rows) == table["patient_id"].nunique()
     assert [set(each["split"]) for each in rows] == [{"train"}, {"train"}, {"test"}]
     assert pd.concat(rows)["kl_grade"].tolist() == [k for dl in dls.loaders for k in dl.dataset.labels.tolist()]
+
+
+@pytest.mark.filterwarnings("ignore:There is no validation set")
+def test_one_patients_dicom_and_nifti_give_the_same_slices(real_data):
+    dicom, nifti = (mask_dls(real_data / name, size=128).train_ds for name in ("chaos_ct_dicom", "chaos_ct_nifti"))
+    assert (dicom.images - nifti.images[1::4]).abs().mean() < 0.02  # the DICOM files are every fourth slice
+    assert (dicom.labels == nifti.labels[1::4]).float().mean() > 0.995
+    assert dicom.images[:, 0][dicom.labels == 1].std() < 0.05  # a liver is all one grey
+
+
+def test_liver_slices_are_split_by_patient(real_data):
+    root = real_data / "chaos_mr_liver"
+    patients = pd.read_csv(root / "slices.csv").set_index("filename")["patient_id"]
+    dls = mask_dls(root / "images", root / "masks", size=32)
+    assert [patients[[Path(name).name for name in dl.dataset.ids]].nunique() for dl in dls.loaders] == [14, 3]
+
+
+def test_hippocampus_volumes_come_to_one_scale(real_data):
+    ds = mask_dls(real_data / "hippocampus").train_ds
+    means = torch.stack([volume.mean() for volume in ds.images.split([shape[0] for shape in ds.shapes])])
+    assert (ds.c, len(means)) == (3, 80)
+    assert 0.4 < means.min() < means.max() < 0.8

@@ -15,7 +15,7 @@ from PIL import Image
 from outheads import head_learner, mask_dls, segment
 from outheads.scans.formats import read_scan
 from outheads.scans.shapes import write_shapes
-from outheads.scans.slices import to_slices
+from outheads.scans.slices import network_input, to_slices
 from outheads.scans.writing import write_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no validation set")
@@ -250,3 +250,64 @@ def test_limits_and_the_missing_extra(monkeypatch):
     Path("data/a.nii").write_bytes(header.binaryblock + bytes(4))
     with pytest.raises(ValueError, match="a.nii: its shape.*over the limit"):
         mask_dls("data")
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask"),
+    [
+        ("case{p}/ct{i}.png", "case{p}/ct{i}_mask.png"),
+        ("images/slice{i}_patient{p}.png", "masks/slice{i}_patient{p}.png"),
+        ("images/{name}/{i}.png", "masks/{name}/{i}.png"),
+        ("images/sub-{p}_{i}_T1w.png", "labels/sub-{p}_{i}_manual1.png"),
+        ("Liver segmentation/images/x{p}_{i}.png", "Liver segmentation/masks/x{p}_{i}_P.png"),
+    ],
+)
+def test_layouts_pair_up_and_keep_patients_whole(scan, mask):
+    for p, name in enumerate(["Ana", "Ben", "Cem", "Dee", "Eli"]):
+        for i in range(3):
+            save(np.roll(LABELS, i) * 10 + np.uint8(p), Path("data", scan.format(p=p, i=i, name=name)))
+            save(np.roll(LABELS, i), Path("data", mask.format(p=p, i=i, name=name)))
+    sets = [dl.dataset for dl in mask_dls("data").loaders]
+    pixels = [(255 * ds.images[:, 0]).round() for ds in sets]
+    assert all(torch.equal(x // 10, ds.labels.float()) for x, ds in zip(pixels, sets, strict=True))
+    assert [len((x % 10).unique()) for x in pixels] == [4, 1]
+
+
+def test_split_folders_with_longer_names_are_kept():
+    for split, n in [("train", 4), ("val", 2), ("test", 1)]:
+        for i in range(n):
+            save(np.random.randint(256, size=(24, 32), dtype=np.uint8), f"data/{split}_images/{split}{i}.png")
+            save(LABELS, f"data/{split}_masks/{split}{i}.png")
+    assert [len(dl.dataset) for dl in mask_dls("data").loaders] == [4, 2, 1]
+
+
+def test_the_background_is_found_by_name_and_smoothed_masks_are_refused():
+    assert list(mask_dls(with_masks(BINARY), classes={1: "kidney", 0: "background"}).vocab) == ["background", "kidney"]
+    disc = (255 * (np.hypot(*np.mgrid[-24:24, -32:32]) < 17)).astype(np.uint8)
+    with pytest.raises(ValueError, match="only along edges"):
+        mask_dls(with_masks(Image.fromarray(disc).reduce(2)))
+
+
+def test_dicom_that_cannot_be_lined_up_is_refused():
+    save_dicom("scans/a", [f"IM{i}.dcm" for i in range(5)], [3, 0, 4, 1, 2])
+    for i in range(5):
+        save(VOLUME[:, :, i].T > 0, f"slices/a/mask_{i + 1}.png")
+    with pytest.raises(ValueError, match="not in the order of its slices"):
+        mask_dls("scans", "slices")
+    save_nifti((VOLUME > 0).astype(np.uint8), np.eye(4), "bare/a.nii")
+    with pytest.raises(ValueError, match="no geometry"):
+        mask_dls("scans", "bare")
+    save_nifti((VOLUME > 0).astype(np.uint8), LPS, "placed/a.nii")
+    np.testing.assert_array_equal(all_labels(mask_dls("scans", "placed")), VOLUME.T > 0)
+    Path("scans/a/IM0.dcm").write_bytes(Path("scans/a/IM0.dcm").read_bytes()[:153])
+    with pytest.raises(ValueError, match="IM0.dcm is empty, damaged"):
+        mask_dls("scans", "placed")
+
+
+def test_an_inverted_x_ray_keeps_its_range():
+    data = pydicom.Dataset()
+    data.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
+    data.set_pixel_data(np.arange(4096, dtype=np.uint16).reshape(64, 64), "MONOCHROME1", 12)
+    data.save_as("x.dcm", enforce_file_format=True)
+    x = network_input(read_scan([Path("x.dcm")]), None).flatten()
+    np.testing.assert_allclose(x, np.linspace(1 / 0.99, 0, 4096).clip(max=1), atol=1e-5)

@@ -8,6 +8,7 @@ import pytest
 import segmentation_models_pytorch as smp
 import torch
 import torch.nn.functional as F
+from fastai.interpret import SegmentationInterpretation
 from fastai.learner import load_learner
 from fastai.losses import CrossEntropyLossFlat, DiceLoss
 from fastai.metrics import DiceMulti
@@ -158,6 +159,7 @@ def test_fastai_works_on_masks(dls):
     learn.show_results(max_n=2)
     p, y, losses = learn.get_preds(with_loss=True)
     assert (p.shape, y.shape, losses.shape) == ((12, 3, 24, 32), (12, 24, 32), (12,))
+    SegmentationInterpretation.from_learner(learn).plot_top_losses(2)
     learn.export("learner.pkl")
     loaded, file = load_learner("learner.pkl"), dls.valid_ds.ids[0]
     torch.testing.assert_close(loaded.predict(file)[2].as_subclass(torch.Tensor), p[0].as_subclass(torch.Tensor))
@@ -188,7 +190,7 @@ def test_a_studys_scores_equal_scikit_learns_at_the_masks_own_size():
     learn, rows = study.learner("ensemble"), study.volumes.query("head != 'trained'")
     assert rows["volume"].nunique() == 2
     for patient, scores in rows.groupby("volume"):
-        files = sorted(Path("data").glob(f"{patient}_*"))
+        files = sorted(Path("data/images").glob(f"{patient}_*"))
         predicted = np.ravel([segment(learn, file).mask for file in files])
         truth = np.ravel([Image.open(f"data/masks/{file.name}") for file in files]) // 127
         np.testing.assert_allclose(scores["dice"], f1_score(truth, predicted, average=None)[1:])

@@ -9,6 +9,7 @@ from shutil import make_archive
 from urllib.error import URLError
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchvision
@@ -203,3 +204,44 @@ def test_imagenette_and_imagenet(home, monkeypatch):
         assert dls.summary().to_dict("list") == {"train": [3, 3], "valid": [3, 0]} and dls.train_ds.reader.ten_crop
     with pytest.raises(ValueError, match="image-net.org"):
         image_dls("imagenet")
+
+
+def classes_and_sizes(source, **kwargs):
+    dls = image_dls(source, **kwargs)
+    return list(dls.vocab), [len(dl.dataset) for dl in dls.loaders]
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("seg_train/seg_train", "seg_test/seg_test"), ("training_set", "test_set"), ("train", "test/test")],
+)
+def test_kaggles_split_folders_are_not_classes(train, test):
+    root = folders("data", [f"{split}/{name}" for split in (train, test) for name in ("cat", "dog")])
+    assert classes_and_sizes(root) == (["cat", "dog"], [8, 2, 10])
+
+
+def test_a_test_tables_spare_column_is_not_the_label():
+    folders("data", ["train_images", "test_images"], n=8)
+    table = pd.DataFrame({"id": [f"{i}.png" for i in range(8)], "sex": list("ffffmmmm")})
+    table.to_csv("data/test.csv", index=False)
+    table.assign(cancer=[0, 1] * 4).to_csv("data/train.csv", index=False)
+    with pytest.raises(ValueError, match="label_col"):
+        image_dls("data")
+    table.assign(target=list("+-") * 4).to_csv("data/train.csv", index=False)
+    with pytest.warns(UserWarning, match="Left out test.csv"):
+        assert classes_and_sizes("data") == (["+", "-"], [6, 2])
+
+
+def test_a_shuffled_series_keeps_its_labels():
+    files = sorted(folders("data", ["cat", "dog"]).glob("*/*"))
+    table = pd.DataFrame({"path": files, "label": [file.parent.name for file in files]}).sample(frac=1)[1:]
+    examples = list_source((table["path"], table["label"])).splits["train"]
+    assert [e.image.parent.name for e in examples] == [e.label for e in examples]
+    with pytest.raises(ValueError, match="missing"):
+        list_source((table["path"], table["label"].where(table["label"] == "cat")))
+
+
+def test_a_samplers_subset_is_respected():
+    data = torch.utils.data.TensorDataset(torch.rand(40, 3, 8, 8), torch.arange(40) % 2)
+    loader = torch.utils.data.DataLoader(data, sampler=torch.utils.data.SubsetRandomSampler(range(30)))
+    assert sum(classes_and_sizes(loader)[1]) == 30

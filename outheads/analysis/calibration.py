@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_temperature', 'Temperature', 'Calibration', 'calibrate']
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #89bd1039
+# %% ../../nbs/api/analysis/04_calibration.ipynb #9a8374e8
 import math
 from dataclasses import dataclass
 from warnings import warn
@@ -13,6 +13,7 @@ from warnings import warn
 import pandas as pd
 import torch.nn.functional as F
 from fastai.callback.core import Callback
+from fastai.callback.schedule import LRFinder
 from fastai.learner import Learner
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -30,7 +31,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
         minimize_scalar(lambda t: F.cross_entropy(exact / math.exp(t), labels).item(), bounds=(-bound, bound)).x
     )
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #e09e5281
+# %% ../../nbs/api/analysis/04_calibration.ipynb #83343a07
 class Temperature(Callback):
     "Divide the logits by `value` in prediction. More training makes that stale, and sets it to 1."
 
@@ -40,10 +41,13 @@ class Temperature(Callback):
         self.value = value
 
     def before_train(self) -> None:
-        self.value = 1.0
+        if self.value != 1 and not any(isinstance(cb, LRFinder) for cb in self.cbs):
+            warn("Training undoes the calibration. Calibrate again afterwards.", stacklevel=2)
+            self.value = 1.0
 
     def after_pred(self) -> None:
-        self.learn.pred = self.pred / self.value
+        if not self.training:
+            self.learn.pred = self.pred / self.value
 
 
 @dataclass

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['cost']
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #6bec396e
+# %% ../../nbs/api/analysis/07_cost.ipynb #b7b8fc6b
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from statistics import median
+from typing import Any
 
 import pandas as pd
 import torch
 import torch.nn.functional as F
 from fastai.torch_core import default_device
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..checks import check_int
@@ -25,9 +27,16 @@ from ..heads.table import Spec
 from ..models.backbones import Arch, create_model
 from ..models.swap import spec_name, swap_head
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #18cba5ae
+# %% ../../nbs/api/analysis/07_cost.ipynb #e2c2801c
+def _conv_backward(grad: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **_: Any) -> int:
+    "Each gradient costs what the convolution did. torch's own formula overlooks its groups."
+    transposed, wanted = args[4], args[7]
+    return 2 * weight.numel() * x[0] * (x if transposed else grad)[2:].numel() * sum(wanted[:2])
+
+
 def _flops(work: Callable[[], object]) -> int:
-    with FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _conv_backward})
+    with sdpa_kernel(SDPBackend.MATH), counter:  # fused attention would go uncounted on a CPU
         work()
     return counter.get_total_flops()
 

@@ -6,9 +6,9 @@
 __all__ = ['Subject', 'Batches', 'split_index', 'model_of', 'labelled_batches', 'class_names', 'class_index', 'Features',
            'own_copy', 'output_layers', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #020b0449
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+# %% ../../nbs/api/analysis/00_features.ipynb #aacc0eb2
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,17 +16,19 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
+from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..checks import check_choice, check_int
 from ..data.examples import SPLITS
+from ..data.loaders import restandardised
 from ..heads.base import linear_map
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
 
-# %% ../../nbs/api/analysis/00_features.ipynb #c1c217e6
+# %% ../../nbs/api/analysis/00_features.ipynb #2340d374
 Subject: TypeAlias = Learner | nn.Module
 Batches = Iterable[Any]
 
@@ -54,14 +56,17 @@ def model_of(subject: Subject) -> nn.Module:
 
 def labelled_batches(
     subject: Subject, batches: Batches | None, split: str
-) -> Iterator[tuple[tuple[Tensor, ...], Tensor]]:
+) -> Generator[tuple[tuple[Tensor, ...], Tensor], None, None]:
     "Plain input tensors on the model's device, and class indices on the CPU."
     like = reference(model_of(subject))
     if batches is None and not isinstance(subject, Learner):
         raise TypeError("A model needs batches of (inputs, labels) as the second argument.")
+    if isinstance(batches, str | DataLoaders):
+        raise TypeError("The second argument is batches, such as dls.valid. To pick a learner's split, use split=.")
     for *inputs, y in _batches(subject, split) if batches is None else batches:
         if not inputs or y.is_floating_point() or y.numel() != len(y):
             raise ValueError("This analysis needs one class index for each input, so single-label data with labels.")
+        inputs[0] = restandardised(inputs[0], batches, getattr(subject, "dls", None))
         plain = (x.as_subclass(Tensor) for x in inputs)
         yield (
             tuple(x.to(like) if x.is_floating_point() else x.to(like.device) for x in plain),
@@ -126,7 +131,7 @@ def own_copy(head: nn.Module) -> nn.Module:
     "`head` in eval mode on the CPU, for an analysis to use as it likes."
     return deepcopy(head).cpu().float().eval().requires_grad_(False)
 
-# %% ../../nbs/api/analysis/00_features.ipynb #c4fd832b
+# %% ../../nbs/api/analysis/00_features.ipynb #924f147e
 def output_layers(model: nn.Module, inputs: tuple[Tensor, ...], layer: str | None) -> list[nn.Module]:
     return [model.get_submodule(site.name) for site in find_sites(model, example_inputs(model, inputs), layer)]
 
@@ -144,15 +149,16 @@ def cache(
     subject: Subject, batches: Batches | None = None, *, split: str = "valid", layer: str | None = None
 ) -> Features:
     "One pass of `subject` over the data. The model is left as it was found."
-    model, stream = model_of(subject), labelled_batches(subject, batches, split)
-    if (first := next(stream, None)) is None:
-        raise ValueError("batches is empty. If it is a generator, it may have been used already.")
-    layers, seen, features, labels = output_layers(model, first[0], layer), {}, [], []
-    with probing(model), hooked(layers, lambda m, x, _: seen.update({m: x[0].float().cpu()})):
-        for inputs, y in chain([first], stream):
-            out = model(*inputs)
-            features.append(torch.cat([seen[m].flatten(1) for m in layers], dim=1))
-            labels.append(y)
+    model, seen, features, labels = model_of(subject), {}, [], []
+    with closing(labelled_batches(subject, batches, split)) as stream:  # which switches augmentation back on
+        if (first := next(stream, None)) is None:
+            raise ValueError("batches is empty. If it is a generator, it may have been used already.")
+        layers = output_layers(model, first[0], layer)
+        with probing(model), hooked(layers, lambda m, x, _: seen.update({m: x[0].float().cpu()})):
+            for inputs, y in chain([first], stream):
+                out = model(*inputs)
+                features.append(torch.cat([seen[m].flatten(1) for m in layers], dim=1))
+                labels.append(y)
     head = own_copy(_Tail(layers, [seen[m].shape[1:] for m in layers]))
     logits, a, y = head(features[-1]), torch.cat(features), torch.cat(labels)
     if not a.isfinite().all():

@@ -45,7 +45,7 @@ class Maps:
     probabilities: Tensor
     classes: list[str]
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #c8cdc52d
+# %% ../../nbs/api/analysis/05_maps.ipynb #47b57386
 def activation_maps(
     subject: Subject,
     image: Any,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
@@ -55,7 +55,10 @@ def activation_maps(
 ) -> Maps:
     "Class activation maps: one for each head of an ensemble, and otherwise one."
     model, spatial = model_of(subject), list[Tensor]()
-    batch = subject.dls.test_dl([image], num_workers=0).one_batch()[0] if isinstance(subject, Learner) else image[None]
+    if not isinstance(subject, Learner) and not isinstance(image, Tensor):
+        raise TypeError("A model takes a ready tensor (C, h, w). For a file or an image, pass the Learner.")
+    items = image if hasattr(image, "columns") else [image]  # a DataFrame of one row
+    batch = subject.dls.test_dl(items, num_workers=0).one_batch()[0] if isinstance(subject, Learner) else image[None]
     x = batch.as_subclass(Tensor).to(reference(model)).detach().requires_grad_()
     layers = output_layers(model, (x.detach(),), layer)
 

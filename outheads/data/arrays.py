@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['array_examples', 'list_npz', 'digits']
 
-# %% ../../nbs/api/data/04_arrays.ipynb #0921edf5
+# %% ../../nbs/api/data/04_arrays.ipynb #4e3880fc
 import re
 import zipfile
 from pathlib import Path
@@ -13,14 +13,17 @@ from typing import Any
 from warnings import warn
 
 import numpy as np
+import pandas as pd
 
 from .examples import SPLITS, Example, Listing, as_listing
 
-# %% ../../nbs/api/data/04_arrays.ipynb #45e956cc
+# %% ../../nbs/api/data/04_arrays.ipynb #86a4904c
 def array_examples(images: Any, labels: Any, name: str, classes: list[str] | None, groups: Any) -> list[Example]:
     if groups is not None and np.shape(groups) != (len(images),):
         raise ValueError(f"{name} has {len(images)} images but groups of shape {np.shape(groups)}. Give one an image.")
-    labels = np.asarray(labels)
+    images, labels = images.tolist() if isinstance(images, pd.Series) else images, np.asarray(labels)
+    if labels.dtype == object and pd.isna(labels).any():
+        raise ValueError(f"Some labels of {name} are missing. Leave those images out.")
     if labels.shape not in ((len(images),), (len(images), 1)):
         raise ValueError(
             f"{name} has {len(images)} images but labels of shape {labels.shape}. Give one label an image; "

@@ -57,7 +57,7 @@ def _classes(dataset: Any) -> list[str] | None:
     names = getattr(dataset, "vocab", getattr(dataset, "classes", None))
     return None if names is None or getattr(dataset, "target_transform", None) else [str(name) for name in names]
 
-# %% ../../nbs/api/data/05_datasets.ipynb #d51cbb86
+# %% ../../nbs/api/data/05_datasets.ipynb #58e1fb73
 def _examples(dataset: Any, name: str) -> list[Example]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise ValueError(f"This {type(dataset).__name__} cannot be indexed. Give a data set with a length, or arrays.")
@@ -78,10 +78,17 @@ def _examples(dataset: Any, name: str) -> list[Example]:
     return examples
 
 
+def _served(loader: Any) -> Any:
+    "The part of its data set that `loader` draws from."
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    indices = sampler if isinstance(sampler, list | range) else getattr(sampler, "indices", None)
+    return loader.dataset if indices is None else Subset(loader.dataset, sorted({int(i) for i in indices}))
+
+
 def list_dataset(source: Any) -> Listing:
     "The examples of a `Dataset`, a `DataLoader` or fastai's `DataLoaders`."
     if not isinstance(source, DataLoaders):
-        dataset = source.dataset if isinstance(source, DataLoader) else source
+        dataset = _served(source) if isinstance(source, DataLoader) else source
         return as_listing({"train": _examples(dataset, "dataset")}, _classes(dataset) or [])
     named = zip(("train", "valid", "test"), source.loaders, strict=False)
-    return as_listing({name: _examples(dl.dataset, name) for name, dl in named}, _classes(source.train.dataset) or [])
+    return as_listing({name: _examples(_served(dl), name) for name, dl in named}, _classes(source.train.dataset) or [])

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['EXTENSIONS', 'entries', 'walk', 'is_image', 'list_folder', 'find_images']
 
-# %% ../../nbs/api/data/02_folders.ipynb #bb9582db
+# %% ../../nbs/api/data/02_folders.ipynb #56697262
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from warnings import warn
 
-from .examples import SPLITS, Example, Listing, as_listing
+from .examples import SPLITS, Example, Listing, as_listing, split_named
 
 # %% ../../nbs/api/data/02_folders.ipynb #eaa6d476
 EXTENSIONS = set(".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .jp2 .avif".split())  # noqa: SIM905
@@ -52,19 +52,23 @@ def _class_examples(paths: list[Path]) -> list[Example]:
         examples += [Example(p, label, str(p)) for p in files if is_image(p)]
     return examples
 
-# %% ../../nbs/api/data/02_folders.ipynb #04e5f00f
+# %% ../../nbs/api/data/02_folders.ipynb #67af8171
 def list_folder(root: Path) -> Listing:
     "The images in the class folders of `root`."
     top = entries(root)
-    named = [p for p in top if p.is_dir() and p.name.lower() in SPLITS]
+    named = [p for p in top if p.is_dir() and split_named(p.name)]
+    if len({split_named(p.name) for p in named}) < 2:  # a lone "train_station" is a class
+        named = [p for p in named if p.name.lower() in SPLITS]
     others = [p for p in top if p not in named]
     if not any(p.is_dir() for folder in named for p in entries(folder)) and any(p.is_dir() for p in others):
         named, others = [], top  # "train" is a class here, beside "bus" and "car"
     splits: dict[str, list[Example]] = {}
     for folder in named:
-        if (split := SPLITS[folder.name.lower()]) in splits:
+        if (split := split_named(folder.name) or "train") in splits:
             raise ValueError(f"{root} has two {split} folders, one of them {folder.name!r}. Keep one.")
-        splits[split] = _class_examples(entries(folder))
+        inside = entries(folder)
+        twice = len(inside) == 1 and inside[0].is_dir() and split_named(inside[0].name) == split  # as in test/test/
+        splits[split] = _class_examples(entries(inside[0]) if twice else inside)
     if "train" in splits:
         _leave_out([f for p in others if p.is_dir() for f in walk(p) if is_image(f)], "beside the split folders")
     else:

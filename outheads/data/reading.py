@@ -77,7 +77,7 @@ def _warn_of_copies(reads: dict[str, Read]) -> None:
             )
         seen |= pairs
 
-# %% ../../nbs/api/data/15_reading.ipynb #3e3638e8
+# %% ../../nbs/api/data/15_reading.ipynb #826310e9
 def read_sets(
     parts: dict[str, list[Example]],
     classes: list[str],
@@ -125,5 +125,6 @@ def describe(sets: Sequence[ImageSet], listing: Listing, recipe: Recipe) -> str:
         isinstance(ds.images, Streamed) for ds in sets
     )
     height, width = train.reader.size
-    found = f"{train.c} classes at {height}×{width}; {counts} images{how}. Recipe: {recipe.augmentation}."
+    first = ", ".join(list(train.vocab)[:4]) + ", …" * (train.c > 4)
+    found = f"{train.c} classes ({first}) at {height}×{width}; {counts} images{how}. Recipe: {recipe.augmentation}."
     return f"{listing.note}\n{found}".strip()

@@ -29,7 +29,7 @@ from .named import NAMED, list_named
 from .sheets import SHEET_TYPES
 from .tables import Options, list_table, list_tables, tables_in
 
-# %% ../../nbs/api/data/10_sources.ipynb #3628b19f
+# %% ../../nbs/api/data/10_sources.ipynb #37d9e114
 Source = Any
 Groups = str | Callable[[str], Any] | bool
 _KINDS = (
@@ -51,7 +51,9 @@ def _for_tables(options: Options) -> list[str]:
 def _has_class_folders(folder: Path) -> bool:
     inside = [p for p in entries(folder) if p.is_dir()]
     names = {q.name.lower() for p in inside for q in (entries(p) if p.name.lower() in SPLITS else [p]) if q.is_dir()}
-    return len(names) > 1 and not any(re.search(r"image|img|mask|part_?\d|^data$", name) for name in names)
+    return len(names) > 1 and not any(
+        re.search(r"images|imgs|masks|part_?\d|^(image|img|data)$", name) for name in names
+    )
 
 
 def _list_directory(folder: Path, images: Path | None, options: Options) -> Listing:

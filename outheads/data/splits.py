@@ -16,7 +16,7 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from ..checks import check_float, check_int
 from .examples import Example, Listing
 
-# %% ../../nbs/api/data/11_splits.ipynb #1e4a8eb8
+# %% ../../nbs/api/data/11_splits.ipynb #2598520c
 def _take(examples: list[Example], count: Callable[[int], int], seed: list[int]) -> tuple[list[Example], list[Example]]:
     "`count(n)` random examples from each class of `n`, and the rest, both in their original order."
     order = np.random.default_rng(seed).permutation(len(examples))
@@ -49,6 +49,11 @@ def _hold_out(examples: list[Example], share: float, name: str, seed: list[int])
         held, rest = _take(examples, lambda n: min(max(round(share * n), 1), n - 1), seed)
     else:
         held, rest = _folds(examples, max(min(round(1 / share), len({e.group for e in examples})), 2), seed)[0]
+        if share > 0.25 and abs(len(held) / len(examples) - share) > 0.05:
+            warn(
+                f"To keep groups whole, the {name} set has {len(held) / len(examples):.0%}, not {share:.0%}.",
+                stacklevel=2,
+            )
     if not held:
         raise ValueError(f"There are too few images to set a {name} set aside. Each class needs at least 3.")
     if missing := sorted({str(e.label) for e in rest} - {e.label for e in held}):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Options', 'list_table', 'tables_in', 'list_tables']
 
-# %% ../../nbs/api/data/08_tables.ipynb #1ffe0685
+# %% ../../nbs/api/data/08_tables.ipynb #7067c213
 import os
 import re
 import unicodedata
@@ -19,12 +19,12 @@ from warnings import warn
 import pandas as pd
 
 from . import columns
-from .columns import Finder, NotLabels, named_column, split_named
-from .examples import SPLITS, Example, Listing, as_listing, natural_order, report
+from .columns import Finder, NotLabels, named_column
+from .examples import SPLITS, Example, Listing, as_listing, natural_order, report, split_named
 from .folders import entries
 from .sheets import SHEET_TYPES, as_text, read_sheets
 
-# %% ../../nbs/api/data/08_tables.ipynb #5f54f8e4
+# %% ../../nbs/api/data/08_tables.ipynb #b6c50a02
 @dataclass(frozen=True)
 class Options:
     "How to read a source; `image_dls` explains each."
@@ -44,6 +44,15 @@ def _value(cell: str) -> str | None:
         return format(Decimal(plain.replace(",", ".")).normalize(), "f")
     nothing = re.fullmatch(r"|n/?a|nan|<na>|null|-?inf|\?|-|\\n|#n/a|#[a-z/0]+[!?]", cell.lower())
     return None if nothing else plain if plain.isdecimal() else cell
+
+
+def _class_names(labels: pd.Series, table: str) -> dict[str, str | None]:
+    "The class that each spelling stands for."
+    names = {cell: _value(cell) for cell in labels.unique()}
+    fractions = [cell for cell, name in names.items() if name and "." in name and cell != name and name in names]
+    if fractions:
+        warn(f"{table} has {fractions[0]} and {names[fractions[0]]}, which are read as one class.", stacklevel=2)
+    return names | ({"-": "-"} if "+" in names else {})
 
 
 def _strays(labels: pd.Series) -> set[str]:
@@ -66,16 +75,19 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> dict[str, str
     roles |= {"group": group} if group and options.groups is not False and (group != label or options.groups) else {}
     return roles | ({"split": split} if split and options.split_col is not False else {})
 
-# %% ../../nbs/api/data/08_tables.ipynb #a0e28dd3
+# %% ../../nbs/api/data/08_tables.ipynb #9192af0a
 def _examples(
     table: pd.DataFrame, roles: dict[str, str], find: Finder, name: str, problems: list[str]
 ) -> list[tuple[str | None, Example]]:
     "Each usable row's split and example. What is wrong with the others goes into `problems`."
     cells = pd.DataFrame({role: table[column] for role, column in roles.items()})
     splits = columns.split_values(table[roles["split"]]).dropna().to_dict() if "split" in roles else {}
-    rows, strays = [], _strays(cells["class"])
+    rows, strays, classes = [], _strays(cells["class"]), _class_names(cells["class"], name)
     for number, row in zip(cells.index, cells.to_dict("records"), strict=True):
-        values = {role: _value(cell) for role, cell in row.items()} | {"image": row["image"]}
+        values = {role: _value(cell) for role, cell in row.items()} | {
+            "image": row["image"],
+            "class": classes[row["class"]],
+        }
         found = find(row["image"], splits.get(number) or split_named(Path(name).stem))
         if empty := [roles[role] for role, value in values.items() if not value]:
             if not found:  # a total, a note or units
@@ -173,7 +185,7 @@ def list_table(source: Path | pd.DataFrame, root: Path, options: Options) -> Lis
     order = [as_text(name) for name in kind.categories] if getattr(kind, "ordered", False) else []
     return _listing({"the DataFrame": (table, roles)}, find, options, order)
 
-# %% ../../nbs/api/data/08_tables.ipynb #34bb4778
+# %% ../../nbs/api/data/08_tables.ipynb #ae944388
 def tables_in(folder: Path) -> list[Path]:
     "The files at the top of `folder` that could be tables of labels."
     files = [p for p in entries(folder) if p.suffix.lower() in SHEET_TYPES[:-1] and p.is_file()]
@@ -182,18 +194,21 @@ def tables_in(folder: Path) -> list[Path]:
 
 def list_tables(paths: list[Path], root: Path, options: Options, *, guess: bool = True) -> Listing:
     "The examples in those of `paths` that label images below `root`. `guess` allows any name for the classes."
-    find, sheets, errors = Finder(root), {}, []
+    find, sheets, errors = Finder(root), dict[str, tuple[pd.DataFrame, dict[str, str]]](), []
     for path in sorted(paths, key=lambda p: split_named(p.stem) != "train"):
         try:
             table, roles = _sheet(path, find, options)
             if not (guess or columns.is_label(roles["class"])):
                 raise NotLabels(f"For the classes in column {roles['class']!r} of {path}, name it with label_col=.")
+            first = next(iter(sheets.values()), (table, roles))[1]["class"]
+            if split_named(path.stem) == "test" and first not in table:
+                raise NotLabels(f"{path} has no column {first!r}.")
             sheets[path.name] = table, roles
         except ValueError as error:
             errors.append(str(error))
-    if not sheets:
-        raise NotLabels(" ".join(errors))
     named = [split_named(Path(name).stem) for name in sheets]
+    if not sheets or ("train" in {split_named(path.stem) for path in paths} and not {"train", None} & set(named)):
+        raise NotLabels(" ".join(errors))
     if len(sheets) > 1 and (None in named or len({(roles["class"]) for _, roles in sheets.values()}) > 1):
         raise ValueError(f"{paths[0].parent} has several tables: {natural_order(sheets)}. Give the one to use.")
     if left := [p.name for p in paths if p.name not in sheets and split_named(p.stem)]:

@@ -101,13 +101,13 @@ def _read_itk(path: Path) -> Scan:
     voxels = array.reshape(-1, *image.GetSize()[1::-1], image.GetNumberOfComponentsPerPixel()).transpose(2, 1, 0, 3)
     return Scan(_four_axes(voxels), _LPS @ affine, [path])
 
-# %% ../../nbs/api/scans/00_formats.ipynb #3d121fea
+# %% ../../nbs/api/scans/00_formats.ipynb #9dbeecf7
 def dicom_header(path: Path) -> Any:
     pydicom = medical("pydicom")
     try:
         return pydicom.dcmread(path, stop_before_pixels=True)
-    except pydicom.errors.InvalidDicomError as error:
-        raise ValueError(f"{path.name} is empty or not DICOM") from error
+    except Exception as error:  # a cut or garbled header fails in many ways
+        raise ValueError(f"{path.name} is empty, damaged or not DICOM") from error
 
 
 def _placed(headers: list[Any]) -> tuple[ndarray, ndarray | None]:
@@ -127,12 +127,12 @@ def _placed(headers: list[Any]) -> tuple[ndarray, ndarray | None]:
 
 def _dicom_pixels(path: Path) -> ndarray:
     pydicom = medical("pydicom")
-    data = pydicom.dcmread(path)
     try:
+        data = pydicom.dcmread(path)
         pixels = pydicom.pixels.apply_modality_lut(data.pixel_array, data).astype(np.float32)
-    except (AttributeError, RuntimeError, NotImplementedError) as error:
+    except Exception as error:
         raise ValueError(f"{path.name} cannot be decoded: {' '.join(str(error).split())}") from error
-    return np.atleast_3d(-pixels if data.PhotometricInterpretation == "MONOCHROME1" else pixels).transpose(1, 0, 2)
+    return np.atleast_3d(pixels).transpose(1, 0, 2)
 
 
 def _read_dicom(files: list[Path]) -> Scan:
@@ -141,8 +141,13 @@ def _read_dicom(files: list[Path]) -> Scan:
     if len(shapes) > 1 or min(shapes)[2] > 1:
         raise ValueError("its slices differ in size, or a file has several frames; convert it to NIfTI")
     _check_size((*min(shapes)[:2], len(files)))
-    order, affine = _placed(headers)
-    return Scan(np.stack([_dicom_pixels(files[i]) for i in order], axis=2), affine, [files[i] for i in order])
+    try:
+        order, affine = _placed(headers)
+    except TypeError as error:
+        raise ValueError("the position or pixel spacing in its header is malformed") from error
+    voxels = np.stack([_dicom_pixels(files[i]) for i in order], axis=2)
+    inverted = headers[0].get("PhotometricInterpretation") == "MONOCHROME1"
+    return Scan(voxels.max() - voxels if inverted else voxels, affine, [files[i] for i in order])
 
 
 def read_scan(files: list[Path]) -> Scan:

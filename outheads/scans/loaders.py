@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folder', 'Scans', 'mask_recipe', 'read_scans', 'mask_dls']
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #53043583
+# %% ../../nbs/api/scans/07_loaders.ipynb #8d3c0a88
 import hashlib
 import os
 from collections.abc import Mapping
@@ -35,9 +35,9 @@ from .masks import Mask, class_list, labels_of, map_values, packed, read_mask, v
 from .pairs import Case, pair, split_of
 from .patients import Parts, name_patients, split_patients
 from .sets import MaskSet, ScanReader
-from .slices import network_input, to_slices
+from .slices import network_input, plane, to_slices
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #26495d70
+# %% ../../nbs/api/scans/07_loaders.ipynb #61179b97
 Folder: TypeAlias = str | os.PathLike[str]
 
 
@@ -64,19 +64,23 @@ def _typical_size(cases: list[Case]) -> tuple[int, int]:
 def _read(
     cases: list[Case], size: tuple[int, int], memory: float, progress: bool
 ) -> tuple[dict[Case, tuple[Tensor, Mask]], list[str]]:
-    read, problems, room = {}, [], check_float("memory", memory) * 2**30
+    read, problems, planes, room = {}, [], {}, check_float("memory", memory) * 2**30
     for case in tqdm(cases, "reading", unit="scan", delay=3, leave=False, disable=not progress):
         try:
             scan = read_scan(case.files)
             room -= len(slices := to_slices(scan)) * size[0] * size[1] * (4 * slices.shape[1] + 1)
             if room >= 0:
                 read[case] = network_input(scan, size), read_mask(case, scan)
+            if scan.affine is not None and len(slices) > 1:
+                planes[plane(scan)] = case.id
         except UNREADABLE as error:
             problems.append(f"{case.id}: {error}")
         if room < 0:
             raise ValueError(
                 f"At {size[0]}×{size[1]} the slices take over {memory:g} GiB. Lower size, or raise memory."
             )
+    if len(planes) > 1:
+        warn(f"The volumes are cut in different planes, as in {planes}. Resample them to one spacing.", stacklevel=2)
     return read, problems
 
 # %% ../../nbs/api/scans/07_loaders.ipynb #e2ba05da
@@ -129,12 +133,22 @@ class Scans:
         found = f"Slices at {self.size[0]}×{self.size[1]}: {counts}. Recipe: {recipe.augmentation}."
         return f"Mask values: {values}.\n{self.note}\n{found}"
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #1b81f4c7
+# %% ../../nbs/api/scans/07_loaders.ipynb #2f53f8af
 def mask_recipe(asked: Recipe | None, flip: bool | None) -> Recipe:
     recipe = asked or RECIPES["masks"]
     if recipe.short_side:
         raise ValueError("short_side and ten_crop are for classification. Use the recipe 'masks' or 'chaos'.")
     return recipe if flip is None else replace(recipe, flip=flip, flip_vertical=flip and recipe.flip_vertical)
+
+
+def _set_apart(tests: list[Case], known: set[str]) -> None:
+    "Another set numbers its patients afresh."
+    if shared := sorted({case.group for case in tests} & known):
+        warn(
+            f"test also has patients {shared[:3]}. If they are the same people, its scores are too good.", stacklevel=2
+        )
+    for case in tests:
+        case.group = f"test/{case.group}"
 
 
 def read_scans(
@@ -153,12 +167,13 @@ def read_scans(
     cases, problems, note = _list(images, masks, groups)
     homes = {case: split_of(case.name) for case in cases}
     if test is not None:
-        tests, more, _ = _list(*(test if isinstance(test, tuple | list) else (test, None)), groups)  # type: ignore[call-arg]
+        pair_of: Any = test if isinstance(test, tuple | list) and len(test) == 2 else (test, None)
+        tests, more, how = _list(pair_of[0], pair_of[1], groups)
         homes = {case: home for case, home in homes.items() if home != "test"}
         if {c.files[0].resolve() for c in tests} & {c.files[0].resolve() for c in homes}:
             raise ValueError("test holds training or validation scans. Give separate ones, or leave test out.")
-        for case in tests if groups is None or groups is False else ():  # another set numbers its patients afresh
-            case.group = f"test/{case.group}"
+        if groups is None or groups is False:
+            _set_apart(tests, {case.group for case in homes} if "patients, from" in how else set())
         homes, problems = homes | dict.fromkeys(tests, "test"), problems + more
     shape = _typical_size(cases) if size is None else as_shape(size)
     read, unreadable = _read(list(homes), shape, memory, progress)

@@ -6,7 +6,7 @@
 __all__ = ['IGNORE', 'COLOUR', 'packed', 'unpacked', 'value_name', 'parse_value', 'Mask', 'as_mask', 'read_mask', 'map_values',
            'class_list', 'labels_of']
 
-# %% ../../nbs/api/scans/04_masks.ipynb #fe7dfb67
+# %% ../../nbs/api/scans/04_masks.ipynb #f3c72aee
 import re
 import zlib
 from collections import Counter
@@ -23,6 +23,7 @@ from numpy import ndarray
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ..data.examples import natural_order
 from ..data.images import MAX_PIXELS
 from .formats import VOLUME_TYPES, Scan, read_scan, suffix
 from .pairs import Case
@@ -40,7 +41,7 @@ def packed(labels: ndarray) -> Tensor:
 def unpacked(data: Tensor, shape: tuple[int, ...]) -> ndarray:
     return np.frombuffer(zlib.decompress(data.numpy().tobytes()), np.uint8).reshape(shape).copy()
 
-# %% ../../nbs/api/scans/04_masks.ipynb #80a0e52b
+# %% ../../nbs/api/scans/04_masks.ipynb #207976f5
 COLOUR = 2**32  # a colour's value is this, plus its 24 bits
 
 
@@ -84,12 +85,15 @@ class Mask:
 
     values: list[int]
     counts: list[int]
+    solid: list[int]  # of the pixels that are like their neighbours
     index: Tensor
     shape: tuple[int, ...]
     palette: dict[int, int]
 
-# %% ../../nbs/api/scans/04_masks.ipynb #25de9dad
+# %% ../../nbs/api/scans/04_masks.ipynb #97a2a130
 def as_mask(slices: ndarray, palette: dict[int, int], *, jpeg: bool = False) -> Mask:
+    if slices.dtype.kind == "f":  # whole numbers come back inexact from a rescaled NIfTI
+        slices = np.where(np.abs(slices - slices.round()) < 1e-2, slices.round(), slices)
     index, values = pd.factorize(slices.astype(slices.dtype.newbyteorder("=")).ravel(), use_na_sentinel=False)
     index, counts = index.reshape(slices.shape), np.bincount(index)
     inner = index[..., 1:, 1:]
@@ -102,13 +106,16 @@ def as_mask(slices: ndarray, palette: dict[int, int], *, jpeg: bool = False) -> 
         )
     if len(values) > IGNORE:
         raise ValueError(f"its mask has {len(values)} values, and the limit is {IGNORE}; give each class one value")
-    return Mask([int(value) for value in values], counts.tolist(), packed(index), slices.shape, palette)
+    return Mask([int(value) for value in values], counts.tolist(), solid.tolist(), packed(index), slices.shape, palette)
 
 
 def read_mask(case: Case, scan: Scan) -> Mask:
     "The mask of `case`, in the slices of its `scan`."
     if suffix(case.masks[0]) in VOLUME_TYPES:
         return as_mask(mask_slices(scan, read_scan(case.masks)), {})
+    names = [str(file) for file in scan.files]
+    if case.by_number and "DICOM_anon" not in case.id and natural_order(names) not in (names, names[::-1]):
+        raise ValueError("its files' names are not in the order of its slices; name each mask after its slice's file")
     paths = case.masks if len(case.masks) == 1 else [case.masks[case.files.index(file)] for file in scan.files]
     planes, palettes = zip(*map(_image_values, paths), strict=True)
     if len({plane.shape for plane in planes}) > 1:
@@ -119,11 +126,11 @@ def read_mask(case: Case, scan: Scan) -> Mask:
     slices = mask_slices(scan, Scan(np.stack(planes, axis=2)[..., None], None, paths))
     return as_mask(slices, palettes[0], jpeg=suffix(paths[0]) in (".jpg", ".jpeg", ".jfif"))
 
-# %% ../../nbs/api/scans/04_masks.ipynb #7d13735e
-def _settle_palettes(masks: list[Mask]) -> None:
+# %% ../../nbs/api/scans/04_masks.ipynb #12898662
+def _settle_palettes(masks: list[Mask], by_colour: bool) -> None:
     pairs = {(value, mask.palette.get(value, value)) for mask in masks if mask.palette for value in mask.values}
     indices, others = {index for index, _ in pairs}, {v for mask in masks if not mask.palette for v in mask.values}
-    if len(pairs) > len(indices) or not others <= indices:
+    if by_colour or len(pairs) > len(indices) or not others <= indices:
         for mask in masks:
             mask.values = [mask.palette.get(value, value) for value in mask.values]
 
@@ -139,21 +146,31 @@ def _default_classes(masks: list[Mask], values: list[int]) -> dict[int, str]:
 
 def map_values(masks: list[Mask], classes: Mapping[Any, str] | None = None) -> dict[int, str]:
     "The class of each value in `masks`, with the background first."
-    _settle_palettes(masks)
-    counts: Counter[int] = Counter()
-    for mask in masks:
-        counts.update(dict(zip(mask.values, mask.counts, strict=True)))
     if classes is not None and not isinstance(classes, Mapping):
         raise ValueError(f"classes must map values to names, as {{0: 'background', 255: 'liver'}}; got {classes!r}.")
     given = {parse_value(value): str(name) for value, name in (classes or {}).items()}
+    given = dict(sorted(given.items(), key=lambda item: item[1].lower() != "background"))
+    _settle_palettes(masks, by_colour=any(value >= COLOUR for value in given))
+    counts, solid = Counter[int](), Counter[int]()
+    for mask in masks:
+        counts.update(dict(zip(mask.values, mask.counts, strict=True)))
+        solid.update(dict(zip(mask.values, mask.solid, strict=True)))
+    between = [value for value in sorted(counts) if 1 < value < 255]
+    if not given and 255 in counts and len(between) > 1 and all(solid[v] < 0.2 * counts[v] for v in between):
+        raise ValueError(
+            f"The masks' values {between} lie only along edges, as after smoothing. Threshold the masks, or give "
+            "each value its class with classes=."
+        )
     mapping = given or _default_classes(masks, sorted(counts))
     if missing := sorted(counts.keys() - mapping.keys()):
         raise ValueError(f"The masks also hold {', '.join(map(value_name, missing))}. Give each a name in classes.")
     if not 2 <= len(names := class_list(mapping)) <= IGNORE:
         raise ValueError(f"The masks have {len(names)} class(es), and 2 to {IGNORE} are needed. Check their folder.")
-    if not given and mapping[commonest := counts.most_common(1)[0][0]] not in ("background", "ignore"):
+    if mapping[commonest := counts.most_common(1)[0][0]] != names[0]:
+        first = next(value for value, name in mapping.items() if name == names[0])
         warn(
-            f"{value_name(min(counts))} is taken as the background, though {value_name(commonest)} is more common. "
+            f"{value_name(first)} is taken as the background, and is not scored, though {value_name(commonest)} is "
+            "more common. "
             "If that is wrong, list the background first in classes=.",
             stacklevel=2,
         )

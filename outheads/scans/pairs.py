@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['Case', 'find_cases', 'looks_like_mask', 'split_of', 'pair']
 
-# %% ../../nbs/api/scans/02_pairs.ipynb #84922c4b
+# %% ../../nbs/api/scans/02_pairs.ipynb #efe537d1
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from warnings import warn
 
-from ..data.examples import SPLITS, natural_order
-from ..data.folders import is_image, walk
+from ..data.examples import natural_order, split_named
+from ..data.folders import entries, is_image, walk
 from .formats import UNREADABLE, VOLUME_TYPES, dicom_header, is_dicom, stem, suffix
 
-# %% ../../nbs/api/scans/02_pairs.ipynb #08c812ea
+# %% ../../nbs/api/scans/02_pairs.ipynb #74a35c7c
 @dataclass(eq=False)
 class Case:
     "The `files` of a scan, its path below the folder that was given, its `masks`, and its patient."
@@ -28,6 +29,7 @@ class Case:
     id: str
     masks: list[Path] = field(default_factory=list)  # one file, or one for each of `files`
     group: str = ""
+    by_number: bool = False  # its slices and their masks are paired in the order of their names
 
     @property
     def flat(self) -> bool:
@@ -47,16 +49,17 @@ def find_cases(root: Path, files: Iterable[Path]) -> tuple[list[Case], list[str]
                 series[path.parent, None if "DICOM_anon" in path.parts else uid].append(path)
         except UNREADABLE as error:
             problems.append(f"{path}: {error}")
-    cases = []
-    for (place, _), paths in series.items():
+    cases, counts = [], Counter(place for (place, _), paths in series.items() if len(paths) > 1)
+    for (place, uid), paths in series.items():
         where = place if len(paths) > 1 else paths[0]
         name = (where if len(paths) > 1 else where.with_name(stem(where))).relative_to(root).as_posix()
-        cases.append(Case(paths, name, str(where)))
+        own = f"/{uid}" if len(paths) > 1 and counts[place] > 1 and re.fullmatch(r"\d[\d.]*", str(uid)) else ""
+        cases.append(Case(paths, name + own, f"{where}{own}"))
     return cases, problems
 
-# %% ../../nbs/api/scans/02_pairs.ipynb #a253b421
-_MASK_WORD = re.compile(r"(mask|label|seg|segmentation|annotation)s?|labelst[rs]|gt|ground|truth|groundtruth")
-_SCAN_WORD = re.compile(r"(image|img|scan|volume)s?|imagest[rs]|imaging|orig|vol|dicom|anon|inphase")
+# %% ../../nbs/api/scans/02_pairs.ipynb #a76518f3
+_MASK_WORD = re.compile(r"(mask|label|seg|segmentation|annotation)s?|labels(tr|ts|va)|gt|ground|truth|groundtruth")
+_SCAN_WORD = re.compile(r"(image|img|scan|volume)s?|images(tr|ts|va)|imaging|orig|vol|dicom|anon|inphase")
 
 
 def _words(name: str) -> list[str]:
@@ -74,10 +77,18 @@ def looks_like_mask(path: Path, root: Path) -> bool:
 
 def split_of(name: str) -> str:
     "The split that the folders in `name` put it in."
-    folders = [part.removesuffix("_sets").replace("imagests", "test") for part in name.casefold().split("/")[:-1]]
-    return next((SPLITS[folder] for folder in folders if folder in SPLITS), "train")
+    found = ({"imagesTs": "test", "imagesVa": "valid"}.get(part) or split_named(part) for part in name.split("/")[:-1])
+    return next(filter(None, found), "train")
 
-# %% ../../nbs/api/scans/02_pairs.ipynb #1958c261
+
+def _without_ending(names: list[str]) -> list[tuple[Any, ...]]:
+    "The keys of `names`, less any words that all of them end in."
+    keys = [_key(name) for name in names]
+    shared = list(takewhile(lambda words: len(set(words)) == 1, zip(*(key[::-1] for key in keys), strict=False)))
+    n = max((i + 1 for i, words in enumerate(shared) if isinstance(words[0], str)), default=0)
+    return [key[: len(key) - n] for key in keys]
+
+# %% ../../nbs/api/scans/02_pairs.ipynb #fe6d577d
 def _steps(paths: list[Path]) -> list[int]:
     "How the one number that varies among the names goes on from its first value."
     columns = zip(*(map(int, re.findall(r"\d+", stem(path))) for path in paths), strict=False)
@@ -85,29 +96,32 @@ def _steps(paths: list[Path]) -> list[int]:
     return [number - numbers[0] for number in numbers]
 
 
-def _by_slice(files: list[Path], masks: list[Path]) -> list[Path]:
-    "The mask of each of `files`, or none."
-    named = {_key(stem(mask)): mask for mask in masks}
+def _by_slice(case: Case, masks: list[Path]) -> list[Path]:
+    "The mask of each file of `case`, or none."
+    files, named = case.files, {_key(stem(mask)): mask for mask in masks}
     if len(named) == len(masks) and all(_key(stem(file)) in named for file in files):
         return [named[_key(stem(file))] for file in files]
     ours, theirs = ([Path(name) for name in natural_order(map(str, paths))] for paths in (files, masks))
     if len(ours) != len(theirs) or not _steps(ours) or _steps(ours) != _steps(theirs):
         return []
+    case.by_number = True
     return [theirs[ours.index(file)] for file in files]
 
 
 def _match(cases: list[Case], masks: dict[Path, str]) -> list[str]:
     "Give each case its masks from `masks`, which has their names, and return the problems."
-    exact, loose, folders = (defaultdict[Any, list[Path]](list) for _ in range(3))
-    for path, name in masks.items():
+    exact, loose, short, folders = (defaultdict[Any, list[Path]](list) for _ in range(4))
+    for (path, name), start in zip(masks.items(), _without_ending(list(masks.values())), strict=True):
+        short[start] += [path] * bool(start)
         exact[name].append(path)
         loose[_key(name)].append(path)
         folders[_key(name.rpartition("/")[0])] += [path] * is_image(path)
     problems, owners = [], dict[Path, Case]()
-    for case in cases:
+    for case, start in zip(cases, _without_ending([case.name for case in cases]), strict=True):
         found = exact[case.name] or loose[_key(case.name)] or loose[_key(case.name.removesuffix("_0000"))]
+        found = found or (short[start] if len(case.files) == 1 else [])
         if len(case.files) > 1 and not found:
-            case.masks = _by_slice(case.files, folders[_key(case.name)])
+            case.masks = _by_slice(case, folders[_key(case.name)])
             found = case.masks[:1]
         if len(found) != 1:
             several = f"several masks fit it ({', '.join(map(str, found))}); keep one, or name their folder"
@@ -125,6 +139,10 @@ def _match(cases: list[Case], masks: dict[Path, str]) -> list[str]:
 def pair(images: Path, masks: Path) -> tuple[list[Case], list[str]]:
     "The scans in `images` that have masks in `masks`, which may be the same folder; and the problems."
     images, masks = (path.absolute() for path in (images, masks))
+    while images == masks and len(inside := entries(images)) == 1 and looks_like_mask(inside[0], images):
+        if not inside[0].is_dir():
+            break
+        images = masks = inside[0]  # a wrapper such as "Liver segmentation" says nothing of its files
     shared, nested = images.is_relative_to(masks), masks.is_relative_to(images)
     readable = (p for p in walk(masks) if is_image(p) or suffix(p) in VOLUME_TYPES)
     named = {
@@ -140,6 +158,11 @@ def pair(images: Path, masks: Path) -> tuple[list[Case], list[str]]:
             "folder, in which the masks have 'mask', 'label' or 'seg' in their path." + "".join(problems[:1])
         )
     unmatched = _match(cases, named)
+    firsts = {case.name.removesuffix("_0000") + "_0001" for case in cases if case.masks and case.name.endswith("_0000")}
+    if second := next((case for case in cases if case.name in firsts and not case.masks), None):
+        raise ValueError(
+            f"{second.id} is a second channel. Save each scan's channels along the fourth axis of one file."
+        )
     tests = [case for case in cases if split_of(case.name) == "test"]
     spare = [case for case in cases if "outphase" in _words(case.name) and not case.masks]
     if spare := spare + ([] if any(case.masks for case in tests) else tests):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parts', 'name_patients', 'split_patients', 'patient_folds']
 
-# %% ../../nbs/api/scans/03_patients.ipynb #7186506a
+# %% ../../nbs/api/scans/03_patients.ipynb #42733fd8
 import re
 from collections.abc import Iterator
 from warnings import warn
@@ -13,12 +13,15 @@ from warnings import warn
 import numpy as np
 
 from ..checks import check_float, check_int
-from ..data.examples import SPLITS
+from ..data.examples import split_named
 from ..data.sources import Groups, find_group
 from .formats import dicom_header, is_dicom
 from .pairs import Case
 
-# %% ../../nbs/api/scans/03_patients.ipynb #a73355a2
+# %% ../../nbs/api/scans/03_patients.ipynb #025f7fea
+_PATIENT = re.compile(r"(?<![a-z])(?:patient|pat|pt|p|case|subject|subj|sub)[-_ ]?\d+")
+
+
 def _from_dicom(case: Case) -> str:
     chaos = re.search(r"(.*\d)/(T1DUAL/|T2SPIR/)?DICOM_anon", case.name)
     return chaos[1] if chaos else str(dicom_header(case.files[0]).get("PatientID") or case.name)
@@ -27,11 +30,24 @@ def _from_dicom(case: Case) -> str:
 def _guesses(cases: list[Case]) -> Iterator[tuple[str, list[str]]]:
     if all(is_dicom(case.files[0]) for case in cases):
         yield "the DICOM series", [_from_dicom(case) for case in cases]
-    paths = ["/".join(p for p in case.name.split("/") if p.lower() not in SPLITS) for case in cases]
+    if all(found := [_PATIENT.search(case.name.lower()) for case in cases]):
+        yield "their names", [match[0] for match in found if match]
+    parts = [case.name.split("/") for case in cases]
+    folders = ["/".join(folder for folder in each[:-1] if not split_named(folder)) for each in parts]
+    if len(set(folders)) >= 4:
+        yield "their folders", folders
+    elif len(set(folders)) > 1:
+        warn(
+            f"The folders {sorted(set(folders))} are not taken to be patients. If they are, pass groups=.", stacklevel=2
+        )
+    paths = [f"{folder}/{each[-1]}".lstrip("/") for folder, each in zip(folders, parts, strict=True)]
     starts = [re.sub(r"[\W_]*\d+\D*$", "", path) for path in paths]
-    numbered = all(re.search(r"\d", start) for start in starts)
-    if all(case.flat for case in cases) and (numbered or len(set(starts)) >= 5) and len(set(starts)) < len(cases):
-        yield "the file names", starts
+    likely = all(re.search(r"\d", start) for start in starts) or len(set(starts)) >= 5
+    by_slice = any(re.search(r"slice[-_ ]?\d", start.lower()) for start in starts)
+    if all(case.flat for case in cases) and likely and not by_slice and len(set(starts)) < len(cases):
+        if 1 < len(set(starts)) < 5:
+            warn(f"{sorted(set(starts))} are taken to be patients. If they are not, pass groups=False.", stacklevel=2)
+        yield "their names", starts
 
 
 def name_patients(cases: list[Case], groups: Groups | None) -> str:

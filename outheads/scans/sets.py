@@ -51,7 +51,7 @@ class MoveTogether(Transform):
         moved = F.grid_sample(y[:, None].to(x), grid, mode="nearest", align_corners=False)
         return TensorImage(F.grid_sample(x, grid, align_corners=False)), TensorMask(moved[:, 0].long())
 
-# %% ../../nbs/api/scans/05_sets.ipynb #2d9d9afc
+# %% ../../nbs/api/scans/05_sets.ipynb #fcf21639
 @dataclass
 class ScanReader:
     "What a network was trained on: the slices' `size` and `channels`, and the mask value of each class."
@@ -95,7 +95,8 @@ class MaskSet(ImageSet):
     @property
     def items(self) -> list[Example]:
         names = [f"{name}[{i}]" for name, shape in zip(self.ids, self.shapes, strict=True) for i in range(shape[0])]
-        return [Example(image, None, name) for image, name in zip(self.images, names, strict=True)]
+        masks = [None] * len(self) if self.labels is None else self.labels
+        return [Example((x, y), None, name) for x, y, name in zip(self.images, masks, names, strict=True)]
 
     def decode(self, sample: Sequence[Any], full: bool = True) -> tuple[Any, ...]:
         image = sample[0] if len(sample[0]) == 3 else sample[0][:1]
@@ -112,11 +113,15 @@ class MaskSet(ImageSet):
         return replace(self.unlabelled(), images=torch.empty(0), ids=[], groups=None, volumes=[], shapes=[])
 
     def with_items(self, items: Sequence[Any], with_labels: bool) -> "MaskSet":
+        ids, shapes = [f"item {i}" for i in range(len(items))], [(1, *self.reader.size)] * len(items)
+        new = replace(self.new_empty(), ids=ids, shapes=shapes, split_idx=1)
+        if all(isinstance(item, Example) for item in items):  # our own, as fastai's Interpretation asks for them
+            images, masks = zip(*(item.image for item in items), strict=True)
+            return replace(new, images=torch.stack(images), labels=torch.stack(masks) if with_labels else None)
         slices = [self.reader.slices(as_scan(item)) for item in items]
         if with_labels or any(len(x) > 1 for x in slices):
             raise ValueError("predict and test_dl take single images without masks. For a volume, use segment.")
-        ids, shapes = [f"item {i}" for i in range(len(items))], [(1, *self.reader.size)] * len(items)
-        return replace(self.new_empty(), images=torch.cat(slices), ids=ids, shapes=shapes, split_idx=1)
+        return replace(new, images=torch.cat(slices))
 
     @contextmanager
     def set_split_idx(self, split_idx: int) -> Iterator[ImageSet]:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Prepared', 'check_outside', 'Inputs']
 
-# %% ../../nbs/api/study/13_inputs.ipynb #d978547f
+# %% ../../nbs/api/study/13_inputs.ipynb #d99383cd
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..checks import check_int
 from ..data.examples import Listing
 from ..data.memory import ImageSet
 from ..data.pixels import MEMORY_GIB
@@ -51,7 +52,7 @@ def _listing(source: Source, test: Source | None, options: Options) -> Listing:
             raise ValueError("test holds training or validation images. Give separate images, or leave test out.")
     return listing
 
-# %% ../../nbs/api/study/13_inputs.ipynb #ce29f281
+# %% ../../nbs/api/study/13_inputs.ipynb #2e9c6051
 Prepared = tuple[list[list[ImageSet]], Recipe, str]
 
 
@@ -96,7 +97,8 @@ class Inputs:
                 raise ValueError(f"{name} is for classification, and masks were given. Leave it out.")
         recipe = mask_recipe(self.recipe, self.flip)
         recipe = recipe if self.recipe else for_network(recipe, pretrained=pretrained)
-        reading: Any = {name: getattr(self, name) for name in ("test", "classes", "memory", "progress")}
+        reading: Any = {name: getattr(self, name) for name in ("test", "classes", "progress")}
+        reading["memory"] = self.memory / check_int("folds", self.folds or 1)  # each fold has a copy
         reading |= {"groups": self.options.groups, "skip_broken": self.options.skip_broken}
         scans = read_scans(self.source, self.masks, size=recipe.size if self.size is None else self.size, **reading)
         divisions = [scans.parts] if self.folds is None else patient_folds(list(scans.read), self.folds)

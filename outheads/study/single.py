@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['check_new_file', 'train_model', 'stored_learner', 'predict_images', 'predict_masks']
 
-# %% ../../nbs/api/study/12_single.ipynb #b305d8c6
+# %% ../../nbs/api/study/12_single.ipynb #aadb9317
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
+from warnings import warn
 
 import pandas as pd
 from fastai.learner import Learner
@@ -29,7 +29,7 @@ from ..files import write_tensors
 from ..models.backbones import has_weights
 from ..recipes import get_recipe
 from ..scans.formats import UNREADABLE, read_scan
-from ..scans.pairs import Case, find_cases
+from ..scans.pairs import Case, find_cases, looks_like_mask
 from ..scans.writing import mask_suffix
 from .inputs import Inputs, check_outside
 from .plan import Job
@@ -117,19 +117,29 @@ def predict_images(
     table = pd.DataFrame({"file": map(str, files), "label": [classes[k] for k in p.argmax(1)], "confidence": p.max(1)})
     return table.join(pd.DataFrame(p, columns=[f"p({name})" for name in classes]))
 
-# %% ../../nbs/api/study/12_single.ipynb #3c83db71
-def _scans_in(place: Path) -> tuple[list[Case], list[str]]:
-    if not place.exists():
-        raise FileNotFoundError(f"{place} does not exist. Give scans, or folders of them.")
-    cases, problems = find_cases(place, walk(place)) if place.is_dir() else find_cases(place.parent, [place])
-    return [replace(case, name=place.resolve().name) if case.name == "." else case for case in cases], problems
+# %% ../../nbs/api/study/12_single.ipynb #8686eb23
+def _scans_in(places: list[Path]) -> list[tuple[list[Case], list[str]]]:
+    "The scans in each folder of `places`, without any masks; and those that its files make up."
+    if missing := [place for place in places if not place.exists()]:
+        raise FileNotFoundError(f"{missing[0]} does not exist. Give scans, or folders of them.")
+    groups = [(place, list(walk(place))) for place in places if place.is_dir()]
+    if masks := {file for root, files in groups for file in files if looks_like_mask(file, root)}:
+        warn(f"Left out {len(masks)} file(s) that look like masks, such as {min(masks)}.", stacklevel=2)
+    loose = [place for place in places if not place.is_dir()]
+    groups += [
+        (root, [file for file in loose if file.parent == root]) for root in dict.fromkeys(f.parent for f in loose)
+    ]
+    found = [find_cases(root, (file for file in files if file not in masks)) for root, files in groups]
+    for case in (case for cases, _ in found for case in cases if case.name == "."):
+        case.name = case.files[0].resolve().parent.name
+    return found
 
 
 def predict_masks(learn: Learner, scans: Sequence[str], out: Path, *, skip_broken: bool = False) -> int:
     "Write a mask into `out` for each scan in the files and folders `scans`, and return how many."
     check_outside(out, scans)
     check_new_file(out)
-    found, problems, targets = [_scans_in(Path(place).expanduser()) for place in scans], [], dict[Path, Case]()
+    found, problems, targets = _scans_in([Path(place).expanduser() for place in scans]), [], dict[Path, Case]()
     for case in (case for cases, _ in found for case in cases):
         try:
             learn.dls.train_ds.reader.slices(read_scan(case.files))

@@ -183,7 +183,7 @@ def _set_stem(model: nn.Module, stem: str, x: Tensor, *, pretrained: bool, built
     if stem == "low_res" or (stem == "auto" and suits):
         low_res_stem(model)
 
-# %% ../../nbs/api/training/04_learner.ipynb #378b093c
+# %% ../../nbs/api/training/04_learner.ipynb #e59321bb
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, `"unet"`, a torchvision or timm name, a function, or a module (changed in place)
@@ -202,6 +202,8 @@ def head_learner(
         spec_name(head)  # a typo should fail before a download does
     (x, *_), yb = _first_batch(dls)
     arch = SMALL_UNET if arch == "small" and _has_masks(yb) else arch
+    if isinstance(arch, str) and arch.partition(":")[0] == "unet" and not _has_masks(yb):
+        raise ValueError("A U-Net labels pixels, and this data has no masks. Use mask_dls, or give masks (--masks).")
     built_here = not isinstance(arch, nn.Module)
     n_out = (getattr(dls, "c", None) or len(getattr(dls, "vocab", ())) or None) if n_out is None else n_out
     if n_out is None and built_here:

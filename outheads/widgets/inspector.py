@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #b2986e03
+# %% ../../nbs/api/widgets/04_inspector.ipynb #ecbfac24
 import io
 from collections import Counter
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any
 
 import ipywidgets as w
 from fastai.learner import Learner
-from fastai.vision.core import PILImage
+from fastai.vision.core import PILImage, PILImageBW
 from PIL import Image
 from torch import Tensor
 
@@ -26,21 +26,25 @@ from ..data.memory import ImageLoaders
 from ..models.swap import get_head
 from .parts import Panel, bars, draw, picture, text
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #845c1b20
+# %% ../../nbs/api/widgets/04_inspector.ipynb #399af905
 def _uploaded(value: Any, learn: Learner) -> Any:
     name, file = next(iter(value.items())) if isinstance(value, dict) else (value[0]["name"], value[0])
     try:
         image = Image.open(io.BytesIO(content := bytes(file["content"])))
     except OSError as error:
         raise ValueError(f"{name} is not an image. Upload a JPEG, PNG or TIFF file.") from error
-    return image if isinstance(learn.dls, ImageLoaders) else PILImage.create(content)
+    if isinstance(learn.dls, ImageLoaders):
+        return image
+    first = next(m for m in learn.model.modules() if hasattr(m, "in_channels"))
+    return (PILImageBW if first.in_channels == 1 else PILImage).create(content)
 
 
 def ensemble_inspector(learn: Learner, *, heads: int = 7, steps: int = 200) -> w.VBox:
     "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
     if not hasattr(head := get_head(model_of(learn)), "n_heads"):
         raise ValueError("ensemble_inspector needs a learner with an ensemble head. Train one with head='ensemble'.")
-    heads, items = check_int("heads", heads), list(learn.dls.valid_ds.items)
+    heads, items = check_int("heads", heads), learn.dls.valid_ds.items
+    items = [items.iloc[[i]] for i in range(len(items))] if hasattr(items, "iloc") else list(items)
     classes = [(name, k) for k, name in enumerate(class_names(learn, head.n_out))]  # type: ignore[arg-type]
     index = w.IntSlider(max=max(len(items) - 1, 0), description="image", continuous_update=False, disabled=not items)
     upload, cls = w.FileUpload(accept="image/*"), w.Dropdown(options=[("predicted", -1), *classes], description="class")
@@ -56,6 +60,7 @@ def ensemble_inspector(learn: Learner, *, heads: int = 7, steps: int = 200) -> w
         said = Counter(result.classes[k] for k in result.probabilities.argmax(1))
         shares = {name: count / said.total() for name, count in said.most_common(8)}
         votes.value, state["class"] = text(f"The votes of all {said.total()} heads:") + bars(shares), result.label
+        state["size"] = tuple(result.image.shape[1:])
         draw(maps, plot_maps({"where": result}, heads=heads))
         draw(pictures, None)
 
@@ -65,7 +70,7 @@ def ensemble_inspector(learn: Learner, *, heads: int = 7, steps: int = 200) -> w
 
     @cache
     def maximised(name: str) -> Tensor:
-        return maximize(learn, name, heads=heads, steps=steps, progress=False)
+        return maximize(learn, name, heads=heads, size=state["size"], steps=steps, progress=False)
 
     def look(_: w.Button) -> None:
         label, button.description, button.disabled = button.description, "Drawing…", True

@@ -16,7 +16,7 @@ import ipywidgets as w
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-# %% ../../nbs/api/widgets/00_parts.ipynb #0f89449e
+# %% ../../nbs/api/widgets/00_parts.ipynb #ccdf458e
 def picture() -> w.Image:
     return w.Image(layout={"max_width": "100%", "object_fit": "contain", "align_self": "flex-start", "display": "none"})
 
@@ -32,18 +32,16 @@ def draw(image: w.Image, figure: Figure | None) -> None:
 
 def text(content: object) -> str:
     "`content` as HTML in which text stays text."
-    return f'<pre style="white-space: pre-wrap; word-break: normal; line-height: 1.4; margin: 4px 0">{escape(str(content))}</pre>'
+    style = "white-space: pre-wrap; word-break: normal; line-height: 1.4; margin: 4px 0"
+    return f'<pre style="{style}">{escape(str(content))}</pre>'
 
 
 def bars(shares: Mapping[str, float]) -> str:
     "A table with a bar for each of `shares`, which are in 0-1."
+    cells = '<tr><td>{}</td><td style="text-align: right; padding: 0 8px">{:.1%}</td><td>{}</td></tr>'
     bar = '<div style="background: #0072b2; height: 14px; width: {:.0f}px"></div>'
-    rows = (
-        f'<tr><td>{escape(str(name))}</td><td style="text-align: right; padding: 0 8px">{share:.1%}</td>'
-        f"<td>{bar.format(300 * share)}</td></tr>"
-        for name, share in shares.items()
-    )
-    return f'<table style="line-height: 1.5">{"".join(rows)}</table>'
+    rows = "".join(cells.format(escape(str(name)), share, bar.format(300 * share)) for name, share in shares.items())
+    return f'<table style="line-height: 1.5">{rows}</table>'
 
 
 def row(*controls: w.Widget) -> w.HBox:
@@ -63,9 +61,8 @@ class Panel(w.VBox):
         try:
             yield
         except Exception as error:
-            self.error.value = (
-                f'<div role="alert" style="border-left: 4px solid #d55e00; padding-left: 8px">{text(error)}</div>'
-            )
+            style = "border-left: 4px solid #d55e00; padding-left: 8px"
+            self.error.value = f'<div role="alert" style="{style}">{text(error)}</div>'
 
     def follow(self, controls: list[w.Widget], update: Callable[[], None]) -> None:
         "Call `update` now, and whenever one of `controls` changes."

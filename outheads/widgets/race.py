@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_race']
 
-# %% ../../nbs/api/widgets/02_race.ipynb #de46c950
+# %% ../../nbs/api/widgets/02_race.ipynb #8190551f
 import atexit
 import os
 import subprocess
@@ -20,6 +20,7 @@ import ipywidgets as w
 import psutil
 from matplotlib.figure import Figure
 
+from ..checks import check_int
 from ..heads.table import HEADS
 from ..models.swap import VARIANTS
 from ..plots import plot_curves
@@ -27,11 +28,13 @@ from ..study.results import Study
 from ..study.store import fingerprint
 from .parts import Panel, draw, picture, text
 
-# %% ../../nbs/api/widgets/02_race.ipynb #69d1142c
+# %% ../../nbs/api/widgets/02_race.ipynb #2a2fc3a9
 def _flags(options: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = name.replace("_", "-")
+        if not isinstance(value, str | os.PathLike | int | float | list):
+            raise TypeError(f"The race takes {name} as text or one number, not {value!r}. For that, call compare.")
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
         else:
@@ -96,19 +99,21 @@ def _watch(run: _Run, status: w.HTML, image: w.Image, code: str) -> None:
             run.messages()[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short."
         )
 
-# %% ../../nbs/api/widgets/02_race.ipynb #67e70c0f
+# %% ../../nbs/api/widgets/02_race.ipynb #e8f62791
 def training_race(
     source: str | os.PathLike[str] = "",  # A path or a set's name; empty for the offline digits
     **options: Any,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
 ) -> w.VBox:
     "A widget that runs `compare`."
     data = w.Text(os.fspath(source), placeholder="digits, or a folder, zip or table", description="data")
-    chosen, home = list(options.pop("heads", ["trained", "random", "ensemble"])), TemporaryDirectory()
+    options, home = {name: value for name, value in options.items() if value is not None}, TemporaryDirectory()
+    chosen = options.pop("heads", ["trained", "random", "ensemble"])
+    chosen = [chosen] if isinstance(chosen, str) else list(chosen)
     heads = w.SelectMultiple(
         options=list(dict.fromkeys([*HEADS, *VARIANTS, *chosen])), value=chosen, rows=6, description="heads"
     )
     numbers = {
-        name: w.IntText(options.pop(name, default), description=name, layout={"width": "160px"})
+        name: w.IntText(check_int(name, options.pop(name, default), low=0), description=name, layout={"width": "160px"})
         for name, default in {"epochs": 15, "seeds": 3, "trials": 3}.items()
     }
     start, stop = w.Button(description="Start", button_style="primary"), w.Button(description="Stop", disabled=True)
