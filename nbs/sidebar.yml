@@ -1,0 +1,31 @@
+website:
+  sidebar:
+    contents:
+      - index.ipynb
+      - section: Guides
+        contents: tutorials/*.ipynb
+      - section: API
+        contents:
+          - api/99_init.ipynb
+          - api/90_cli.ipynb
+          - api/01_recipes.ipynb
+          - section: Heads
+            contents: api/heads/*.ipynb
+          - section: Models
+            contents: api/models/*.ipynb
+          - section: Data
+            contents: api/data/*.ipynb
+          - section: Scans
+            contents: api/scans/*.ipynb
+          - section: Training
+            contents: api/training/*.ipynb
+          - section: Analysis
+            contents: api/analysis/*.ipynb
+          - section: Studies
+            contents: api/study/*.ipynb
+          - section: The paper
+            contents: api/paper/*.ipynb
+          - section: Widgets
+            contents: api/widgets/*.ipynb
+          - section: Helpers
+            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb]
