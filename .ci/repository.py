@@ -1,10 +1,9 @@
 """Copy the repository's URL from settings.ini into the Colab badges and the walkthrough's install cell."""
 
+import json
 import re
 from configparser import ConfigParser
 from pathlib import Path
-
-import nbformat
 
 ROOT, WALKTHROUGH = Path(__file__).parents[1], "nbs/tutorials/00_walkthrough.ipynb"
 
@@ -22,13 +21,11 @@ def fill_in(root: Path) -> None:
     (settings := ConfigParser()).read(root / "settings.ini", encoding="utf-8")
     url = settings["project"]["repository"]
     for path in (root / WALKTHROUGH, root / "nbs/index.ipynb"):
-        notebook = nbformat.read(path, 4)
-        before = [cell.source for cell in notebook.cells]
-        for cell in notebook.cells:
-            cell.source = re.sub(r"(?s)^<!-- badge -->.*", f"<!-- badge -->{badge(url)}", cell.source)
-            cell.source = re.sub(r"(?m)^REPOSITORY = .*", f'REPOSITORY = "{url}"', cell.source)
-        if before != [cell.source for cell in notebook.cells]:
-            nbformat.write(notebook, path)
+        notebook = json.loads(path.read_text(encoding="utf-8"))
+        for cell in notebook["cells"]:
+            source = re.sub(r"(?s)^<!-- badge -->.*", f"<!-- badge -->{badge(url)}", "".join(cell["source"]))
+            cell["source"] = re.sub(r"(?m)^REPOSITORY = .*", f'REPOSITORY = "{url}"', source).splitlines(True)
+        path.write_text(json.dumps(notebook, indent=1, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

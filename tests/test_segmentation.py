@@ -156,6 +156,7 @@ def test_set_head_on_a_unet_learner(head):
 def test_fastai_works_on_masks(dls):
     learn = head_learner(dls, TINY, "ensemble", metrics=DiceMulti())
     learn.fit_one_cycle(1)
+    assert 0 < learn.final_record[-1] < 1
     learn.show_results(max_n=2)
     p, y, losses = learn.get_preds(with_loss=True)
     assert (p.shape, y.shape, losses.shape) == ((12, 3, 24, 32), (12, 24, 32), (12,))
@@ -239,3 +240,16 @@ def test_from_the_shell(capsys):
     assert {0} < set(mask.flat) <= {0, 128, 255}
     assert main(["predict", "model.safetensors", "new", "--out", "masks"]) == 2
     assert main(["predict", "model.safetensors", "new", "--out", "new/masks"]) == 2
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_what_the_first_release_stored_still_opens():
+    stored, root = Path(__file__).parent / "stored", write_shapes("shapes", patients=5, slices=4)
+    study = Study.open(stored / "masks-1")
+    rows = study.volumes.query("head != 'trained'")
+    files = sorted(root.glob(f"images/{rows['volume'].iloc[0]}_*"))
+    truth = np.ravel([Image.open(root / "masks" / file.name) for file in files]) // 127
+    for learn in (study.learner("ensemble:n_heads=2"), load_learner(stored / "masks-learner-1.pkl")):
+        predicted = np.ravel([segment(learn, file).mask for file in files])
+        np.testing.assert_allclose(f1_score(truth, predicted, average=None)[1:], rows["dice"], atol=0.01)
+    assert rows["dice"].max() > 0.5
