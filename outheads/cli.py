@@ -90,7 +90,7 @@ def _recipes(name: str | None) -> int:
         print(f"{key:16}{r.optimizer} at {r.lr:g}, {r.epochs} epochs, batch {r.bs}; {r.augmentation}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #79516da0
+# %% ../nbs/api/90_cli.ipynb #a277679a
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 
@@ -131,7 +131,7 @@ def _training_flags(add: Callable[..., Any]) -> None:
     add("--epochs", type=int, metavar="N", help="default: the recipe's")
     add("--progress", action=BooleanOptionalAction, help="show a progress bar (default)")
 
-
+# %% ../nbs/api/90_cli.ipynb #f620c71a
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="outheads", description="Swap a network's output layer, and see whether it helped.")
     parser.add_argument("--version", action="version", version=__version__)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Size', 'Stats', 'as_shape', 'choose_recipe', 'channel_stats', 'read_sets', 'describe']
 
-# %% ../../nbs/api/data/15_reading.ipynb #111517f4
+# %% ../../nbs/api/data/15_reading.ipynb #4ecde202
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from warnings import warn
 
 import torch
@@ -19,9 +18,9 @@ from .examples import Example, Listing, report
 from .images import MAX_PIXELS, Reader, natural_size
 from .memory import ImageSet
 from .pixels import MEMORY_GIB, Read, Streamed, read_images
-from ..recipes import RECIPES, Recipe, for_network, for_size
+from ..recipes import RECIPES, Recipe, for_network, for_size, with_flip
 
-# %% ../../nbs/api/data/15_reading.ipynb #ff933f5e
+# %% ../../nbs/api/data/15_reading.ipynb #a57ac403
 Size = int | tuple[int, int]
 
 
@@ -47,9 +46,7 @@ def choose_recipe(
     if size is None:
         size = (recipe and recipe.size) or natural_size([e.image for e in listing.splits["train"]], max_size)
     recipe = asked or for_network(recipe or for_size(max(as_shape(size))), pretrained=pretrained)
-    return recipe if flip is None else replace(
-        recipe, flip=flip, flip_vertical=flip and recipe.flip_vertical
-    ), as_shape(size)
+    return with_flip(recipe, flip), as_shape(size)
 
 # %% ../../nbs/api/data/15_reading.ipynb #429f6259
 Stats = tuple[Sequence[float], Sequence[float]]

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Folder', 'Scans', 'mask_recipe', 'read_scans', 'mask_dls']
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #8d3c0a88
+# %% ../../nbs/api/scans/07_loaders.ipynb #47057e84
 import hashlib
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 from warnings import warn
@@ -29,7 +29,7 @@ from ..data.loaders import make_loaders
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size, as_shape, channel_stats
 from ..data.sources import Groups, existing
-from ..recipes import RECIPES, Recipe, get_recipe
+from ..recipes import RECIPES, Recipe, get_recipe, with_flip
 from .formats import UNREADABLE, read_scan
 from .masks import Mask, class_list, labels_of, map_values, packed, read_mask, value_name
 from .pairs import Case, pair, split_of
@@ -133,12 +133,12 @@ class Scans:
         found = f"Slices at {self.size[0]}×{self.size[1]}: {counts}. Recipe: {recipe.augmentation}."
         return f"Mask values: {values}.\n{self.note}\n{found}"
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #2f53f8af
+# %% ../../nbs/api/scans/07_loaders.ipynb #5815d8d4
 def mask_recipe(asked: Recipe | None, flip: bool | None) -> Recipe:
     recipe = asked or RECIPES["masks"]
     if recipe.short_side:
         raise ValueError("short_side and ten_crop are for classification. Use the recipe 'masks' or 'chaos'.")
-    return recipe if flip is None else replace(recipe, flip=flip, flip_vertical=flip and recipe.flip_vertical)
+    return with_flip(recipe, flip)
 
 
 def _set_apart(tests: list[Case], known: set[str]) -> None:

@@ -88,7 +88,7 @@ def _without_ending(names: list[str]) -> list[tuple[Any, ...]]:
     n = max((i + 1 for i, words in enumerate(shared) if isinstance(words[0], str)), default=0)
     return [key[: len(key) - n] for key in keys]
 
-# %% ../../nbs/api/scans/02_pairs.ipynb #fe6d577d
+# %% ../../nbs/api/scans/02_pairs.ipynb #ee5b9d9b
 def _steps(paths: list[Path]) -> list[int]:
     "How the one number that varies among the names goes on from its first value."
     columns = zip(*(map(int, re.findall(r"\d+", stem(path))) for path in paths), strict=False)
@@ -135,13 +135,16 @@ def _match(cases: list[Case], masks: dict[Path, str]) -> list[str]:
     used = {path for case in cases for path in case.masks}
     return problems + [f"{path}: this mask has no image" for path in masks if path not in used]
 
-
+# %% ../../nbs/api/scans/02_pairs.ipynb #15d1eec5
 def pair(images: Path, masks: Path) -> tuple[list[Case], list[str]]:
     "The scans in `images` that have masks in `masks`, which may be the same folder; and the problems."
     images, masks = (path.absolute() for path in (images, masks))
-    while images == masks and len(inside := entries(images)) == 1 and looks_like_mask(inside[0], images):
-        if not inside[0].is_dir():
-            break
+    while (
+        images == masks
+        and len(inside := entries(images)) == 1
+        and inside[0].is_dir()
+        and looks_like_mask(inside[0], images)
+    ):
         images = masks = inside[0]  # a wrapper such as "Liver segmentation" says nothing of its files
     shared, nested = images.is_relative_to(masks), masks.is_relative_to(images)
     readable = (p for p in walk(masks) if is_image(p) or suffix(p) in VOLUME_TYPES)

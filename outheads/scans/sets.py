@@ -51,7 +51,7 @@ class MoveTogether(Transform):
         moved = F.grid_sample(y[:, None].to(x), grid, mode="nearest", align_corners=False)
         return TensorImage(F.grid_sample(x, grid, align_corners=False)), TensorMask(moved[:, 0].long())
 
-# %% ../../nbs/api/scans/05_sets.ipynb #fcf21639
+# %% ../../nbs/api/scans/05_sets.ipynb #1906a01e
 @dataclass
 class ScanReader:
     "What a network was trained on: the slices' `size` and `channels`, and the mask value of each class."
@@ -72,7 +72,7 @@ def as_scan(item: Any) -> Scan:
     "A file, a PIL image or an array."
     return read_scan([Path(item).expanduser()]) if isinstance(item, str | os.PathLike) else image_scan(item)
 
-
+# %% ../../nbs/api/scans/05_sets.ipynb #91728dff
 @dataclass(eq=False, repr=False)
 class MaskSet(ImageSet):
     "The slices of some scans. `ids`, `groups`, `volumes`, `shapes` and `truths` have an entry for each scan."

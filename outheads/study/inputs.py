@@ -52,7 +52,7 @@ def _listing(source: Source, test: Source | None, options: Options) -> Listing:
             raise ValueError("test holds training or validation images. Give separate images, or leave test out.")
     return listing
 
-# %% ../../nbs/api/study/13_inputs.ipynb #2e9c6051
+# %% ../../nbs/api/study/13_inputs.ipynb #dd415281
 Prepared = tuple[list[list[ImageSet]], Recipe, str]
 
 
@@ -97,10 +97,17 @@ class Inputs:
                 raise ValueError(f"{name} is for classification, and masks were given. Leave it out.")
         recipe = mask_recipe(self.recipe, self.flip)
         recipe = recipe if self.recipe else for_network(recipe, pretrained=pretrained)
-        reading: Any = {name: getattr(self, name) for name in ("test", "classes", "progress")}
-        reading["memory"] = self.memory / check_int("folds", self.folds or 1)  # each fold has a copy
-        reading |= {"groups": self.options.groups, "skip_broken": self.options.skip_broken}
-        scans = read_scans(self.source, self.masks, size=recipe.size if self.size is None else self.size, **reading)
+        scans = read_scans(
+            self.source,
+            self.masks,
+            test=self.test,
+            size=recipe.size if self.size is None else self.size,
+            classes=self.classes,
+            groups=self.options.groups,
+            skip_broken=self.options.skip_broken,
+            memory=self.memory / check_int("folds", self.folds or 1),  # each fold has a copy
+            progress=self.progress,
+        )
         divisions = [scans.parts] if self.folds is None else patient_folds(list(scans.read), self.folds)
         folds: Any = [
             scans.sets(split_patients(each, need_test=need_test), recipe)[: 2 + need_test] for each in divisions
