@@ -6,25 +6,21 @@ Each case runs in a new process. Memory is the peak resident size beyond the log
 `stacked` folds the heads into the batch, as `EnsembleLoss` does for a classifier.
 """
 
-import resource
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import pandas as pd
 import torch
+from peak import peak_bytes
 
 from outheads import EnsembleLoss, MaskLoss
 
 
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB
-
-
 def measure(dice: int, stacked: bool) -> float:
     loss, pred, y = MaskLoss(dice=dice), torch.randn(16, 10, 2, 512, 512), torch.randint(2, (16, 512, 512))
-    before, heads = peak_gb(), pred.requires_grad_().transpose(0, 1)
+    before, heads = peak_bytes(), pred.requires_grad_().transpose(0, 1)
     (loss(heads.flatten(0, 1), y.repeat(10, 1, 1)) if stacked else EnsembleLoss(loss)(pred, y)).backward()
-    return peak_gb() - before
+    return (peak_bytes() - before) / 1e9
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ The first case is the instance-based dependency and the importance of every neur
 through the network. The second is both curves on generated features. Times are CPU seconds, with one thread.
 """
 
-import resource
 import time
 
 import pandas as pd
 import torch
 from captum.attr import LayerFeatureAblation, LayerGradientXActivation
+from peak import peak_bytes
 
 from outheads import Neurons, make_head, swap_head
 
@@ -37,17 +37,13 @@ def against_captum() -> dict[str, object]:
     return {"case": "against Captum", "our_seconds": middle - start, "captum_seconds": end - middle}
 
 
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB
-
-
 def at_imagenets_shape() -> dict[str, object]:
     a, y = torch.empty(50_000, 2048).normal_().relu_(), torch.randint(1000, (50_000,))
-    before, start = peak_gb(), time.process_time()
+    before, start = peak_bytes(), time.process_time()
     neurons = Neurons.from_features(make_head("trained", 2048, 1000), a, y)
     points = len(neurons.dependency()) + len(neurons.expressivity())
     case = f"50,000 × 2,048 features, 1,000 classes, {points} points"
-    return {"case": case, "our_seconds": time.process_time() - start, "extra_gb": peak_gb() - before}
+    return {"case": case, "our_seconds": time.process_time() - start, "extra_gb": (peak_bytes() - before) / 1e9}
 
 
 if __name__ == "__main__":

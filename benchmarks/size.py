@@ -6,7 +6,6 @@ The files are generated 128-pixel JPEGs, listed in a table. Each case runs in a 
 is the peak resident size, less what it was after the imports. Times are CPU seconds.
 """
 
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -16,24 +15,21 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import torch
+from peak import peak_bytes
 from PIL import Image
 
 from outheads import image_dls
 
 
-def peak_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts KiB
-
-
 def measure(root: Path, n: int, memory: float) -> dict[str, float]:
     torch.set_num_threads(1)
-    table, before, start = pd.DataFrame({"id": range(n), "label": np.arange(n) % 10}), peak_gib(), time.process_time()
+    table, before, start = pd.DataFrame({"id": range(n), "label": np.arange(n) % 10}), peak_bytes(), time.process_time()
     dls = image_dls(table, images=root, memory=memory, progress=False)
     read = time.process_time()
     for _ in dls.train:
         pass
     times = {"read_seconds": read - start, "epoch_seconds": time.process_time() - read}
-    return {"images": n, "memory": memory, **times, "peak_gib": peak_gib() - before}
+    return {"images": n, "memory": memory, **times, "peak_gib": (peak_bytes() - before) / 2**30}
 
 
 if __name__ == "__main__":

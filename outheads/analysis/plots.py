@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ..plots import BLUE, GREY, add_legend, plain_text, plot_ablation
 
@@ -105,6 +106,7 @@ def plot_cost(table: pd.DataFrame) -> Figure:
     for (name, column), ax in zip(table.items(), axes, strict=True):
         ax.barh(range(len(table)), column, color=BLUE)
         ax.set(title=name, yticks=[], ylim=(len(table) - 0.5, -0.5))
+        ax.xaxis.set(major_locator=MaxNLocator(3), major_formatter=EngFormatter(sep=""))
     axes[0].set_yticks(range(len(table)), [plain_text(name) for name in table.index])
     return figure
 
