@@ -691,6 +691,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                   'outheads.recipes.Recipe.but': ('api/recipes.html#recipe.but', 'outheads/recipes.py'),
                                   'outheads.recipes.Recipe.plateau': ('api/recipes.html#recipe.plateau', 'outheads/recipes.py'),
                                   'outheads.recipes._value': ('api/recipes.html#_value', 'outheads/recipes.py'),
+                                  'outheads.recipes.for_head': ('api/recipes.html#for_head', 'outheads/recipes.py'),
                                   'outheads.recipes.for_network': ('api/recipes.html#for_network', 'outheads/recipes.py'),
                                   'outheads.recipes.for_size': ('api/recipes.html#for_size', 'outheads/recipes.py'),
                                   'outheads.recipes.get_recipe': ('api/recipes.html#get_recipe', 'outheads/recipes.py'),

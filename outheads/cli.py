@@ -162,7 +162,7 @@ def _parser() -> ArgumentParser:
 
     add = command("train", _train, "Train one model, and save it.")
     add("source", metavar="SOURCE", help=_SOURCES)
-    add("--head", metavar="SPEC", help="default: ensemble")
+    add("--head", metavar="SPEC", help="default: trained")
     add("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
     add("--seed", type=int, metavar="N", help="default: 0")
     _training_flags(add)

@@ -8,7 +8,7 @@ import pytest
 from helpers import IMAGES, LABELS
 from PIL import Image
 
-from outheads import Study, open_model
+from outheads import Study, get_head, open_model
 from outheads.cli import main
 
 CLASSES = ["=zero", "<b>één"]
@@ -36,6 +36,16 @@ def test_train_and_predict(photos, flags):
         table["confidence"][0], abs=1e-4
     )
     assert main(["train", photos]) == main(["predict", "model.safetensors", photos, "--out", "labels.csv"]) == 2
+
+
+def test_train_defaults_to_the_plain_head_at_its_own_settings(photos):
+    def weights(out, *flags):
+        assert main(["train", photos, "--epochs", "1", "--out", out, *flags]) == 0
+        return get_head(open_model(out).model).weight
+
+    default = weights("a")
+    assert default.equal(weights("b", "--head", "trained", "--recipe", "sgd_plain"))
+    assert not default.equal(weights("c", "--head", "trained", "--recipe", "sgd"))
 
 
 def test_compare_carries_on_by_itself_and_its_study_predicts(photos, capsys):

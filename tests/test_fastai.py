@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import Callback
 from fastai.callback.training import BnFreeze
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 from fastai.data.transforms import Normalize
@@ -20,7 +21,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import resnet18
 
-from outheads import HEADS, EnsembleLossCallback, RandomHead, fix_block, get_head, head_learner, swap_head
+from outheads import HEADS, EnsembleLossCallback, RandomHead, fix_block, get_head, head_learner, image_dls, swap_head
 from outheads.data.arrays import digits
 
 IMAGES, LABELS = digits()
@@ -212,4 +213,21 @@ def test_too_few_images_for_a_batch_are_refused():
 def test_the_users_optimiser_does_not_get_the_sgd_rate():
     dls = block_dls(RGB[:100], LABELS[:100], CategoryBlock)
     assert head_learner(dls, tiny_net(), opt_func=Adam).lr == 1e-3
-    assert head_learner(dls, tiny_net()).lr == 0.1
+    assert head_learner(dls, tiny_net(), "ensemble").lr == 0.1
+
+
+def test_only_an_unasked_plain_head_gets_the_gentler_settings():
+    def settings(dls, *head, **kwargs):
+        learn = head_learner(dls, tiny_net(), *head, **kwargs)
+        seen = []
+        record = Callback(
+            before_step=lambda _: seen.extend((g["lr"], g["weight_decay"]) for g in learn.opt.opt.param_groups)
+        )
+        learn.fit(1, cbs=record)
+        return seen[0]
+
+    ours, theirs = image_dls((IMAGES[:100], LABELS[:100])), block_dls(RGB[:100], LABELS[:100], CategoryBlock)
+    assert settings(ours) == settings(theirs, "trained") == (0.02, 0.005)
+    assert settings(ours, "random") == settings(ours, recipe="sgd") == (0.1, 0.0001)
+    assert settings(image_dls((IMAGES[:100], LABELS[:100]), recipe="digits")) == (0.1, 0.0001)
+    assert settings(ours, lr=0.03) == (0.03, 0.005)

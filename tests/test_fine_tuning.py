@@ -173,7 +173,7 @@ def test_a_function_that_returns_a_trained_network_counts_as_pretrained(dls, tra
         return deepcopy(trained_body) if pretrained else tiny_net(64)
 
     for arch in (lambda: build(True), partial(build, pretrained=True), build):
-        learn = head_learner(dls, arch, recipe="finetune")
+        learn = head_learner(dls, arch, "ensemble", recipe="finetune")
         assert learn.opt.frozen_idx and not changed(learn.model.block, snapshot(trained_body.block))
 
 

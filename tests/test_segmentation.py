@@ -229,7 +229,7 @@ def test_folds_test_every_patient_once():
 
 def test_from_the_shell(capsys):
     write_shapes("data")
-    flags = ["data/images", "--masks", "data/masks", "--epochs", "6", "--lr", "0.02"]
+    flags = ["data/images", "--masks", "data/masks", "--head", "ensemble", "--epochs", "6", "--lr", "0.02"]
     assert main(["train", *flags, "--classes", "0=rest,128=disc,255=square"]) == 0
     assert "Validation Dice is" in capsys.readouterr().out
     Path("new/day 1").mkdir(parents=True)

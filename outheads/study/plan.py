@@ -42,13 +42,16 @@ Results = Mapping[str, Mapping[str, Any]]
 
 # %% ../../nbs/api/study/02_plan.ipynb #cb683ab5
 TUNING_SEED = 1_000_003  # none of the final runs' seeds
+_FACTORS = {"sgd": [(0.1, 2), (2, 30)], "adam": [(0.1, 1), (2, 200)], "fastai": [(0.2, 0.1), (5, 30)]}
 
 
 def rates_and_decays(recipe: Recipe, n: int) -> list[tuple[float, float]]:
     "The first `n` settings to try."
-    low, high = np.log([(0.2, 0.1), (5, 30)] if recipe.optimizer == "fastai" else [(0.1, 1), (2, 200)])
-    points = qmc.Halton(2, scramble=False).random(n)[1:]
-    values = np.exp(low + points * (high - low)) * (recipe.lr, recipe.wd or 1e-4)
+    low, high = np.log(_FACTORS[recipe.optimizer])
+    factors = np.exp(low + qmc.Halton(2, scramble=False).random(n)[1:] * (high - low))
+    if recipe.optimizer == "sgd":
+        factors[:, 1] /= factors[:, 0]
+    values = factors * (recipe.lr, recipe.wd or 1e-4)
     return [(float(recipe.lr), float(recipe.wd)), *((float(f"{lr:.2g}"), float(f"{wd:.2g}")) for lr, wd in values)]
 
 

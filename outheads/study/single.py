@@ -27,7 +27,7 @@ from ..data.sources import Source
 from ..data.tables import Options
 from ..files import write_tensors
 from ..models.backbones import has_weights
-from ..recipes import get_recipe
+from ..recipes import for_head, get_recipe
 from ..scans.formats import UNREADABLE, read_scan
 from ..scans.pairs import Case, find_cases, looks_like_mask
 from ..scans.writing import mask_suffix
@@ -55,7 +55,7 @@ def train_model(
     *,
     masks: str | os.PathLike[str] | None = None,
     classes: Mapping[Any, str] | None = None,
-    head: str = "ensemble",
+    head: str = "trained",
     arch: str = "small",
     pretrained: bool | None = None,
     warm_start: bool | None = None,
@@ -78,7 +78,7 @@ def train_model(
     check_new_file(out)
     inputs = Inputs(source, options, masks, classes, None, None, asked, size, flip, per_class, memory, progress)
     [sets], settings, found = inputs.read(arch, pretrained, need_test=False)
-    settings = settings.but(epochs=epochs, lr=lr, wd=wd)
+    settings = (settings if asked else for_head(settings, name)).but(epochs=epochs, lr=lr, wd=wd)
     if progress:
         print(found, file=sys.stderr)
     setup = Setup(sets, arch, pretrained, pretrained and masks is None if warm_start is None else warm_start, settings)

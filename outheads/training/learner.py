@@ -29,7 +29,7 @@ from ..models.backbones import Arch, create_model, has_weights, low_res_stem, st
 from ..models.probe import all_or_nothing, example_inputs, probing
 from ..models.swap import get_head, put_head, spec_name
 from ..models.unet import SMALL_UNET
-from ..recipes import Recipe, for_network, get_recipe
+from ..recipes import Recipe, for_head, for_network, get_recipe
 from . import warm
 from .crops import TenCrop
 from .ensemble import EnsembleLossCallback
@@ -187,10 +187,10 @@ def _set_stem(model: nn.Module, stem: str, x: Tensor, *, pretrained: bool, built
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, `"unet"`, a torchvision or timm name, a function, or a module (changed in place)
-    head: Spec = "ensemble",  # A head or block variant, as in `swap_head`
+    head: Spec = "trained",  # A head or block variant, as in `swap_head`
     *,
     pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
-    recipe: Recipe | str | None = None,  # Its optimiser, schedule and stem; by default those that suit `dls`
+    recipe: Recipe | str | None = None,  # Its optimiser, schedule and stem; by default those that suit `dls` and `head`
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if pretrained
     keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
     n_out: int | None = None,  # By default `dls.c`
@@ -198,8 +198,7 @@ def head_learner(
     **learner_kwargs: Any,  # For `Learner`, such as `metrics`, `loss_func` or `lr`; they overrule the recipe
 ) -> Learner:
     "A `Learner` for `arch` with `head` as its output layer. A pretrained one starts frozen, as in fastai."
-    if isinstance(head, str):
-        spec_name(head)  # a typo should fail before a download does
+    name = spec_name(head) if isinstance(head, str) else None  # a typo should fail before a download does
     (x, *_), yb = _first_batch(dls)
     arch = SMALL_UNET if arch == "small" and _has_masks(yb) else arch
     if isinstance(arch, str) and arch.partition(":")[0] == "unet" and not _has_masks(yb):
@@ -211,7 +210,7 @@ def head_learner(
     pretrained = has_weights(arch) if pretrained is None else pretrained
     own, suggested = (dls.train_ds.recipe, dls.train_ds.suggested) if isinstance(dls, ImageLoaders) else (None, None)
     chosen = recipe or own
-    recipe = get_recipe(chosen or for_network(suggested or Recipe(), pretrained=pretrained))
+    recipe = get_recipe(chosen or for_head(for_network(suggested or Recipe(), pretrained=pretrained), name))
     model = create_model(arch, pretrained=pretrained, n_channels=x.shape[1] if x.ndim == 4 else 3)
     if pretrained and recipe.lr >= 0.1 and "lr" not in learner_kwargs:
         warn(

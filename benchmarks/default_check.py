@@ -1,0 +1,83 @@
+"""Does the search's winner, untuned, come within a point of a tuned plain head on sets that the search did not use?
+
+    python benchmarks/default_check.py DATA benchmarks/results [SET ...]
+
+DATA holds imagenette and cub20. The plain head gets `compare`'s nine trials, each at full length and with two seeds,
+and keeps the best on validation data. Every candidate is then tested with eight seeds that the search did not use.
+A set's rows replace its old ones in default_check_runs.csv and default_check.csv.
+"""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+from joblib import Parallel, delayed
+
+from outheads import Recipe
+from outheads.data.arrays import digits
+from outheads.data.reading import read_sets
+from outheads.data.sources import list_source
+from outheads.data.splits import split
+from outheads.study.metrics import accuracy
+from outheads.study.plan import TUNING_SEED, Job, rates_and_decays
+from outheads.study.runs import Outcome, Setup, advance
+from outheads.study.stats import difference, resampled, resamples
+
+SETS = {"digits": (16, 10), "imagenette": (48, None), "cub20": (48, None)}  # the size, and training images a class
+UNTUNED = {
+    "plain, default": ("trained", 0.02, 0.005),
+    "random, paper": ("random", 0.1, 0.0001),
+    "plain, paper": ("trained", 0.1, 0.0001),
+    "ensemble, paper": ("ensemble", 0.1, 0.0001),
+}
+SEEDS, EPOCHS = range(100, 108), 40
+
+
+def train(setup: Setup, jobs: list[Job]) -> list[Outcome]:
+    calls = (delayed(advance)(setup.for_job(job), job, seconds=float("inf")) for job in jobs)
+    outcomes = Parallel(-1, batch_size=1)(calls)
+    if unscored := [outcome for outcome in outcomes if outcome.record["status"] != "ok"]:
+        raise RuntimeError(f"{unscored[0].job}: {unscored[0].record.get('error', 'diverged')}")
+    return outcomes
+
+
+def table(outcomes: list[Outcome]) -> pd.DataFrame:
+    rows = [
+        asdict(o.job) | {"valid_accuracy": o.record["valid"]["accuracy"], "seconds": o.record["seconds"]}
+        for o in outcomes
+    ]
+    return pd.DataFrame(rows).drop(columns=["fold", "final"])
+
+
+def check(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    "Every fit on the set `name`, and each candidate's difference from the tuned plain head."
+    (size, per_class), recipe = SETS[name], Recipe(flip=name != "digits")
+    listing = list_source(digits() if name == "digits" else data / name)
+    sets = read_sets(split(listing, per_class=per_class, need_test=True), listing.classes, size, recipe)
+    setup, test = Setup(sets, "small", False, False, recipe), sets[2]
+    jobs = [
+        Job("trained", *each, EPOCHS, TUNING_SEED + i, 0, False) for each in rates_and_decays(recipe, 9) for i in (0, 1)
+    ]
+    runs = {"trial": table(train(setup, jobs))}
+    best = runs["trial"].groupby(["lr", "wd"], sort=False)["valid_accuracy"].mean().idxmax()
+    rows, scores, weights = [], {}, resamples(test.ids)
+    for candidate, settings in ({"plain, tuned": ("trained", *map(float, best))} | UNTUNED).items():
+        outcomes = train(setup, [Job(*settings, EPOCHS, seed, 0, True) for seed in SEEDS])
+        predictions = [outcome.tensors["test"].numpy() for outcome in outcomes]
+        scores[candidate] = resampled(accuracy, predictions, test.labels.numpy(), weights)
+        runs[candidate] = table(outcomes).assign(accuracy=scores[candidate][:, 0])
+        gap = difference(scores[candidate], scores["plain, tuned"], n_groups=len(test), n_rivals=1)
+        rows.append({"candidate": candidate, "difference": gap.mean, "margin": gap.margin, "test_images": len(test)})
+    return pd.concat(runs, names=["candidate"]).reset_index(0), pd.DataFrame(rows)
+
+
+if __name__ == "__main__":
+    data, out = map(Path, sys.argv[1:3])
+    for name in sys.argv[3:] or SETS:
+        for path, rows in zip(
+            [out / "default_check_runs.csv", out / "default_check.csv"], check(data, name), strict=True
+        ):
+            rows.insert(0, "set", name)
+            others = [pd.read_csv(path).query("set != @name")] if path.exists() else []
+            pd.concat([*others, rows.round(5)]).to_csv(path, index=False)
