@@ -42,7 +42,11 @@ Results = Mapping[str, Mapping[str, Any]]
 
 # %% ../../nbs/api/study/02_plan.ipynb #cb683ab5
 TUNING_SEED = 1_000_003  # none of the final runs' seeds
-_FACTORS = {"sgd": [(0.1, 2), (2, 30)], "adam": [(0.1, 1), (2, 200)], "fastai": [(0.2, 0.1), (5, 30)]}
+_FACTORS: dict[str, list[tuple[float, float]]] = {
+    "sgd": [(0.1, 2), (2, 30)],
+    "adam": [(0.1, 1), (2, 200)],
+    "fastai": [(0.2, 0.1), (5, 30)],
+}
 
 
 def rates_and_decays(recipe: Recipe, n: int) -> list[tuple[float, float]]:
