@@ -187,6 +187,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                               'outheads.cli._recipes': ('api/cli.html#_recipes', 'outheads/cli.py'),
                               'outheads.cli._train': ('api/cli.html#_train', 'outheads/cli.py'),
                               'outheads.cli._training_flags': ('api/cli.html#_training_flags', 'outheads/cli.py'),
+                              'outheads.cli._with_flags': ('api/cli.html#_with_flags', 'outheads/cli.py'),
                               'outheads.cli.main': ('api/cli.html#main', 'outheads/cli.py')},
             'outheads.data.archives': { 'outheads.data.archives._parts': ('api/data/archives.html#_parts', 'outheads/data/archives.py'),
                                         'outheads.data.archives._unpack': ('api/data/archives.html#_unpack', 'outheads/data/archives.py'),

@@ -7,6 +7,8 @@ __all__ = ['main']
 
 # %% ../nbs/api/90_cli.ipynb #bcea1ea1
 import hashlib
+import os
+import re
 import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
@@ -139,7 +141,7 @@ def _parser() -> ArgumentParser:
 
     def command(name: str, run: Callable[..., int], about: str) -> Callable[..., Any]:
         sub = commands.add_parser(name, help=about, description=about, argument_default=SUPPRESS)
-        sub.set_defaults(run=run)
+        sub.set_defaults(run=run, usage=sub.format_usage)
         return sub.add_argument
 
     add = command("compare", _compare, "Tune and train several heads, and say whether any beats a plain one.")
@@ -190,18 +192,32 @@ def _parser() -> ArgumentParser:
     return parser
 
 # %% ../nbs/api/90_cli.ipynb #bc12dc24
+def _with_flags(message: object, usage: str) -> str:
+    "`message`, followed by the flag in `usage` for each Python argument that it advises."
+    known, hints = re.findall(r"--[\w-]+", usage), {}
+    for argument in re.finditer(r"\b(\w+)=(False)?(?=[\s.,;]|$)", str(message)):
+        if (flag := f"--{'no-' * bool(argument[2])}{argument[1].replace('_', '-')}") in known:
+            hints[flag] = f"{argument[0]} is {flag}"
+    return f"{message}\n(In the shell, {' and '.join(hints.values())}.)" if hints else str(message)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command line, and return its exit status."
     options = vars(_parser().parse_args(argv))
-    run = options.pop("run")
+    run, usage = options.pop("run"), options.pop("usage")()
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")  # the filter below, for worker processes
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {_with_flags(message, usage)}", file=sys.stderr
+            )
             warnings.filterwarnings("ignore", category=FutureWarning)  # they are for the libraries' authors
             return run(**options)
     except (ValueError, OSError, ImportError) as error:
-        print(f"outheads: {error}", file=sys.stderr)
+        print(f"outheads: {_with_flags(error, usage)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("outheads: interrupted." + " Repeat the command to carry on." * (run is _compare), file=sys.stderr)
+        print(
+            "outheads: interrupted." + " Repeat the command to carry on." * (run in (_compare, _paper)), file=sys.stderr
+        )
         return 130

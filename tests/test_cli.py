@@ -98,3 +98,15 @@ def test_bad_flags_fail_before_anything_is_written(flags, message, capsys):
     assert main(flags.split()) == 2
     assert message in capsys.readouterr().err
     assert not list(Path().iterdir())
+
+
+def test_advice_names_the_flag(capsys):
+    assert main(["paper", "aptos"]) == 2
+    assert capsys.readouterr().err.endswith("(In the shell, images= is --images.)\n")
+    assert main(["train", "nowhere", "--arch", "small", "--pretrained"]) == 2
+    assert "In the shell" not in capsys.readouterr().err
+
+
+def test_advice_names_a_negative_flag(photos, capsys):
+    assert main(["train", photos, "--arch", "small", "--pretrained"]) == 2
+    assert "pretrained=False is --no-pretrained" in capsys.readouterr().err
