@@ -963,6 +963,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'outheads/study/results.py'),
                                         'outheads.study.results._Tables._scored': ( 'api/study/results.html#_tables._scored',
                                                                                     'outheads/study/results.py'),
+                                        'outheads.study.results._Tables._tried': ( 'api/study/results.html#_tables._tried',
+                                                                                   'outheads/study/results.py'),
                                         'outheads.study.results._Tables.curves': ( 'api/study/results.html#_tables.curves',
                                                                                    'outheads/study/results.py'),
                                         'outheads.study.results._Tables.neurons': ( 'api/study/results.html#_tables.neurons',

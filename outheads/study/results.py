@@ -8,7 +8,7 @@ __all__ = ['Study']
 # %% ../../nbs/api/study/08_results.ipynb #5de46ac0
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -33,6 +33,9 @@ from .store import Store
 from ..training.saved import input_stats, open_model
 
 # %% ../../nbs/api/study/08_results.ipynb #a1fd16e6
+_KEYS = ["head", "setting", "seed", "fold"]  # of a final run
+
+
 def _fields(job: Job | None, record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
     valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in names}
@@ -58,6 +61,14 @@ class _Tables:
     def _scored(self, job: Job | None) -> bool:
         return self._record(job).get("status") == "ok"
 
+    def _tried(self) -> Iterator[tuple[dict[str, Any], Job]]:
+        "Each tuning fit that is known so far, after its place in the search."
+        plan = self._plan
+        for head, fold in product(plan.heads if plan.trials else (), range(plan.folds)):
+            seen, winner = plan.tuning(head, fold, self._results)
+            for rung, trial, job in seen:
+                yield {"head": head, "fold": fold, "rung": rung, "trial": trial, "chosen": job == winner}, job
+
     @cached_property
     def runs(self) -> pd.DataFrame:
         rows = []
@@ -76,40 +87,31 @@ class _Tables:
     def neurons(self) -> pd.DataFrame:
         curves = ((key, self._record(job).get("neurons", {})) for key, job in self._finals.items())
         rows = [(*key, *point) for key, curve in curves for point in zip(*curve.values(), strict=True)]
-        return pd.DataFrame(rows, columns=["head", "setting", "seed", "fold", "m", "dependency", "expressivity"])
+        return pd.DataFrame(rows, columns=[*_KEYS, "m", "dependency", "expressivity"])
 
     @cached_property
     def curves(self) -> pd.DataFrame:
-        plan, keys = self._plan, ["head", "setting", "seed", "fold"]
         runs = [(key, job) for key, job in self._finals.items() if job]
-        for head, fold in product(plan.heads if plan.trials else (), range(plan.folds)):
-            runs += [((head, "trial", job.seed, fold), job) for *_, job in plan.tuning(head, fold, self._results)[0]]
+        runs += [((place["head"], "trial", job.seed, job.fold), job) for place, job in self._tried()]
         rows = [
-            dict(zip(keys, key, strict=True)) | point
+            dict(zip(_KEYS, key, strict=True)) | point
             for key, job in runs
             for point in self._record(job).get("curve") or self._store.curve_so_far(job)
         ]
-        return pd.DataFrame(rows, columns=[*keys, "epoch", "train_loss", f"valid_{self.metrics[0]}"])
+        return pd.DataFrame(rows, columns=[*_KEYS, "epoch", "train_loss", f"valid_{self.metrics[0]}"])
 
     @cached_property
     def volumes(self) -> pd.DataFrame:
-        keys = ["head", "setting", "seed", "fold"]
         tables = {
             key: overlap_table(self._store.predictions(job), self._test[key[3]]["ids"], self._classes)
             for key, job in self._finals.items()
             if self._masks and job and self._scored(job)
         }
-        return pd.concat(tables, names=keys).reset_index(keys).reset_index(drop=True) if tables else pd.DataFrame()
+        return pd.concat(tables, names=_KEYS).reset_index(_KEYS).reset_index(drop=True) if tables else pd.DataFrame()
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        rows = []
-        for head in self._plan.heads if self._plan.trials else ():
-            for fold in range(self._plan.folds):
-                seen, winner = self._plan.tuning(head, fold, self._results)
-                for rung, trial, job in seen:
-                    place = {"head": head, "fold": fold, "rung": rung, "trial": trial, "chosen": job == winner}
-                    rows.append(place | _fields(job, self._record(job), self._scores))
+        rows = [place | _fields(job, self._record(job), self._scores) for place, job in self._tried()]
         return pd.DataFrame(rows, columns=None if rows else ["head", "fold", "rung", "trial", "chosen", "status"])
 
 # %% ../../nbs/api/study/08_results.ipynb #d0c80ffc
