@@ -32,18 +32,9 @@ from .runs import Setup, head_name
 from .store import Store
 from ..training.saved import input_stats, open_model
 
-# %% ../../nbs/api/study/08_results.ipynb #a1fd16e6
-_KEYS = ["head", "setting", "seed", "fold"]  # of a final run
-
-
-def _fields(job: Job | None, record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
-    valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in names}
-    return settings | {"status": record.get("status", "pending"), "error": record.get("error", "")} | valid
-
-
-class _Tables:
-    "The numbers of a study."
+# %% ../../nbs/api/study/08_results.ipynb #7c3e91b4
+class _Records:
+    "What a study's folder holds, job by job."
 
     def __init__(self, store: Store) -> None:
         manifest, self._store, self._results = store.manifest(), store, store.results()
@@ -61,6 +52,11 @@ class _Tables:
     def _scored(self, job: Job | None) -> bool:
         return self._record(job).get("status") == "ok"
 
+    def _deciding(self) -> list[tuple[str, Job]]:
+        "The head and job of each scored run at the setting that decides."
+        jobs = [(key[0], job) for key, job in self._finals.items() if job and key[1] == self._plan.settings[-1]]
+        return [(head, job) for head, job in jobs if self._scored(job)]
+
     def _tried(self) -> Iterator[tuple[dict[str, Any], Job]]:
         "Each tuning fit that is known so far, after its place in the search."
         plan = self._plan
@@ -69,18 +65,27 @@ class _Tables:
             for rung, trial, job in seen:
                 yield {"head": head, "fold": fold, "rung": rung, "trial": trial, "chosen": job == winner}, job
 
+# %% ../../nbs/api/study/08_results.ipynb #a1fd16e6
+_KEYS = ["head", "setting", "seed", "fold"]  # of a final run
+
+
+def _fields(job: Job | None, record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
+    valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in names}
+    return settings | {"status": record.get("status", "pending"), "error": record.get("error", "")} | valid
+
+
+class _Tables(_Records):
+    "The numbers of a study."
+
     @cached_property
     def runs(self) -> pd.DataFrame:
         rows = []
-        for (head, setting, seed, fold), job in self._finals.items():
-            record, labels = self._record(job), np.array(self._test[fold]["labels"])
+        for key, job in self._finals.items():
+            record, labels = self._record(job), np.array(self._test[key[3]]["labels"])
             test = scores(self._store.predictions(job), labels) if job and self._scored(job) else {}
             metrics = {name: (test | record).get(name, math.nan) for name in (*self.metrics, "dependency")}
-            rows.append(
-                {"head": head, "setting": setting, "seed": seed, "fold": fold}
-                | metrics
-                | _fields(job, record, self._scores)
-            )
+            rows.append(dict(zip(_KEYS, key, strict=True)) | metrics | _fields(job, record, self._scores))
         return pd.DataFrame(rows)
 
     @cached_property
@@ -208,10 +213,7 @@ class Study(_Comparison):
 
     def plot_curves(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
         "Training loss and validation accuracy or Dice by epoch, averaged over the runs that decide."
-        runs = [(key[0], job) for key, job in self._finals.items() if key[1] == self._plan.settings[-1]]
-        points = [
-            {"head": head} | point for head, job in runs if self._scored(job) for point in self._record(job)["curve"]
-        ]
+        points = [{"head": head} | point for head, job in self._deciding() for point in self._record(job)["curve"]]
         columns = ["head", "epoch", "train_loss", f"valid_{self.metrics[0]}"]
         return plot_curves(pd.DataFrame(points, columns=columns), axes=axes)
 
@@ -222,9 +224,8 @@ class Study(_Comparison):
     def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
         "The run of `head`, or of the head with the best mean, that is best on validation data."
         runs: dict[str, list[Job]] = {}
-        for (name, setting, *_), job in self._finals.items():
-            if job and setting == self._plan.settings[-1] and self._scored(job):
-                runs.setdefault(name, []).append(job)
+        for name, job in self._deciding():
+            runs.setdefault(name, []).append(job)
         if not runs:
             raise ValueError("This study has no finished run. Repeat its call to carry on.")
         ranks = {name: [self._plan.rank(self._record(job)) for job in jobs] for name, jobs in runs.items()}
