@@ -1,0 +1,87 @@
+"""What earlier releases offered and stored keeps working."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import released
+from fastai.learner import load_learner
+from released import STORED
+
+from outheads import Study, open_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:This study began")
+
+UNFINISHED = {"cut-1": released.cut_study, "folds-1": released.folds_study, "masks-cut-1": released.masks_study}
+
+
+def expected(name):
+    return json.loads((STORED / "expected" / f"{name}.json").read_text())
+
+
+def assert_runs(study, rows, tolerance):
+    theirs = pd.DataFrame(rows).fillna(np.nan)
+    ours = study.runs[theirs.columns]
+    pd.testing.assert_frame_equal(ours, theirs, check_dtype=False, rtol=0, atol=tolerance)
+
+
+def positional(arguments):
+    return [each.rstrip("=") for each in arguments if each.startswith("positional")]
+
+
+def test_every_public_name_argument_and_flag_is_still_there():
+    now = released.public_surface()
+    for name, before in json.loads((STORED / "public.json").read_text()).items():
+        assert name in now
+        assert [each for each in before if each not in now[name] and f"{each}=" not in now[name]] == [], name
+        assert positional(now[name])[: len(positional(before))] == positional(before), name
+        required = [each for each in now[name] if each.startswith(("positional", "keyword")) and each[-1] != "="]
+        assert set(required) <= set(before), f"{name} has a new argument without a default"
+
+
+def test_what_the_guides_have_imported_still_imports():
+    import outheads.data.arrays
+    from outheads.plots import plot_ablation
+    from outheads.recipes import RECIPES
+
+    assert outheads.data.arrays.digits()[0].shape == (1797, 8, 8)
+    assert callable(plot_ablation) and "sgd" in RECIPES
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_an_unfinished_study_opens_whole(name):
+    study = Study.open(STORED / name)
+    assert_runs(study, expected(name)["runs"], 1e-9)
+    assert "not finished" in str(study)
+    assert 2 in study.curves.groupby(["head", "setting", "seed", "fold"]).size().tolist(), "the fit that was cut off"
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_an_unfinished_study_resumes_by_its_original_call(name):
+    folder = Path(shutil.copytree(STORED / name, "study"))
+    finished = {path: path.read_bytes() for path in folder.glob("runs/*")}
+    before = Study.open(folder).curves
+    study = UNFINISHED[name](out=folder)
+    assert finished == {path: path.read_bytes() for path in finished}, "a repeated run would have another wall time"
+    assert len(before.merge(study.curves)) == len(before)
+    assert_runs(study, expected(name)["finished"], 0.03)  # another processor rounds differently
+    assert not list(folder.glob("checkpoints/*"))
+
+
+def test_a_stored_learner_and_model_scale_deep_images_as_they_did():
+    released.deep_digits()
+    learners = {
+        "deep-learner-1": load_learner(STORED / "deep-learner-1.pkl"),
+        "deep-model-1": open_model(STORED / "deep-model-1.safetensors", arch=released.narrow_net),
+    }
+    for name, learn in learners.items():
+        assert learn.predict("deep/0.png")[2].tolist() == pytest.approx(expected(name), abs=1e-4)
+
+
+def test_a_stored_learner_for_masks_predicts_as_it_did():
+    released.write_shapes("shapes", patients=1, slices=1)
+    p = load_learner(STORED / "shapes-learner-1.pkl").predict("shapes/images/patient00_000.png")[2]
+    assert p.mean((1, 2)).tolist() == pytest.approx(expected("shapes-learner-1"), abs=1e-4)
