@@ -15,12 +15,12 @@ import pandas as pd
 from joblib import Parallel, delayed
 
 from outheads import Recipe
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 from outheads.data.reading import read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
+from outheads.engine.plan import TUNING_SEED, Job, rates_and_decays
 from outheads.study.metrics import accuracy
-from outheads.study.plan import TUNING_SEED, Job, rates_and_decays
 from outheads.study.runs import Outcome, Setup, advance
 from outheads.study.stats import difference, resampled, resamples
 

@@ -19,9 +19,9 @@ from torch import Tensor
 from outheads import EnsembleHead, RandomHead, Recipe
 from outheads.data.examples import Listing
 from outheads.data.reading import read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
-from outheads.study.plan import Job
+from outheads.engine.plan import Job
 from outheads.study.runs import Setup, advance
 
 SETS = {  # the source, the image size, the share for validation, and training images a class

@@ -19,7 +19,7 @@ from joblib import Parallel, delayed
 
 from outheads import compare
 from outheads.data.reading import choose_recipe, read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
 from outheads.study.runs import Setup
 

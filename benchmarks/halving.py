@@ -12,9 +12,9 @@ from joblib import Parallel, delayed
 
 from outheads import Recipe
 from outheads.data.reading import read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
-from outheads.study.plan import TUNING_SEED, Job, rates_and_decays, rungs
+from outheads.engine.plan import TUNING_SEED, Job, rates_and_decays, rungs
 from outheads.study.runs import Setup, advance
 
 if __name__ == "__main__":

@@ -29,9 +29,9 @@ from PIL import Image, ImageOps
 
 from outheads import Recipe, compare, swap_head
 from outheads.data.reading import read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
-from outheads.study.plan import Job
+from outheads.engine.plan import Job
 from outheads.study.runs import Setup, advance
 from outheads.training.optimizers import torch_sgd
 

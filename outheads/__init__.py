@@ -40,10 +40,10 @@ if TYPE_CHECKING:
     from outheads.models.swap import get_head, swap_head
     from outheads.recipes import RECIPES, Recipe
     from outheads.scans.loaders import mask_dls
-    from outheads.scans.loss import MaskLoss
     from outheads.study.compare import compare
     from outheads.study.results import Study
     from outheads.study.sweep import sweep
+    from outheads.tasks.loss import MaskLoss
     from outheads.training.ensemble import EnsembleLossCallback
     from outheads.training.learner import head_learner, set_head
     from outheads.training.saved import open_model
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #a697b6b5
+# %% ../nbs/api/99_init.ipynb #4ea4e434
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -69,7 +69,7 @@ _MODULES = {
     "models.fold": "fold",
     "data.loaders": "image_dls",
     "scans.loaders": "mask_dls",
-    "scans.loss": "MaskLoss",
+    "tasks.loss": "MaskLoss",
     "analysis.segmentation": "mask_report plot_masks segment",
     "training.ensemble": "EnsembleLossCallback",
     "training.schedules": "PlateauCallback",

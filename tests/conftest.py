@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from outheads import image_dls
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 
 matplotlib.use("Agg")
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import nn
 
 from outheads import compare
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 
 IMAGES, LABELS = digits()
 

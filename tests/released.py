@@ -12,7 +12,7 @@ from PIL import Image
 
 import outheads
 from outheads import cli, compare
-from outheads.scans.shapes import write_shapes
+from outheads.data.demo import write_shapes
 
 STORED = Path(__file__).with_name("stored")
 

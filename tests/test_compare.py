@@ -16,9 +16,9 @@ from torchvision.models import resnet18
 
 from outheads import RECIPES, Recipe, Study, sweep
 from outheads.data.reading import read_sets
-from outheads.data.sources import list_source
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
-from outheads.study.plan import Job, Plan, default_search
+from outheads.engine.plan import Job, Plan, default_search
 from outheads.study.runs import Setup, advance
 
 

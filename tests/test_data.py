@@ -12,8 +12,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from outheads import head_learner, image_dls
-from outheads.data.arrays import digits
-from outheads.data.sources import list_source
+from outheads.data.demo import digits
+from outheads.data.sources.layouts import list_source
 from outheads.data.splits import split
 
 IMAGES, LABELS = digits()

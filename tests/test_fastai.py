@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from torchvision.models import resnet18
 
 from outheads import HEADS, EnsembleLossCallback, RandomHead, fix_block, get_head, head_learner, image_dls, swap_head
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 
 IMAGES, LABELS = digits()
 RGB = IMAGES[..., None].repeat(3, axis=3)

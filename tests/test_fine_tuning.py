@@ -20,7 +20,7 @@ from torch import nn
 from torchvision.models import resnet18
 
 from outheads import HEADS, get_head, head_learner, image_dls, set_head
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 
 IMAGES, LABELS = digits()
 

@@ -9,9 +9,9 @@ from helpers import IMAGES, LABELS, tiny_net
 
 from outheads import get_head, swap_head
 from outheads.cli import main
+from outheads.data.demo import write_shapes
 from outheads.paper import running
 from outheads.paper.experiments import EXPERIMENTS
-from outheads.scans.shapes import write_shapes
 from outheads.study.runs import head_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:per_class is")

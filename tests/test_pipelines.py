@@ -14,7 +14,7 @@ from torchvision.transforms import functional as TF
 
 from outheads import RECIPES, head_learner, image_dls, open_model
 from outheads.data.pixels import Streamed
-from outheads.study import pool
+from outheads.engine import pool
 from outheads.study.single import predict_images, train_model
 
 

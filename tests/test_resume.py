@@ -20,8 +20,8 @@ from joblib import parallel_config
 from torch import nn
 
 from outheads import RECIPES, Recipe, Study
-from outheads.study import plan, pool
-from outheads.study.store import Store, locked
+from outheads.engine import plan, pool
+from outheads.engine.store import Store, locked
 
 STORED = Path(__file__).with_name("stored")
 TUNED = {"heads": ["dropout"], "trials": 4, "epochs": 4}
@@ -77,7 +77,7 @@ def test_the_same_call_carries_on_after_a_failed_write(error, monkeypatch):
 
 
 def test_the_same_call_carries_on_after_kill_9():
-    code = f"import helpers, outheads.study.pool as p; p.STRETCH_SECONDS = 0; helpers.quick(out='study', **{TUNED})"
+    code = f"import helpers, outheads.engine.pool as p; p.STRETCH_SECONDS = 0; helpers.quick(out='study', **{TUNED})"
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
     child = subprocess.Popen([sys.executable, "-c", code], env=env)
     try:

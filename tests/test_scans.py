@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from outheads import head_learner, mask_dls, segment
-from outheads.scans.formats import read_scan
-from outheads.scans.shapes import write_shapes
-from outheads.scans.slices import network_input, to_slices
-from outheads.scans.writing import write_mask
+from outheads.data.demo import write_shapes
+from outheads.data.formats.scans import read_scan
+from outheads.data.formats.slices import network_input, to_slices
+from outheads.data.formats.writing import write_mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no validation set")
 

@@ -36,8 +36,8 @@ from outheads import (
     swap_head,
 )
 from outheads.cli import main
-from outheads.scans.shapes import write_shapes
-from outheads.study import pool
+from outheads.data.demo import write_shapes
+from outheads.engine import pool
 
 TINY = "unet:width=12,depth=1"
 

@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.transforms import RandomRotation, ToTensor
 
 from outheads import RECIPES, image_dls
-from outheads.data import archives, named
-from outheads.data.images import load_image
-from outheads.data.sources import list_source
-from outheads.data.tables import Options
+from outheads.data.formats.pictures import load_image
+from outheads.data.sources import archives, named
+from outheads.data.sources.layouts import list_source
+from outheads.data.sources.tables import Options
 
 
 def assert_same(dls, other):

@@ -27,16 +27,16 @@ from .maps import standardising
 from .plots import plot_overlays
 from .votes import disagreement
 from ..checks import check_int
-from ..data.folders import walk
+from ..data.formats.masks import unpacked
+from ..data.formats.scans import UNREADABLE, Scan, read_scan
+from ..data.formats.slices import network_input, to_slices
+from ..data.formats.writing import write_mask
+from ..data.sources.folders import walk
+from ..data.sources.pairs import find_cases
 from ..heads.ensemble import EnsembleHead
 from ..models.probe import probing, reference
-from ..scans.formats import UNREADABLE, Scan, read_scan
-from ..scans.masks import unpacked
-from ..scans.overlap import overlap_table, pixel_counts
-from ..scans.pairs import find_cases
 from ..scans.sets import MaskSet, as_scan
-from ..scans.slices import network_input, to_slices
-from ..scans.writing import write_mask
+from ..tasks.overlap import overlap_table, pixel_counts
 
 # %% ../../nbs/api/analysis/09_segmentation.ipynb #5bc8d5d6
 class NotFinite(ValueError):

@@ -26,9 +26,9 @@ from ..checks import check_int
 from .memory import BatchDL, ImageLoaders, ImageSet
 from .pixels import MEMORY_GIB
 from .reading import Stats, choose_recipe, describe, read_sets
-from .sources import Groups, Source, list_source
+from .sources.layouts import Groups, Source, list_source
+from .sources.tables import Options
 from .splits import split
-from .tables import Options
 from ..recipes import Recipe, get_recipe
 
 # %% ../../nbs/api/data/16_loaders.ipynb #e7bc61b8

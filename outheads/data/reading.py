@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Size', 'Stats', 'as_shape', 'choose_recipe', 'channel_stats', 'read_sets', 'describe']
 
-# %% ../../nbs/api/data/15_reading.ipynb #4ecde202
+# %% ../../nbs/api/data/15_reading.ipynb #32b04c26
 from collections.abc import Iterable, Sequence
 from warnings import warn
 
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..checks import check_float, check_int
 from .examples import Example, Listing, report
-from .images import MAX_PIXELS, Reader, natural_size
+from .formats.pictures import MAX_PIXELS
+from .images import Reader, natural_size
 from .memory import ImageSet
 from .pixels import MEMORY_GIB, Read, Streamed, read_images
 from ..recipes import RECIPES, Recipe, for_network, for_size, with_flip

@@ -25,17 +25,17 @@ from tqdm import tqdm
 
 from ..checks import check_float
 from ..data.examples import report
+from ..data.formats.masks import Mask, class_list, labels_of, map_values, packed, read_mask, value_name
+from ..data.formats.scans import UNREADABLE, read_scan
+from ..data.formats.slices import network_input, plane, to_slices
 from ..data.loaders import make_loaders
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size, as_shape, channel_stats
-from ..data.sources import Groups, existing
+from ..data.sources.layouts import Groups, existing
+from ..data.sources.pairs import Case, pair, split_of
+from ..data.sources.patients import Parts, name_patients, split_patients
 from ..recipes import RECIPES, Recipe, get_recipe, with_flip
-from .formats import UNREADABLE, read_scan
-from .masks import Mask, class_list, labels_of, map_values, packed, read_mask, value_name
-from .pairs import Case, pair, split_of
-from .patients import Parts, name_patients, split_patients
 from .sets import MaskSet, ScanReader
-from .slices import network_input, plane, to_slices
 
 # %% ../../nbs/api/scans/07_loaders.ipynb #61179b97
 Folder: TypeAlias = str | os.PathLike[str]

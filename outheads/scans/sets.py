@@ -21,11 +21,11 @@ from fasttransform import Transform
 from torch import Tensor
 
 from ..data.examples import Example
+from ..data.formats.scans import Scan, image_scan, read_scan
+from ..data.formats.slices import network_input
 from ..data.memory import ImageSet
 from ..recipes import Recipe
-from .formats import Scan, image_scan, read_scan
-from .loss import MaskLoss
-from .slices import network_input
+from ..tasks.loss import MaskLoss
 
 # %% ../../nbs/api/scans/05_sets.ipynb #d797a5b9
 class MoveTogether(Transform):

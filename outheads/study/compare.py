@@ -18,21 +18,21 @@ from warnings import warn
 from torch import nn
 
 from ..checks import check_choice, check_int
-from ..data.arrays import digits
+from ..data.demo import digits
 from ..data.pixels import MEMORY_GIB
-from ..data.sources import Groups, Source
-from ..data.tables import Options
+from ..data.sources.layouts import Groups, Source
+from ..data.sources.tables import Options
+from ..engine.pool import count_workers, run_plan
+from ..engine.store import Store, begin, fingerprint, locked
 from ..heads.table import Spec
 from ..models.backbones import Arch, has_weights
 from ..recipes import Recipe, get_recipe
 from ..scans.sets import MaskSet
 from .inputs import Inputs, check_outside
 from .metrics import COSTS, task_scores
-from .pool import count_workers, run_plan
 from .report import write_report
 from .results import Study
 from .runs import Setup, head_name, own_randomness
-from .store import Store, begin, fingerprint, locked
 
 # %% ../../nbs/api/study/10_compare.ipynb #4dc6b9a1
 PAPER_HEADS = ("trained", "scaled", "random", "sparse", "1to1", "ensemble")

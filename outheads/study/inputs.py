@@ -17,14 +17,14 @@ from ..data.examples import Listing
 from ..data.memory import ImageSet
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size, choose_recipe, describe, read_sets
-from ..data.sheets import SHEET_TYPES
-from ..data.sources import Source, list_source
+from ..data.sources.layouts import Source, list_source
+from ..data.sources.patients import patient_folds, split_patients
+from ..data.sources.sheets import SHEET_TYPES
+from ..data.sources.tables import Options
 from ..data.splits import k_folds, split
-from ..data.tables import Options
 from ..models.backbones import Arch
 from ..recipes import Recipe, for_network
 from ..scans.loaders import Folder, mask_recipe, read_scans
-from ..scans.patients import patient_folds, split_patients
 
 # %% ../../nbs/api/study/13_inputs.ipynb #d23b60e3
 def check_outside(out: Path, sources: Sequence[Source | None]) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy import ndarray
 
-from ..scans.overlap import foreground_mean, overlaps
+from ..tasks.overlap import foreground_mean, overlaps
 
 # %% ../../nbs/api/study/00_metrics.ipynb #f33e445f
 def accuracy(p: ndarray, y: ndarray, w: ndarray) -> ndarray:

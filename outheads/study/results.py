@@ -21,15 +21,15 @@ from matplotlib.axes import Axes
 
 from ..checks import check_choice
 from ..data.loaders import make_loaders
+from ..engine.plan import Job, Plan
+from ..engine.store import Store
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..plots import plot_ablation, plot_curves, plot_intervals
-from ..scans.overlap import overlap_table
 from . import report, stats, verdict
 from .metrics import COSTS, scores, task_scores, unit
-from .plan import Job, Plan
 from .runs import Setup, head_name
-from .store import Store
+from ..tasks.overlap import overlap_table
 from ..training.saved import input_stats, open_model
 
 # %% ../../nbs/api/study/08_results.ipynb #7c3e91b4

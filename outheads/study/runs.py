@@ -22,19 +22,19 @@ from torch import Tensor
 
 from ..analysis.neurons import Neurons
 from ..analysis.segmentation import NotFinite, predict_set, volume_counts
+from ..data.formats.masks import packed, unpacked
 from ..data.loaders import make_loaders, with_stats
 from ..data.memory import ImageSet
+from ..engine.checkpoints import capture, pack, restore, unpack
+from ..engine.plan import Job
 from ..heads.table import HEADS, Spec
 from ..models.backbones import Arch, stem_names
 from ..models.swap import VARIANTS, spec_name
 from ..models.unet import UNet
 from ..recipes import Recipe
-from ..scans.masks import packed, unpacked
-from ..scans.overlap import pixel_counts
 from ..scans.sets import MaskSet
-from .checkpoints import capture, pack, restore, unpack
 from .metrics import scores
-from .plan import Job
+from ..tasks.overlap import pixel_counts
 from ..training.crops import ten_crop_logits
 from ..training.learner import head_learner
 from ..training.saved import ingredients, input_stats, model_card

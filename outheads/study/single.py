@@ -21,18 +21,18 @@ from tqdm import tqdm
 from ..analysis.segmentation import segment
 from ..checks import check_int
 from ..data.examples import Example, report
-from ..data.folders import find_images, walk
+from ..data.formats.scans import UNREADABLE, read_scan
+from ..data.formats.writing import mask_suffix
 from ..data.pixels import MEMORY_GIB, read_images
-from ..data.sources import Source
-from ..data.tables import Options
+from ..data.sources.folders import find_images, walk
+from ..data.sources.layouts import Source
+from ..data.sources.pairs import Case, find_cases, looks_like_mask
+from ..data.sources.tables import Options
+from ..engine.plan import Job
 from ..files import write_tensors
 from ..models.backbones import has_weights
 from ..recipes import for_head, get_recipe
-from ..scans.formats import UNREADABLE, read_scan
-from ..scans.pairs import Case, find_cases, looks_like_mask
-from ..scans.writing import mask_suffix
 from .inputs import Inputs, check_outside
-from .plan import Job
 from .results import Study
 from .runs import Setup, advance, head_name, total_epochs
 from ..training.saved import open_model

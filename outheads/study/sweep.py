@@ -18,7 +18,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..checks import check_choice, check_float, check_int
-from ..data.sources import Source
+from ..data.sources.layouts import Source
 from ..heads.table import HEADS, parse_spec
 from ..plots import plot_grids, plot_lines
 from .compare import compare

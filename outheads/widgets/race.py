@@ -21,11 +21,11 @@ import psutil
 from matplotlib.figure import Figure
 
 from ..checks import check_int
+from ..engine.store import fingerprint
 from ..heads.table import HEADS
 from ..models.swap import VARIANTS
 from ..plots import plot_curves
 from ..study.results import Study
-from ..study.store import fingerprint
 from .parts import Panel, draw, picture, text
 
 # %% ../../nbs/api/widgets/02_race.ipynb #2a2fc3a9

@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 SETUP = """
 import ipywidgets, torch, outheads as oh
-from outheads.data.arrays import digits
+from outheads.data.demo import digits
 
 dls, learners = oh.image_dls(digits(), size=24, per_class=15, flip=False, progress=False), {}
 for head in ("trained", "1to1", "ensemble"):
