@@ -18,19 +18,23 @@ def check_int(name: str, value: object, *, low: int = 1) -> int:
         raise ValueError(f"{name} must be a whole number of at least {low}, got {value!r}.")
     return int(value)
 
-# %% ../nbs/api/00_checks.ipynb #d1f99da6
+# %% ../nbs/api/00_checks.ipynb #00a0de37
 def check_float(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
     "`value` as a `float` above 0 (or equal to it, with `zero`) and under `below`."
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not (0 < number < below or (zero and number == 0)):
-        allowed = f"0 {'<=' if zero else '<'} {name}" + (f" < {below:g}" if below < math.inf else "")
-        raise ValueError(f"{name} must be a finite number with {allowed}, got {value!r}.")
-    return number
+    if 0 < number < below or (zero and number == 0):
+        return number
+    allowed = f"0 <= {name}" if zero else f"0 < {name}"
+    if below < math.inf:
+        allowed += f" < {below:g}"
+    raise ValueError(f"{name} must be a finite number with {allowed}, got {value!r}.")
 
-# %% ../nbs/api/00_checks.ipynb #22894d58
+# %% ../nbs/api/00_checks.ipynb #e47e8a99
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     "`value`, if it is one of `choices`."
     if isinstance(value, str) and value in choices:
         return value
-    hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(value).lower(), choices, n=1))
-    raise ValueError(f"Unknown {name} {value!r}.{hint} Allowed: {', '.join(choices) or 'none'}.")
+    nearest = get_close_matches(str(value).lower(), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    allowed = ", ".join(choices) or "none"
+    raise ValueError(f"Unknown {name} {value!r}.{hint} Allowed: {allowed}.")

@@ -16,7 +16,7 @@ import pandas as pd
 import safetensors.torch
 from torch import Tensor
 
-# %% ../nbs/api/03_files.ipynb #8a9ca3f2
+# %% ../nbs/api/03_files.ipynb #2b60d7c0
 def write_bytes(path: Path, data: bytes) -> None:
     "Replace `path` with `data`, or leave it as it was."
     partial = path.with_name(f".{path.name}.partial")
@@ -30,40 +30,49 @@ def write_bytes(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
         raise OSError(error.errno, f"Cannot write {path}: {error.strerror}. Mend that, and repeat the call.") from error
 
-
+# %% ../nbs/api/03_files.ipynb #a5a59ae1
 def write_text(path: Path, text: str) -> None:
+    "Replace `path` with `text`, in UTF-8."
     write_bytes(path, text.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
 
 
 def write_json(path: Path, value: Any) -> None:
+    "Replace `path` with `value` as JSON, which has no NaN or infinity."
     write_text(path, json.dumps(value, indent=1, allow_nan=False))
 
-
+# %% ../nbs/api/03_files.ipynb #f6d85b03
 def read_json(path: Path) -> Any:
+    "The value in the JSON file `path`."
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Restore it, or delete it and repeat the study.") from error
 
-# %% ../nbs/api/03_files.ipynb #36107efe
+# %% ../nbs/api/03_files.ipynb #4284d030
 def write_tensors(path: Path, tensors: dict[str, Tensor], notes: Any = None) -> None:
+    "Replace `path` with `tensors` and `notes`."
     whole = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     write_bytes(path, safetensors.torch.save(whole, {"outheads": json.dumps(notes)}))
 
-
+# %% ../nbs/api/03_files.ipynb #d2a59cc1
 def read_tensors(path: Path, *, notes_only: bool = False) -> tuple[dict[str, Tensor], Any]:
     "The tensors and the notes in `path`."
     try:
         with safetensors.safe_open(path, "pt") as file:
-            notes = json.loads((file.metadata() or {}).get("outheads", "null"))
-            return {name: file.get_tensor(name).clone() for name in (() if notes_only else file.keys())}, notes
+            header = file.metadata() or {}
+            notes = json.loads(header.get("outheads", "null"))
+            names = [] if notes_only else file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, notes
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged, or not a safetensors file ({error}). Use another copy.") from error
 
-# %% ../nbs/api/03_files.ipynb #00d32de7
+# %% ../nbs/api/03_files.ipynb #e4e5d752
 def _as_text(cell: Any) -> Any:
-    formula = isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-]?[\d.]+", cell)
-    return f"'{cell}" if formula else cell
+    if not isinstance(cell, str):
+        return cell
+    like_formula = re.match(r"[=+\-@\t\r]", cell)
+    like_number = re.fullmatch(r"[+-]?[\d.]+", cell)
+    return f"'{cell}" if like_formula and not like_number else cell
 
 
 def csv_text(table: pd.DataFrame) -> str:

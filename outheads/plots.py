@@ -17,50 +17,68 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-# %% ../nbs/api/02_plots.ipynb #228b1bfe
+# %% ../nbs/api/02_plots.ipynb #c7bf7469
 BLUE, ORANGE, GREY = "#0072b2", "#d55e00", "#555555"
 
-
+# %% ../nbs/api/02_plots.ipynb #87359d80
 def plain_text(name: object) -> str:
     "`name` as a label that matplotlib neither reads as mathematics nor hides from a legend."
     return str(name).replace("$", r"\$").lstrip("_")
 
-# %% ../nbs/api/02_plots.ipynb #4d5b0f0b
-def plot_connections(weight: ArrayLike, *, fixed: bool = False, title: str = "", ax: Axes | None = None) -> Axes:
-    "Draw a `(K, N)` matrix, or an ensemble's `(H, K, N)`, as lines from features up to logits."
-    ax = ax or plt.subplots(figsize=(4.5, 1.9), dpi=56)[1]
-    weight = np.asarray(weight)
-    n_out, n_in = weight.shape[-2:]
-    weight = weight.reshape(-1, n_in)
-    low, high = (np.arange(n_in) + 0.5) / n_in, (np.arange(len(weight)) + 0.5) / len(weight)
+# %% ../nbs/api/02_plots.ipynb #a6b9bc2e
+def _spaced(count: int) -> np.ndarray:
+    "`count` evenly spaced positions between 0 and 1."
+    return (np.arange(count) + 0.5) / count
+
+
+def _weight_lines(weight: np.ndarray, fixed: bool) -> LineCollection:
+    "A line for each weight that is not zero."
+    logit_x, feature_x = map(_spaced, weight.shape)
     rows, columns = weight.nonzero()
     values = weight[rows, columns]
-    lines = LineCollection(
-        [[(low[n], 0), (high[k], 1)] for k, n in zip(rows, columns, strict=True)],
+    return LineCollection(
+        [[(feature_x[n], 0), (logit_x[k], 1)] for k, n in zip(rows, columns, strict=True)],
         colors=[BLUE if value > 0 else ORANGE for value in values],
         linewidths=np.minimum(0.3 + 4 * np.abs(values), 2.2),
         linestyles="dashed" if fixed else "solid",
     )
-    ax.add_collection(lines)
-    ax.scatter(low, np.zeros(n_in), s=50, color=GREY, zorder=2)
-    for k, x in enumerate(high):
+
+# %% ../nbs/api/02_plots.ipynb #430b10a2
+def plot_connections(weight: ArrayLike, *, fixed: bool = False, title: str = "", ax: Axes | None = None) -> Axes:
+    "Draw a `(K, N)` matrix, or an ensemble's `(H, K, N)`, as lines from features up to logits."
+    if ax is None:
+        _, ax = plt.subplots(figsize=(4.5, 1.9), dpi=56)
+    weight = np.asarray(weight)
+    n_out, n_in = weight.shape[-2:]
+    weight = weight.reshape(-1, n_in)
+    ax.add_collection(_weight_lines(weight, fixed))
+    ax.scatter(_spaced(n_in), np.zeros(n_in), s=50, color=GREY, zorder=2)
+    for k, x in enumerate(_spaced(len(weight))):
         ax.text(x, 1, str(k % n_out), ha="center", va="center", bbox={"boxstyle": "circle", "fc": "white"})
     ax.set(xlim=(0, 1), ylim=(-0.15, 1.25), xticks=[], yticks=[0, 1], yticklabels=["features", "logits"], title=title)
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     return ax
 
-# %% ../nbs/api/02_plots.ipynb #85f29f39
+# %% ../nbs/api/02_plots.ipynb #6a585690
+def _draw_intervals(rows: pd.DataFrame, y: np.ndarray, ax: Axes, *, tuned: bool) -> None:
+    colour = BLUE if tuned else GREY
+    ax.hlines(y, rows["low"], rows["high"], color=colour)
+    ax.plot(rows["difference"], y, "o", color=colour, label="tuned" if tuned else "untuned")
+
+# %% ../nbs/api/02_plots.ipynb #0b0992e7
 def plot_intervals(gaps: pd.DataFrame, *, label: str, ax: Axes | None = None) -> Axes:
     "A `difference` with its `low` and `high` end, for each `(head, setting)` in the index of `gaps`."
-    heads, settings = (list(gaps.index.unique(level)) for level in (0, 1))
-    ax = ax or plt.subplots(figsize=(7.5, 1.4 + 0.45 * len(heads)), dpi=80, layout="constrained")[1]
+    heads = list(gaps.index.unique(0))
+    settings = list(gaps.index.unique(1))
+    if ax is None:
+        _, ax = plt.subplots(figsize=(7.5, 1.4 + 0.45 * len(heads)), dpi=80, layout="constrained")
     ax.axvline(0, color="black", linewidth=0.8)
     for i, setting in enumerate(settings):
-        rows, colour = gaps.xs(setting, level=1), BLUE if setting == "tuned" else GREY
-        y = np.array([heads.index(head) for head in rows.index]) + 0.3 * (i - (len(settings) - 1) / 2)
-        ax.hlines(y, rows["low"], rows["high"], color=colour)
-        ax.plot(rows["difference"], y, "o", color=colour, label="tuned" if setting == "tuned" else "untuned")
+        rows = gaps.xs(setting, level=1)
+        y = np.array([heads.index(head) for head in rows.index])
+        offset = 0.3 * (i - (len(settings) - 1) / 2)
+        _draw_intervals(rows, y + offset, ax, tuned=setting == "tuned")
     ax.set_yticks(range(len(heads)), heads, parse_math=False)
     ax.set(ylim=(max(len(heads), 1) - 0.5, -0.5), xlabel=label)
     ax.spines[["top", "right"]].set_visible(False)
@@ -68,35 +86,46 @@ def plot_intervals(gaps: pd.DataFrame, *, label: str, ax: Axes | None = None) ->
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
-# %% ../nbs/api/02_plots.ipynb #9bedf26d
+# %% ../nbs/api/02_plots.ipynb #16e3f3e2
 def _lines(runs: pd.DataFrame, x: str, y: str, ax: Axes, marker: str = "") -> None:
     for head, rows in runs.dropna(subset=[y]).groupby("head", sort=False):
         values = rows.groupby(x)[y]
-        mean, spread = values.mean(), values.std().fillna(0)
+        mean = values.mean()
+        spread = values.std().fillna(0)
         [line] = ax.plot(mean.index, mean, marker=marker, label=plain_text(head))
         ax.fill_between(mean.index, mean - spread, mean + spread, color=line.get_color(), alpha=0.12, linewidth=0)
     ax.set(xlabel=x, ylabel=f"{y.replace('_', ' ')}, mean ± s.d.")
     ax.spines[["top", "right"]].set_visible(False)
 
-
+# %% ../nbs/api/02_plots.ipynb #7a55ced3
 def add_legend(ax: Axes) -> None:
-    if ax.get_legend_handles_labels()[0]:
+    "Put a legend to the right of `ax`, if anything in it has a label."
+    handles, _ = ax.get_legend_handles_labels()
+    if handles:
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+
+# %% ../nbs/api/02_plots.ipynb #9b7f63d7
+def _two_axes() -> Sequence[Axes]:
+    _, axes = plt.subplots(ncols=2, figsize=(9, 3.2), dpi=80, layout="constrained")
+    return axes
 
 
 def plot_curves(points: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
     "The last two columns, such as `train_loss` and `valid_accuracy`, against `epoch`."
-    axes = plt.subplots(ncols=2, figsize=(9, 3.2), dpi=80, layout="constrained")[1] if axes is None else axes
+    if axes is None:
+        axes = _two_axes()
     for column, ax in zip(points.columns[-2:], axes, strict=True):
         _lines(points, "epoch", column, ax)
     add_legend(axes[1] if axes[1].lines else axes[0])
     return axes
 
-
+# %% ../nbs/api/02_plots.ipynb #8a06e911
 def plot_ablation(points: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
     "`dependency` and `expressivity` against `m`, on two axes."
-    axes = plt.subplots(ncols=2, figsize=(9, 3.2), dpi=80, layout="constrained")[1] if axes is None else axes
-    for column, verb, ax in zip(("dependency", "expressivity"), ("removed", "kept"), axes, strict=True):
+    if axes is None:
+        axes = _two_axes()
+    verbs = {"dependency": "removed", "expressivity": "kept"}
+    for (column, verb), ax in zip(verbs.items(), axes, strict=True):
         _lines(points, "m", column, ax, marker=".")
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.set(title=column, xlabel=f"top neurons {verb} for each class", ylabel="accuracy", ylim=(0, 1.02))
@@ -104,7 +133,7 @@ def plot_ablation(points: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -
     add_legend(axes[1])
     return axes
 
-
+# %% ../nbs/api/02_plots.ipynb #e25e7e8a
 def plot_lines(runs: pd.DataFrame, *, x: str, y: str) -> Figure:
     "`y` against `x`, on a log scale if `x` spans more than a factor of ten."
     figure, ax = plt.subplots(figsize=(6, 3.2), dpi=80, layout="constrained")
@@ -114,21 +143,24 @@ def plot_lines(runs: pd.DataFrame, *, x: str, y: str) -> Figure:
     add_legend(ax)
     return figure
 
-# %% ../nbs/api/02_plots.ipynb #b1bcced3
+# %% ../nbs/api/02_plots.ipynb #cc4c00d3
+def _label_grid(grid: pd.DataFrame, ax: Axes) -> None:
+    for (row, column), mean in np.ndenumerate(grid.to_numpy()):
+        ax.text(column, row, f"{mean:.3g}", ha="center", va="center", bbox={"fc": "white", "ec": "none", "pad": 1})
+    ax.set_xticks(range(grid.shape[1]), [f"{v:g}" for v in grid.columns])
+    ax.set_yticks(range(grid.shape[0]), [f"{v:g}" for v in grid.index])
+
+# %% ../nbs/api/02_plots.ipynb #a802f1d0
 def plot_grids(runs: pd.DataFrame, *, x: str, y: str, value: str) -> Figure:
     "For each head, the mean of `value` over a grid of `x` and `y`, all on one colour scale."
     means = runs.groupby(["head", y, x], sort=False)[value].mean()
     heads = list(means.index.unique(0))
-    figure, axes = plt.subplots(
-        ncols=len(heads), figsize=(3 * len(heads) + 1, 3), dpi=80, layout="constrained", squeeze=False
-    )
+    size = (3 * len(heads) + 1, 3)
+    figure, axes = plt.subplots(ncols=len(heads), figsize=size, dpi=80, layout="constrained", squeeze=False)
     for head, ax in zip(heads, axes[0], strict=True):
         grid = means[head].unstack()
         image = ax.imshow(grid, vmin=means.min(), vmax=means.max(), origin="lower", aspect="auto")
-        for (row, column), mean in np.ndenumerate(grid.to_numpy()):
-            ax.text(column, row, f"{mean:.3g}", ha="center", va="center", bbox={"fc": "white", "ec": "none", "pad": 1})
-        ax.set_xticks(range(grid.shape[1]), [f"{v:g}" for v in grid.columns])
-        ax.set_yticks(range(grid.shape[0]), [f"{v:g}" for v in grid.index])
+        _label_grid(grid, ax)
         ax.set(title=head, xlabel=x, ylabel=y)
     figure.colorbar(image, label=value.replace("_", " "))
     return figure

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from ..checks import check_int
 
-# %% ../../nbs/api/heads/00_base.ipynb #a2aa82c0
+# %% ../../nbs/api/heads/00_base.ipynb #80ca6810
 def default_options(factory: Callable[..., Any]) -> dict[str, Any]:
     "The keyword-only arguments of `factory`, with their defaults."
-    return {p.name: p.default for p in inspect.signature(factory).parameters.values() if p.kind is p.KEYWORD_ONLY}
+    parameters = inspect.signature(factory).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
-# %% ../../nbs/api/heads/00_base.ipynb #cb930e0e
+# %% ../../nbs/api/heads/00_base.ipynb #7c253634
 class Configured(nn.Module):
     "A module that saves its kind and options with its weights, and loads only from the same."
 
@@ -39,17 +40,19 @@ class Configured(nn.Module):
         return torch.tensor(list(self._description().encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved, own = json.loads(bytes(state.byte().tolist())), json.loads(self._description())
+        saved = json.loads(bytes(state.byte().tolist()))
+        own = json.loads(self._description())
         if any(own.get(name) != value for name, value in saved.items()):
             raise RuntimeError(f"The checkpoint is from {saved}, but the model has {own}. Build the model as saved.")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch copies the weights first and looks at extra state last.
-        if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
+        state = state_dict.get(f"{prefix}_extra_state")
+        if state is not None:
             self.set_extra_state(state)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-# %% ../../nbs/api/heads/00_base.ipynb #1a5a1aea
+# %% ../../nbs/api/heads/00_base.ipynb #3ca83c6e
 class Head(Configured):
     "Turns features `(B, n_in, ...)` into logits `(B, n_out, ...)`. Subclasses define `logits`."
 
@@ -57,16 +60,22 @@ class Head(Configured):
     single_label: ClassVar[bool] = False  # True if the logits cannot vary independently
     grid: ClassVar[dict[str, tuple[float, ...]]] = {}  # values of its options for `compare` to try
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+    ) -> None:
         super().__init__()
-        self.n_in, self.n_out = check_int("n_in", n_in), check_int("n_out", n_out)
+        self.n_in = check_int("n_in", n_in)
+        self.n_out = check_int("n_out", n_out)
 
     def logits(self, x: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define `logits`.")
 
     def forward(self, x: Tensor) -> Tensor:
         # Under torch.fx and torch.jit.trace the sizes are symbolic, and there is nothing to check.
-        if isinstance(x, Tensor) and not torch.jit.is_tracing() and (x.ndim < 2 or x.shape[1] != self.n_in):
+        concrete = isinstance(x, Tensor) and not torch.jit.is_tracing()
+        if concrete and (x.ndim < 2 or x.shape[1] != self.n_in):
             raise ValueError(f"{type(self).__name__} takes (batch, {self.n_in}, ...), got {tuple(x.shape)}.")
         return self.logits(x)
 
@@ -87,9 +96,12 @@ class TooFewFeatures(ValueError):
             "Ask for fewer heads or classes, or use swap_head, which adds a widening adapter."
         )
 
-# %% ../../nbs/api/heads/00_base.ipynb #eca25a11
+# %% ../../nbs/api/heads/00_base.ipynb #b322be7f
 def linear_map(head: nn.Module, n_in: int, *, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
     "The weight `(..., K, n_in)` and bias `(..., K)` of `head`, fed inputs of the dtype and device of `like`."
     like = torch.empty(0) if like is None else like
-    out = head(torch.eye(n_in + 1, n_in, dtype=like.dtype, device=like.device))  # the last row is all zero
-    return (out[:-1] - out[-1]).movedim(0, -1), out[-1]
+    features = torch.eye(n_in + 1, n_in, dtype=like.dtype, device=like.device)  # the last row is all zero
+    logits = head(features)
+    bias = logits[-1]
+    weight = (logits[:-1] - bias).movedim(0, -1)
+    return weight, bias

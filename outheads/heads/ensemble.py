@@ -11,13 +11,17 @@ from torch import Tensor
 from ..checks import check_float, check_int
 from .base import Head, TooFewFeatures
 
-# %% ../../nbs/api/heads/02_ensemble.ipynb #3889db58
+# %% ../../nbs/api/heads/02_ensemble.ipynb #61c1ecd0
 class OneToOneHead(Head):
     "The first K features."
 
     selects = True
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+    ) -> None:
         super().__init__(n_in, n_out)
         if n_out > n_in:
             raise TooFewFeatures(n_in, n_out)
@@ -25,23 +29,34 @@ class OneToOneHead(Head):
     def logits(self, x: Tensor) -> Tensor:
         return x[:, : self.n_out].clone()  # a copy, so that in-place work on the logits spares the features
 
-# %% ../../nbs/api/heads/02_ensemble.ipynb #b169be4e
+# %% ../../nbs/api/heads/02_ensemble.ipynb #822396df
 class EnsembleHead(Head):
     "H 1-to-1 heads, scaled by α: `(B, H, K, ...)` in training mode, their mean `(B, K, ...)` in eval mode."
 
     selects = True
     grid = {"alpha": (1.0, 0.5, 2.0)}
 
-    def __init__(self, n_in: int, n_out: int, *, alpha: float = 1.0, n_heads: int | None = None) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        alpha: float = 1.0,  # α, the factor on every logit
+        n_heads: int | None = None,  # H; by default as many as fit in `n_in`
+    ) -> None:
         super().__init__(n_in, n_out)
         self.alpha = check_float("alpha", alpha)
-        self.n_heads = max(self.n_in // self.n_out, 1) if n_heads is None else check_int("n_heads", n_heads)
+        if n_heads is None:
+            n_heads = max(self.n_in // self.n_out, 1)
+        self.n_heads = check_int("n_heads", n_heads)
         if self.n_heads * n_out > n_in:
             raise TooFewFeatures(n_in, self.n_heads * n_out)
 
     def heads(self, x: Tensor) -> Tensor:
         "Every head's logits `(B, H, K, ...)`, in either mode."
-        return self.alpha * x[:, : self.n_heads * self.n_out].unflatten(1, (self.n_heads, self.n_out))
+        used = x[:, : self.n_heads * self.n_out]
+        return self.alpha * used.unflatten(1, (self.n_heads, self.n_out))
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.heads(x) if self.training else self.heads(x).mean(1)
+        heads = self.heads(x)
+        return heads if self.training else heads.mean(1)

@@ -15,21 +15,26 @@ from torch import Tensor, nn
 from ..checks import check_float
 from .base import Head
 
-# %% ../../nbs/api/heads/01_linear.ipynb #ecbd4e04
+# %% ../../nbs/api/heads/01_linear.ipynb #a049797f
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     "`F.linear` over dimension 1: `(B, N, ...)` to `(B, K, ...)`."
     return F.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
 
-
+# %% ../../nbs/api/heads/01_linear.ipynb #351ba78c
 def uniform_init(n_in: int, *shape: int) -> Tensor:
     "Uniform in ±1/√`n_in`."
-    return torch.empty(shape).uniform_(-(n_in**-0.5), n_in**-0.5)
+    bound = n_in**-0.5
+    return torch.empty(shape).uniform_(-bound, bound)
 
-# %% ../../nbs/api/heads/01_linear.ipynb #791ffa7e
+# %% ../../nbs/api/heads/01_linear.ipynb #e48ba4a5
 class TrainedHead(Head):
     "`aW + b`, both trained."
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+    ) -> None:
         super().__init__(n_in, n_out)
         self.weight = nn.Parameter(uniform_init(n_in, n_out, n_in))
         self.bias = nn.Parameter(uniform_init(n_in, n_out))
@@ -37,25 +42,35 @@ class TrainedHead(Head):
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
-# %% ../../nbs/api/heads/01_linear.ipynb #4fb77b7d
+# %% ../../nbs/api/heads/01_linear.ipynb #5ac74c47
 class ScaledHead(TrainedHead):
     "`(αa)W + b`, both trained."
 
-    def __init__(self, n_in: int, n_out: int, *, alpha: float = 0.1) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        alpha: float = 0.1,  # α, the factor on every feature
+    ) -> None:
         super().__init__(n_in, n_out)
         self.alpha = check_float("alpha", alpha)
 
     def logits(self, x: Tensor) -> Tensor:
         return super().logits(self.alpha * x)
 
-# %% ../../nbs/api/heads/01_linear.ipynb #5d666671
+# %% ../../nbs/api/heads/01_linear.ipynb #e7c91ee9
 class RandomHead(Head):
     "`aW + b`, both fixed at their random initial values."
 
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+    ) -> None:
         super().__init__(n_in, n_out)
         self.register_buffer("weight", uniform_init(n_in, n_out, n_in))
         self.register_buffer("bias", uniform_init(n_in, n_out))
@@ -63,12 +78,19 @@ class RandomHead(Head):
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
-# %% ../../nbs/api/heads/01_linear.ipynb #3a19cac2
+# %% ../../nbs/api/heads/01_linear.ipynb #05559bbd
 class SparseHead(RandomHead):
     "A `RandomHead` with ⌊qN⌋ of each class's weights set to zero."
 
-    def __init__(self, n_in: int, n_out: int, *, q: float = 0.9) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        q: float = 0.9,  # The share of each class's weights that is zero
+    ) -> None:
         super().__init__(n_in, n_out)
         self.q = check_float("q", q, zero=True, below=1)
         n_zero = min(math.floor(self.q * n_in + 1e-9), n_in - 1)  # in floating point, 0.29 * 100 is under 29
-        self.weight.scatter_(1, torch.rand(n_out, n_in).argsort(dim=1)[:, :n_zero], 0.0)
+        shuffled = torch.rand(n_out, n_in).argsort(dim=1)
+        self.weight.scatter_(1, shuffled[:, :n_zero], 0.0)

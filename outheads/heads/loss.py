@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# %% ../../nbs/api/heads/05_loss.ipynb #15d26957
+# %% ../../nbs/api/heads/05_loss.ipynb #bea97e43
 _SEPARABLE_FUNCTIONS = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.mse_loss, F.l1_loss)
 _SEPARABLE_TYPES = {
     "torch.nn.modules.loss": "CrossEntropyLoss NLLLoss BCEWithLogitsLoss BCELoss MSELoss L1Loss SmoothL1Loss HuberLoss",
@@ -27,25 +27,43 @@ def _separable(loss: Any) -> bool:
     kind = type(loss)
     if kind.__module__ == "fastai.losses" and hasattr(loss, "func"):  # a flattening wrapper around another loss
         return _separable(loss.func)
-    return loss in _SEPARABLE_FUNCTIONS or kind.__name__ in _SEPARABLE_TYPES.get(kind.__module__, "").split()
+    known_types = _SEPARABLE_TYPES.get(kind.__module__, "").split()
+    return loss in _SEPARABLE_FUNCTIONS or kind.__name__ in known_types
 
-# %% ../../nbs/api/heads/05_loss.ipynb #bceeb901
+# %% ../../nbs/api/heads/05_loss.ipynb #98d7bc55
 def _plain(x: Any) -> Any:
     "`x` without fastai's tensor subclass, which torch's losses reject."
     return x.as_subclass(Tensor) if isinstance(x, Tensor) and type(x) is not Tensor else x
 
 
-class EnsembleLoss(nn.Module):
-    "The mean over heads of `loss`, for an ensemble's training output `(B, H, K, ...)`."
+def _looped(loss: Callable[..., Tensor], heads: Tensor, targets: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return torch.stack([loss(head, *targets, **kwargs) for head in heads]).mean(0)
 
-    def __init__(self, loss: Callable[..., Tensor]) -> None:
-        super().__init__()
-        if isinstance(loss, type) or not callable(loss):
-            raise TypeError(f"loss must be a function or an instance, such as nn.CrossEntropyLoss(); got {loss!r}.")
-        self.loss: Any = loss.loss if isinstance(loss, EnsembleLoss) else loss
+
+def _mapped(loss: Callable[..., Tensor], heads: Tensor, targets: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    with suppress(RuntimeError):  # a real error comes back in the loop
+        return torch.vmap(lambda head: _plain(loss(head, *targets, **kwargs)))(heads).mean(0)
+    return _looped(loss, heads, targets, kwargs)
+
+# %% ../../nbs/api/heads/05_loss.ipynb #0ad72858
+def _heads_first(pred: Tensor) -> Tensor:
+    "From `(B, H, K, ...)` to `(H, B, K, ...)`."
+    if pred.ndim < 3:
+        raise ValueError(
+            f"EnsembleLoss takes an ensemble's training output (batch, heads, classes, ...), got "
+            f"{tuple(pred.shape)}. In eval mode, and for other heads, use the plain loss."
+        )
+    precise = torch.promote_types(pred.dtype, torch.float32)
+    return _plain(pred).transpose(0, 1).to(precise)
+
+# %% ../../nbs/api/heads/05_loss.ipynb #fb367570
+class _LossWrapper(nn.Module):
+    "A module that leaves what fastai asks of a loss to its own `loss`."
+
+    loss: Any
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("reduction", "y_int", "activation", "decodes"):  # what fastai asks of a loss
+        if name in ("reduction", "y_int", "activation", "decodes"):
             return getattr(self.loss, name)
         return super().__getattr__(name)
 
@@ -55,21 +73,29 @@ class EnsembleLoss(nn.Module):
         else:
             super().__setattr__(name, value)
 
+# %% ../../nbs/api/heads/05_loss.ipynb #05f292c6
+class EnsembleLoss(_LossWrapper):
+    "The mean over heads of `loss`, for an ensemble's training output `(B, H, K, ...)`."
+
+    def __init__(
+        self,
+        loss: Callable[..., Tensor],  # The loss of one head, as a function or an instance
+    ) -> None:
+        super().__init__()
+        if isinstance(loss, type) or not callable(loss):
+            raise TypeError(f"loss must be a function or an instance, such as nn.CrossEntropyLoss(); got {loss!r}.")
+        self.loss = loss.loss if isinstance(loss, EnsembleLoss) else loss
+
     def forward(self, pred: Tensor, *targets: Any, **kwargs: Any) -> Tensor:
-        if pred.ndim < 3:
-            raise ValueError(
-                f"EnsembleLoss takes an ensemble's training output (batch, heads, classes, ...), got "
-                f"{tuple(pred.shape)}. In eval mode, and for other heads, use the plain loss."
-            )
-        heads = _plain(pred).transpose(0, 1).to(torch.promote_types(pred.dtype, torch.float32))
+        heads = _heads_first(pred)
         targets = tuple(map(_plain, targets))
+        n_pixels = pred.shape[3:].numel()
         with torch.autocast(pred.device.type, enabled=False):
-            if pred.shape[3:].numel() < 256:
-                if _separable(self.loss):
-                    return self._stacked(heads, targets, kwargs)
-                with suppress(RuntimeError):  # a real error comes back in the loop
-                    return torch.vmap(lambda h: _plain(self.loss(h, *targets, **kwargs)))(heads).mean(0)
-            return torch.stack([self.loss(h, *targets, **kwargs) for h in heads]).mean(0)
+            if n_pixels >= 256:
+                return _looped(self.loss, heads, targets, kwargs)
+            if _separable(self.loss):
+                return self._stacked(heads, targets, kwargs)
+            return _mapped(self.loss, heads, targets, kwargs)
 
     def _stacked(self, heads: Tensor, targets: tuple[Tensor, ...], kwargs: dict[str, Any]) -> Tensor:
         n_heads = len(heads)
@@ -77,4 +103,5 @@ class EnsembleLoss(nn.Module):
         loss = self.loss(heads.flatten(0, 1), *repeated, **kwargs)
         if loss.ndim:
             return loss.unflatten(0, (n_heads, -1)).mean(0)
-        return loss / n_heads if kwargs.get("reduction", getattr(self.loss, "reduction", None)) == "sum" else loss
+        reduction = kwargs.get("reduction", getattr(self.loss, "reduction", None))
+        return loss / n_heads if reduction == "sum" else loss

@@ -14,69 +14,103 @@ from ..checks import check_float, check_int
 from .base import Head, TooFewFeatures
 from .linear import TrainedHead, linear, uniform_init
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #f630ff54
+# %% ../../nbs/api/heads/03_rivals.ipynb #70ce445f
 class DropoutHead(TrainedHead):
     "A `TrainedHead` that loses each feature with probability p in training."
 
     grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
-    def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        p: float = 0.7,  # The probability of losing a feature
+    ) -> None:
         super().__init__(n_in, n_out)
         self.p = check_float("p", p, zero=True, below=1)
 
     def logits(self, x: Tensor) -> Tensor:
         return super().logits(F.dropout(x, self.p, self.training))
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #d0673652
+# %% ../../nbs/api/heads/03_rivals.ipynb #04416fc8
 class DropConnectHead(TrainedHead):
     "A `TrainedHead` that loses each weight with probability p in training, with one mask for a whole batch."
 
     grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
-    def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        p: float = 0.7,  # The probability of losing a weight
+    ) -> None:
         super().__init__(n_in, n_out)
         self.p = check_float("p", p, zero=True, below=1)
 
     def logits(self, x: Tensor) -> Tensor:
         return linear(x, F.dropout(self.weight, self.p, self.training), self.bias)
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #c6688244
+# %% ../../nbs/api/heads/03_rivals.ipynb #f4f6352c
 class NoiseHead(TrainedHead):
     "A `TrainedHead` with Gaussian noise of standard deviation σ on its features in training."
 
-    def __init__(self, n_in: int, n_out: int, *, sigma: float = 0.1) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        sigma: float = 0.1,  # σ, the standard deviation of the noise
+    ) -> None:
         super().__init__(n_in, n_out)
         self.sigma = check_float("sigma", sigma, zero=True)
 
     def logits(self, x: Tensor) -> Tensor:
-        return super().logits(x + self.sigma * torch.randn_like(x) if self.training else x)
+        if self.training:
+            x = x + self.sigma * torch.randn_like(x)
+        return super().logits(x)
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #bc3a977d
+# %% ../../nbs/api/heads/03_rivals.ipynb #8b6ff1ed
 class CosineHead(Head):
     "`scale` times the cosine between the features and each class's trained weight vector."
 
-    def __init__(self, n_in: int, n_out: int, *, scale: float = 16.0) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        scale: float = 16.0,  # The factor on every cosine
+    ) -> None:
         super().__init__(n_in, n_out)
         self.scale = check_float("scale", scale)
         self.weight = nn.Parameter(uniform_init(n_in, n_out, n_in))
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.scale * linear(F.normalize(x, dim=1, eps=1e-6), F.normalize(self.weight, dim=1))
+        direction = F.normalize(x, dim=1, eps=1e-6)
+        return self.scale * linear(direction, F.normalize(self.weight, dim=1))
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #edb2aca5
+# %% ../../nbs/api/heads/03_rivals.ipynb #b30fe1fc
 class ETFHead(Head):
     "Fixed weights at the K corners of a regular simplex, each of length `alpha`."
 
     single_label = True
     weight: Tensor
 
-    def __init__(self, n_in: int, n_out: int, *, alpha: float = 1.0) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes
+        *,
+        alpha: float = 1.0,  # The length of each class's weight vector
+    ) -> None:
         super().__init__(n_in, check_int("n_out", n_out, low=2))
         self.alpha = check_float("alpha", alpha)
         if n_out > n_in:
             raise TooFewFeatures(n_in, n_out)
         axes = torch.linalg.qr(torch.randn(n_in, n_out)).Q.T
-        self.register_buffer("weight", F.normalize(axes - axes.mean(0), dim=1).contiguous())
+        corners = F.normalize(axes - axes.mean(0), dim=1)
+        self.register_buffer("weight", corners.contiguous())
 
     def logits(self, x: Tensor) -> Tensor:
         return linear(self.alpha * x, self.weight)

@@ -16,7 +16,7 @@ from ..checks import check_choice
 from . import ensemble, linear, rivals
 from .base import Head, default_options
 
-# %% ../../nbs/api/heads/04_table.ipynb #b338438f
+# %% ../../nbs/api/heads/04_table.ipynb #2a2e9cfb
 HEADS: dict[str, type[Head]] = {
     "trained": linear.TrainedHead,
     "scaled": linear.ScaledHead,
@@ -31,38 +31,46 @@ HEADS: dict[str, type[Head]] = {
     "etf": rivals.ETFHead,
 }
 
+# %% ../../nbs/api/heads/04_table.ipynb #736193f5
 Spec = str | Callable[[int, int], nn.Module]
 
-# %% ../../nbs/api/heads/04_table.ipynb #94bb1db1
+# %% ../../nbs/api/heads/04_table.ipynb #72e97657
 def _value(text: str) -> Any:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)
     return None if text == "None" else text
 
-
+# %% ../../nbs/api/heads/04_table.ipynb #463f4195
 def parse_spec(spec: str, table: Mapping[str, Callable[..., Any]] = HEADS) -> tuple[str, dict[str, Any]]:
     "The name in `spec` and its options, with the defaults of `table`'s entry filled in."
     name, _, text = spec.partition(":")
     name = check_choice("head", name.strip(), table)
-    defaults, given = default_options(table[name]), {}
+    defaults = default_options(table[name])
+    given = {}
     for item in filter(str.strip, text.split(",")):
         key, equals, value = (part.strip() for part in item.partition("="))
         if not equals or key in given:
             raise ValueError(f"Cannot read {item!r} in {spec!r}. Give each option once, as in 'sparse:q=0.99'.")
-        given[check_choice(f"{name} option", key, defaults)] = _value(value)
+        check_choice(f"{name} option", key, defaults)
+        given[key] = _value(value)
     return name, defaults | given
 
-# %% ../../nbs/api/heads/04_table.ipynb #9744cefc
-def make_head(spec: Spec, n_in: int, n_out: int) -> nn.Module:
+# %% ../../nbs/api/heads/04_table.ipynb #bd8073e0
+def make_head(
+    spec: Spec,  # A name such as `"sparse:q=0.99"`, or a callable `(n_in, n_out)`
+    n_in: int,  # The number of features
+    n_out: int,  # The number of classes
+) -> nn.Module:
     "The head that `spec` describes, from `n_in` features to `n_out` logits."
     if isinstance(spec, str):
         name, options = parse_spec(spec)
         return HEADS[name](n_in, n_out, **options)
-    head = spec(n_in, n_out) if callable(spec) and not isinstance(spec, nn.Module) else None
-    if not isinstance(head, nn.Module):
-        raise TypeError(
-            "A head spec is a name such as 'sparse:q=0.99', or a class or function that takes (n_in, n_out) "
-            f"and returns a module; got {spec!r}."
-        )
-    return head
+    if callable(spec) and not isinstance(spec, nn.Module):
+        head = spec(n_in, n_out)
+        if isinstance(head, nn.Module):
+            return head
+    raise TypeError(
+        "A head spec is a name such as 'sparse:q=0.99', or a class or function that takes (n_in, n_out) "
+        f"and returns a module; got {spec!r}."
+    )

@@ -18,17 +18,18 @@ from ..heads.linear import linear, uniform_init
 from .outputs import plain_layer
 from .probe import reference
 
-# %% ../../nbs/api/models/03_adapters.ipynb #7d65a74b
+# %% ../../nbs/api/models/03_adapters.ipynb #34954188
 def batch_norm(width: int, rank: int) -> nn.Module:
     "The BatchNorm for an input with `rank` dimensions."
-    return {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank, nn.BatchNorm1d)(width)
+    kind = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank, nn.BatchNorm1d)
+    return kind(width)
 
-
+# %% ../../nbs/api/models/03_adapters.ipynb #7537016e
 def mixing_adapter(n_in: int, width: int, rank: int) -> nn.Sequential:
     "The paper's adapter: a 1×1 convolution, BatchNorm and ReLU."
     return nn.Sequential(plain_layer(n_in, width, rank, bias=False), batch_norm(width, rank), nn.ReLU())
 
-# %% ../../nbs/api/models/03_adapters.ipynb #4fd35877
+# %% ../../nbs/api/models/03_adapters.ipynb #8564b932
 class LinearAdapter(Configured):
     "A trained linear map over dimension 1, times a fixed `gain`."
 
@@ -36,13 +37,14 @@ class LinearAdapter(Configured):
 
     def __init__(self, n_in: int, width: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(uniform_init(n_in, width, n_in)), nn.Parameter(torch.zeros(width))
+        self.weight = nn.Parameter(uniform_init(n_in, width, n_in))
+        self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("gain", torch.ones(()))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.gain * linear(x, self.weight, self.bias)
 
-# %% ../../nbs/api/models/03_adapters.ipynb #07c7b3f3
+# %% ../../nbs/api/models/03_adapters.ipynb #f914069b
 class Adapted(nn.Sequential):
     "A module, `inner`, with an `adapter` before or after it."
 
@@ -53,9 +55,11 @@ class Adapted(nn.Sequential):
 def adapted(inner: nn.Module, adapter: nn.Module, *, after: bool = False) -> Adapted:
     "`inner` behind `adapter`, or with `after` in front of it."
     parts = [("adapter", adapter), ("inner", inner)]
-    return Adapted(OrderedDict(parts[::-1] if after else parts))
+    if after:
+        parts.reverse()
+    return Adapted(OrderedDict(parts))
 
-# %% ../../nbs/api/models/03_adapters.ipynb #97abf30f
+# %% ../../nbs/api/models/03_adapters.ipynb #41491997
 class JoinHeads(nn.Module):
     "From `(B, H, K, ...)` to `(B, H·K, ...)`. An input with `rank` dimensions passes unchanged."
 
@@ -66,12 +70,12 @@ class JoinHeads(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(1, 2) if x.ndim > self.rank else x
 
-
+# %% ../../nbs/api/models/03_adapters.ipynb #e48fb86f
 def main_output(model: nn.Module, args: object, out: dict[str, Tensor]) -> Tensor:
     "A forward hook for torchvision's segmentation models, which return a dictionary."
     return out["out"]
 
-
+# %% ../../nbs/api/models/03_adapters.ipynb #8746fc87
 class KeepHeads:
     "A forward hook that restores `(B, H, K)` from `(B, H·K)`."
 
@@ -85,24 +89,24 @@ class KeepHeads:
     def remove_from(model: nn.Module) -> None:
         "Take away both of our hooks."
         for m in model.modules():
-            for key in [
-                key for key, hook in m._forward_hooks.items() if isinstance(hook, KeepHeads) or hook is main_output
-            ]:
-                del m._forward_hooks[key]
+            for key, hook in list(m._forward_hooks.items()):
+                if isinstance(hook, KeepHeads) or hook is main_output:
+                    del m._forward_hooks[key]
 
-# %% ../../nbs/api/models/03_adapters.ipynb #f4d9a891
+# %% ../../nbs/api/models/03_adapters.ipynb #75df2a5a
 def switch_off(module: nn.Module, rate: str) -> None:
     "Set the dropout rate in the attribute `rate` to zero, until the next swap."
     vars(module).setdefault("switched_off", {rate: getattr(module, rate)})
     vars(module)[rate] = 0.0
 
-
+# %% ../../nbs/api/models/03_adapters.ipynb #d2e738c1
 def strip_heads(model: nn.Module) -> None:
     "Undo an earlier swap as far as the next one needs: no adapters or hooks, dropout as it was, plain output layers."
     like = reference(model)
     KeepHeads.remove_from(model)
     for name, m in reversed(list(model.named_modules())):
-        vars(m).update(vars(m).pop("switched_off", {}))
+        old_rates = vars(m).pop("switched_off", {})
+        vars(m).update(old_rates)
         if isinstance(m, Adapted):
             model.set_submodule(name, m.inner)
         elif shape := getattr(m, "replaced_layer", None):

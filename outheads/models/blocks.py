@@ -18,14 +18,19 @@ from .adapters import Adapted
 from .outputs import find_sites, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, named_module, probing, reference
 
-# %% ../../nbs/api/models/04_blocks.ipynb #5304c595
+# %% ../../nbs/api/models/04_blocks.ipynb #3547e8ee
+def _parent_name(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
 def _is_stage(m: nn.Module) -> bool:
+    "Whether `m` is a dense block, or a run of residual blocks."
     if type(m).__name__ in ("_DenseBlock", "DenseBlock"):
         return True
     homes = {type(child).__module__ for child in m.children()}
     return isinstance(m, nn.Sequential) and homes in ({"torchvision.models.resnet"}, {"timm.models.resnet"})
 
-
+# %% ../../nbs/api/models/04_blocks.ipynb #01491068
 def last_block(model: nn.Module, block: str | None = None) -> str:
     "The name of the last residual stage or dense block of `model`, unless `block` names another."
     if not isinstance(model, nn.Module):
@@ -34,18 +39,14 @@ def last_block(model: nn.Module, block: str | None = None) -> str:
         named_module(model, str(block), "block")
         return str(block)
     stages = [name for name, m in model.named_modules() if name and _is_stage(m)]
-    if len({name.rpartition(".")[0] for name in stages}) != 1:
+    if len({_parent_name(name) for name in stages}) != 1:
         raise ValueError(
             f"Only ResNets and DenseNets have a known last block. For this {type(model).__name__}, pass block= with "
             f"a dotted name from model.named_modules(); the top level has {', '.join(dict(model.named_children()))}."
         )
     return stages[-1]
 
-
-def _parent(model: nn.Module, name: str) -> Any:
-    return model.get_submodule(name.rpartition(".")[0])
-
-# %% ../../nbs/api/models/04_blocks.ipynb #049eb390
+# %% ../../nbs/api/models/04_blocks.ipynb #3f534e04
 class FixedBatchNorm(nn.Module):
     "A copy of `norm` whose scale and shift never train."
 
@@ -56,7 +57,8 @@ class FixedBatchNorm(nn.Module):
 
     def __init__(self, norm: nn.modules.batchnorm._BatchNorm) -> None:
         super().__init__()
-        self.eps, self.momentum = norm.eps, 0.1 if norm.momentum is None else norm.momentum
+        self.eps = norm.eps
+        self.momentum = 0.1 if norm.momentum is None else norm.momentum
         for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
             value = getattr(norm, name)
             self.register_buffer(name, None if value is None else value.detach().clone())
@@ -72,20 +74,28 @@ class FixedBatchNorm(nn.Module):
         )
         return self.act(x)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #ad9350e1
-def fix_block(model: nn.Module, *, block: str | None = None) -> nn.Module:
+# %% ../../nbs/api/models/04_blocks.ipynb #4cd33cab
+def _fix_parameters(module: nn.Module) -> None:
+    for key, weight in list(module.named_parameters(recurse=False)):
+        delattr(module, key)
+        module.register_buffer(key, weight.detach().clone())  # an optimiser may still hold the parameter
+
+# %% ../../nbs/api/models/04_blocks.ipynb #33aa7f78
+def fix_block(
+    model: nn.Module,  # The network, which is changed in place
+    *,
+    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
+) -> nn.Module:
     "Keep the last block's weights at their present values for good."
     name = last_block(model, block)
     for part, m in list(model.get_submodule(name).named_modules(prefix=name)):
         if isinstance(m, nn.modules.batchnorm._BatchNorm):
             model.set_submodule(part, FixedBatchNorm(m))
-            continue
-        for key, weight in list(m.named_parameters(recurse=False)):
-            delattr(m, key)
-            m.register_buffer(key, weight.detach().clone())  # an optimiser may still hold the parameter
+        else:
+            _fix_parameters(m)
     return model
 
-# %% ../../nbs/api/models/04_blocks.ipynb #4e9c231b
+# %% ../../nbs/api/models/04_blocks.ipynb #8309f433
 class Scaled(Configured):
     "The activation `act`, times α."
 
@@ -97,7 +107,7 @@ class Scaled(Configured):
     def forward(self, x: Tensor) -> Tensor:
         return self.alpha * self.act(x)
 
-
+# %% ../../nbs/api/models/04_blocks.ipynb #7087f51e
 _ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Mish", "Hardswish", "Scaled")
 
 
@@ -105,55 +115,68 @@ def _scale(module: nn.Module, alpha: float) -> int:
     "Scale the activations in `module`, and count them."
     count = 0
     for name, child in list(module._modules.items()):
-        if child is not None and type(child).__name__ in _ACTIVATIONS:
+        if child is None:
+            continue
+        if type(child).__name__ in _ACTIVATIONS:
             setattr(module, name, Scaled(child, alpha=alpha))
             count += 1
-        elif child is not None:
+        else:
             count += _scale(child.inner if isinstance(child, Adapted) else child, alpha)
     return count
 
-# %% ../../nbs/api/models/04_blocks.ipynb #f4f3f51e
+# %% ../../nbs/api/models/04_blocks.ipynb #d4be0ae9
 def _scale_part(model: nn.Module, name: str, alpha: float, *, to_the_end: bool) -> nn.Module:
+    "Scale the part `name` of `model`, and with `to_the_end` what follows a DenseNet's last norm."
     part = model.get_submodule(name)
     if not _scale(part, check_float("alpha", alpha)):
         raise ValueError(f"Block {name!r} has no activation modules to scale. Name another with block=.")
-    features: Any = part if hasattr(part, "norm5") else _parent(model, name)
+    features: Any = part if hasattr(part, "norm5") else model.get_submodule(_parent_name(name))
     if to_the_end and hasattr(features, "norm5") and not _scale(features.norm5, alpha):
         features.scale = Scaled(nn.Identity(), alpha=alpha)  # torchvision's last ReLU is a function; α commutes with it
     return model
 
-
-def scale_block(model: nn.Module, *, alpha: float = 0.1, block: str | None = None) -> nn.Module:
+# %% ../../nbs/api/models/04_blocks.ipynb #b6104608
+def scale_block(
+    model: nn.Module,  # The network, which is changed in place
+    *,
+    alpha: float = 0.1,  # α, the factor on each activation
+    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
+) -> nn.Module:
     "Multiply every activation of the last block by α."
     return _scale_part(model, last_block(model, block), alpha, to_the_end=block is None)
 
-
-def scale_network(model: nn.Module, *, alpha: float = 0.1, block: str | None = None) -> nn.Module:
-    "Multiply every activation of the body, its stem included, by α. For other models, `block` names the body."
+# %% ../../nbs/api/models/04_blocks.ipynb #b3b0cc06
+def scale_network(
+    model: nn.Module,  # The network, which is changed in place
+    *,
+    alpha: float = 0.1,  # α, the factor on each activation
+    block: str | None = None,  # The body's dotted name, for a model that is no ResNet or DenseNet
+) -> nn.Module:
+    "Multiply every activation of the body, its stem included, by α."
     name = last_block(model, block)
-    return _scale_part(model, name.rpartition(".")[0] if block is None else name, alpha, to_the_end=block is None)
+    body = _parent_name(name) if block is None else name
+    return _scale_part(model, body, alpha, to_the_end=block is None)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #e39d28d3
+# %% ../../nbs/api/models/04_blocks.ipynb #bc708231
 def _resized(layer: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module:
+    "A new output layer of the same kind as `layer`, for `n_in` features."
     if not isinstance(layer, Head):
         return plain_layer(n_in, n_out, rank)
     try:
         head = type(layer)(n_in, n_out, **layer.options)
     except TooFewFeatures:
-        head = type(layer)(n_in, n_out, **{k: v for k, v in layer.options.items() if k != "n_heads"})
+        options = {name: value for name, value in layer.options.items() if name != "n_heads"}
+        head = type(layer)(n_in, n_out, **options)
     vars(head)["replaced_layer"] = (n_in, n_out, rank)
     return head
 
-
+# %% ../../nbs/api/models/04_blocks.ipynb #97e7cadb
 def _width_at(model: nn.Module, name: str, inputs: Inputs) -> int:
     "The number of features that reach the module `name`, which may no longer accept them."
     widths = []
     layer = model.get_submodule(name)
-    with (
-        probing(model),
-        layer.register_forward_pre_hook(lambda _, x: widths.append(x[0].shape[1])),
-        suppress(Exception),
-    ):
+    hook = layer.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    with hook, probing(model), suppress(Exception):
         model(*inputs)
     if not widths:
         raise ValueError(
@@ -162,23 +185,39 @@ def _width_at(model: nn.Module, name: str, inputs: Inputs) -> int:
         )
     return widths[0]
 
-# %% ../../nbs/api/models/04_blocks.ipynb #632299fe
+# %% ../../nbs/api/models/04_blocks.ipynb #1bf62e5c
+def _drop_transition(model: nn.Module, name: str, inputs: Inputs, like: Tensor) -> None:
+    "If the block `name` was a DenseNet's, remove its transition too."
+    parent: Any = model.get_submodule(_parent_name(name))
+    if "denseblock" not in name or not isinstance(parent.norm5, nn.BatchNorm2d):
+        return
+    prefix = name[: -len("denseblock4")]
+    number = int(name[-1])
+    model.set_submodule(f"{prefix}transition{number - 1}", nn.Identity())
+    norm = type(parent.norm5)(_width_at(model, name, inputs))
+    parent.norm5 = norm.to(like).train(model.training)
+
+# %% ../../nbs/api/models/04_blocks.ipynb #7b6446ef
 def drop_block(
-    model: nn.Module, *, block: str | None = None, layer: str | None = None, example: Tensor | Inputs | None = None
+    model: nn.Module,  # The network, which is changed in place
+    *,
+    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
+    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
+    example: Tensor | Inputs | None = None,  # A batch of inputs, where their shape cannot be guessed
 ) -> nn.Module:
-    "Remove the last block. `layer` and `example` are as in `swap_head`."
-    name, inputs, like = last_block(model, block), example_inputs(model, example), reference(model)
-    sites, parent = find_sites(model, inputs, layer), _parent(model, name)
+    "Remove the last block, and fit the output layer to the features that are left."
+    name = last_block(model, block)
+    inputs = example_inputs(model, example)
+    like = reference(model)
+    sites = find_sites(model, inputs, layer)
     if inputs is None:
         raise ValueError("drop_block must run the model, and could not guess its input. Pass a batch as example=.")
     with all_or_nothing(model):
         model.set_submodule(name, nn.Identity())
-        if "denseblock" in name and isinstance(parent.norm5, nn.BatchNorm2d):
-            model.set_submodule(f"{name[: -len('denseblock4')]}transition{int(name[-1]) - 1}", nn.Identity())
-            width = _width_at(model, name, inputs)
-            parent.norm5 = type(parent.norm5)(width).to(like).train(model.training)
+        _drop_transition(model, name, inputs, like)
         for site in sites:
-            if (width := _width_at(model, site.name, inputs)) != site.n_in:
+            width = _width_at(model, site.name, inputs)
+            if width != site.n_in:
                 new = _resized(model.get_submodule(site.name), width, site.n_out, site.rank)
                 model.set_submodule(site.name, new.to(like).train(model.training))
     return model

@@ -20,34 +20,20 @@ from .outputs import plain_layer
 from .probe import reference
 from .unet import UNet
 
-# %% ../../nbs/api/models/07_fold.ipynb #04967113
+# %% ../../nbs/api/models/07_fold.ipynb #c5438e90
 @torch.no_grad()
 def _as_layer(module: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module | None:
     "A plain layer that computes what `module` does, if there is one."
-    exact, pixel = deepcopy(module).cpu().double(), [1] * (rank - 2)
+    exact = deepcopy(module).cpu().double()
+    pixel = [1] * (rank - 2)  # a feature map of one position, or nothing for pooled features
     x = 3 * torch.randn(8, n_in, *pixel, dtype=torch.float64)
-    weight, bias = linear_map(nn.Sequential(nn.Unflatten(1, (n_in, *pixel)), exact, nn.Flatten()), n_in, like=x)
+    flat = nn.Sequential(nn.Unflatten(1, (n_in, *pixel)), exact, nn.Flatten())
+    weight, bias = linear_map(flat, n_in, like=x)
     layer = plain_layer(n_in, n_out, rank).double()
     layer.load_state_dict({"weight": weight.reshape(n_out, n_in, *pixel), "bias": bias})
     return layer if torch.allclose(layer(x), exact(x), atol=1e-9) else None
 
-# %% ../../nbs/api/models/07_fold.ipynb #08df5932
-def _folded(module: Any, like: torch.Tensor) -> nn.Module:
-    head = module.inner if isinstance(module, Adapted) else module
-    if shape := getattr(head, "replaced_layer", None):
-        if (layer := _as_layer(module, _width(module, shape[0]), *shape[1:])) is not None:
-            return layer.to(like)
-        del head.replaced_layer
-    if isinstance(module, Configured | FixedBatchNorm):
-        try:
-            return torch.fx.symbolic_trace(module)
-        except Exception as error:
-            raise ValueError(f"Cannot fold {type(module).__name__}: torch.fx cannot trace it ({error}).") from error
-    for name, child in module.named_children():
-        setattr(module, name, _folded(child, like))
-    return nn.Sequential(OrderedDict(module.named_children())) if isinstance(module, Adapted) else module
-
-
+# %% ../../nbs/api/models/07_fold.ipynb #22a86927
 def _width(module: nn.Module, default: int) -> int:
     "The number of features that `module` takes. An adapter before pooling may have widened them."
     if not isinstance(module, Adapted):
@@ -55,8 +41,36 @@ def _width(module: nn.Module, default: int) -> int:
     weight = next(module.adapter.parameters())
     return weight.shape[1] if weight.ndim > 1 else len(weight)
 
+# %% ../../nbs/api/models/07_fold.ipynb #4aba8bab
+def _traced(module: nn.Module) -> nn.Module:
+    try:
+        return torch.fx.symbolic_trace(module)
+    except Exception as error:
+        raise ValueError(f"Cannot fold {type(module).__name__}: torch.fx cannot trace it ({error}).") from error
 
-def fold(model: nn.Module) -> nn.Module:
+# %% ../../nbs/api/models/07_fold.ipynb #75e06aec
+def _folded(module: Any, like: torch.Tensor) -> nn.Module:
+    "`module` and its children, with each of our classes folded or traced."
+    head = module.inner if isinstance(module, Adapted) else module
+    shape = getattr(head, "replaced_layer", None)
+    if shape:
+        n_in, n_out, rank = shape
+        layer = _as_layer(module, _width(module, n_in), n_out, rank)
+        if layer is not None:
+            return layer.to(like)
+        del head.replaced_layer
+    if isinstance(module, Configured | FixedBatchNorm):
+        return _traced(module)
+    for name, child in module.named_children():
+        setattr(module, name, _folded(child, like))
+    if isinstance(module, Adapted):
+        return nn.Sequential(OrderedDict(module.named_children()))
+    return module
+
+# %% ../../nbs/api/models/07_fold.ipynb #c97e99c9
+def fold(
+    model: nn.Module,  # The network, such as `learn.model`; it is left as it is
+) -> nn.Module:
     "A copy of `model` in eval mode, with the same predictions and no class of this package in it."
     if not isinstance(model, nn.Module):
         raise TypeError(f"fold takes a model, such as learn.model; got a {type(model).__name__}.")
@@ -64,4 +78,6 @@ def fold(model: nn.Module) -> nn.Module:
     KeepHeads.remove_from(copy)
     with torch.random.fork_rng(devices=[]):
         folded = _folded(copy, reference(copy))
-    return (torch.fx.symbolic_trace(folded) if isinstance(folded, UNet) else folded).eval()
+    if isinstance(folded, UNet):
+        folded = torch.fx.symbolic_trace(folded)
+    return folded.eval()

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['CONVS', 'plain_layer', 'is_head', 'Site', 'is_mean', 'same_memory', 'find_sites']
 
-# %% ../../nbs/api/models/02_outputs.ipynb #7dc4e649
+# %% ../../nbs/api/models/02_outputs.ipynb #257590ac
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,21 +15,28 @@ from torch import Tensor, nn
 from ..heads.base import Head
 from .probe import Inputs, hooked, named_module, probing
 
-# %% ../../nbs/api/models/02_outputs.ipynb #ae921d91
+# %% ../../nbs/api/models/02_outputs.ipynb #09dd32f7
 CONVS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}  # by the rank of their input
 _LAYERS = (nn.Linear, *CONVS.values())
 
 
 def plain_layer(n_in: int, n_out: int, rank: int, *, bias: bool = True) -> nn.Module:
     "torch's own layer over dimension 1 of an input with `rank` dimensions."
-    return nn.Linear(n_in, n_out, bias=bias) if rank == 2 else CONVS[rank](n_in, n_out, 1, bias=bias)
+    if rank == 2:
+        return nn.Linear(n_in, n_out, bias=bias)
+    return CONVS[rank](n_in, n_out, 1, bias=bias)
 
-
+# %% ../../nbs/api/models/02_outputs.ipynb #c87bd3a4
 def is_head(module: nn.Module) -> bool:
     "Whether `module` is a `Head`, or any other module that `swap_head` put in."
     return isinstance(module, Head) or hasattr(module, "replaced_layer")
 
 
+def _is_candidate(module: nn.Module) -> bool:
+    "Whether `module` is of a kind that can be an output layer."
+    return isinstance(module, _LAYERS) or is_head(module)
+
+# %% ../../nbs/api/models/02_outputs.ipynb #0fc34214
 @dataclass
 class Site:
     "An output layer and what leads up to it."
@@ -42,17 +49,24 @@ class Site:
     dense: bool = False  # the model labels every pixel
     dropouts: list[nn.Module] = field(default_factory=list)  # those that act on the features
 
-# %% ../../nbs/api/models/02_outputs.ipynb #61342dfe
+# %% ../../nbs/api/models/02_outputs.ipynb #8e9517bc
+def _replaceable_conv(layer: Any, dense: bool) -> bool:
+    is_conv = isinstance(layer, tuple(CONVS.values()))
+    if not is_conv or set(layer.stride) != {1}:
+        return False
+    keeps_size = layer.padding == "same" or layer.kernel_size == tuple(2 * p + 1 for p in layer.padding)
+    return keeps_size and (dense or set(layer.kernel_size) == {1})
+
+# %% ../../nbs/api/models/02_outputs.ipynb #69cd276b
 def _site(name: str, layer: Any, features: Tensor | None, dense: bool = False) -> Site:
+    "The name and sizes of `layer`, which is fed `features`."
     if isinstance(layer, Head):
         return Site(name, layer.n_in, layer.n_out, 2 if features is None else features.ndim)
     if is_head(layer):
         return Site(name, *layer.replaced_layer)
     if isinstance(layer, nn.Linear) and (features is None or features.ndim == 2):
         return Site(name, layer.in_features, layer.out_features, 2)
-    conv = isinstance(layer, tuple(CONVS.values()))
-    same = conv and (layer.padding == "same" or layer.kernel_size == tuple(2 * p + 1 for p in layer.padding))
-    if same and set(layer.stride) == {1} and (dense or set(layer.kernel_size) == {1}):
+    if _replaceable_conv(layer, dense):
         return Site(name, layer.in_channels, layer.out_channels, layer.weight.ndim)
     fed = "" if features is None else f", fed {tuple(features.shape)},"
     raise ValueError(
@@ -60,66 +74,111 @@ def _site(name: str, layer: Any, features: Tensor | None, dense: bool = False) -
         "(batch, features) or a 1×1 convolution can. Name another with layer=, or place make_head(...) yourself."
     )
 
-# %% ../../nbs/api/models/02_outputs.ipynb #04620a34
-def _run(model: nn.Module, inputs: Inputs) -> tuple[Any, list[tuple[nn.Module, Tensor, Tensor]]]:
-    "The output of `model`, and the module, input and output of each call that matters here."
+# %% ../../nbs/api/models/02_outputs.ipynb #49130fe7
+class _Call(NamedTuple):
+    module: nn.Module
+    input: Tensor
+    output: Tensor
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)
+
+# %% ../../nbs/api/models/02_outputs.ipynb #24e951cf
+def _run(model: nn.Module, inputs: Inputs) -> tuple[Any, list[_Call]]:
+    "The output of `model`, and each call that matters here."
     calls = []
 
     def record(module: nn.Module, args: Inputs, out: Any) -> Any:
         if not (args and isinstance(out, Tensor)):
             return out
-        cut = isinstance(module, _LAYERS) or is_head(module)
-        calls.append((module, args[0], out := out.detach().requires_grad_() if cut else out))
-        return out.clone() if cut else out
+        if not _is_candidate(module):
+            calls.append(_Call(module, args[0], out))
+            return out
+        cut = out.detach().requires_grad_()
+        calls.append(_Call(module, args[0], cut))
+        return cut.clone()
 
-    kinds = (*_LAYERS, nn.AdaptiveAvgPool2d, nn.modules.dropout._DropoutNd)
-    with (
-        probing(model),
-        torch.enable_grad(),
-        hooked((m for m in model.modules() if isinstance(m, kinds) or is_head(m)), record),
-    ):
+    watched = [m for m in model.modules() if _is_candidate(m) or _is_dropout(m) or isinstance(m, nn.AdaptiveAvgPool2d)]
+    with probing(model), torch.enable_grad(), hooked(watched, record):
         return model(*inputs), calls
 
-
-def is_mean(out: Any, parts: list[Tensor]) -> bool:
-    "Whether `out` is the mean of `parts`."
-    same_shape = all(part.shape == getattr(out, "shape", None) for part in parts)
-    return same_shape and torch.allclose(out, torch.stack(parts).mean(0), atol=1e-4)
-
-
-def _last_layers(model: nn.Module, out: Any, calls: list[tuple[nn.Module, Tensor, Tensor]]) -> list[nn.Module]:
-    "The layers whose outputs make up `out`, if it is clear which they are."
-    cuts = [(m, y) for m, _, y in calls if y.is_leaf and y.requires_grad and (isinstance(m, _LAYERS) or is_head(m))]
-    weights = [p for p in model.parameters() if p.requires_grad]
-    if not isinstance(out, Tensor):
-        cause = f"it returns a {type(out).__name__}, not one tensor"
-    elif not (cuts and out.requires_grad):
-        cause = "no Linear layer or convolution leads to its output"
-    else:
-        grads = torch.autograd.grad(out, [y for _, y in cuts] + weights, torch.ones_like(out), allow_unused=True)
-        last = [cut for cut, grad in zip(cuts, grads, strict=False) if grad is not None]
-        if not last or any(grad is not None for grad in grads[len(cuts) :]):
-            cause = "other trained weights come after its last layer"
-        elif len(last) == 1 or is_mean(out, [y for _, y in last]) or type(model).__name__ == "LRASPP":  # it adds two
-            return list(dict.fromkeys(m for m, _ in last))
-        else:
-            cause = "several layers feed its output"
-    raise _ambiguous(model, cause)
-
-
+# %% ../../nbs/api/models/02_outputs.ipynb #e1ad6219
 def _ambiguous(model: nn.Module, cause: str) -> ValueError:
-    names = [name for name, m in model.named_modules() if isinstance(m, _LAYERS) or is_head(m)]
+    names = [name for name, m in model.named_modules() if _is_candidate(m)]
     return ValueError(
         f"Cannot tell which is the output layer of this {type(model).__name__}: {cause}. "
         f"Name it with layer=; the last candidates are {names[-4:]}."
     )
 
-# %% ../../nbs/api/models/02_outputs.ipynb #39029543
+# %% ../../nbs/api/models/02_outputs.ipynb #bc837af2
+def _reachable(model: nn.Module, out: Tensor, cuts: list[_Call]) -> list[_Call]:
+    "Those of `cuts` that lead to `out`."
+    weights = [p for p in model.parameters() if p.requires_grad]
+    sources = [cut.output for cut in cuts] + weights
+    grads = torch.autograd.grad(out, sources, torch.ones_like(out), allow_unused=True)
+    cut_grads, weight_grads = grads[: len(cuts)], grads[len(cuts) :]
+    reached = [cut for cut, grad in zip(cuts, cut_grads, strict=True) if grad is not None]
+    if not reached or any(grad is not None for grad in weight_grads):
+        raise _ambiguous(model, "other trained weights come after its last layer")
+    return reached
+
+# %% ../../nbs/api/models/02_outputs.ipynb #39f64925
+def is_mean(out: Any, parts: list[Tensor]) -> bool:
+    "Whether `out` is the mean of `parts`."
+    same_shape = all(part.shape == getattr(out, "shape", None) for part in parts)
+    return same_shape and torch.allclose(out, torch.stack(parts).mean(0), atol=1e-4)
+
+# %% ../../nbs/api/models/02_outputs.ipynb #f8f12e19
+def _last_layers(model: nn.Module, out: Any, calls: list[_Call]) -> list[nn.Module]:
+    "The layers whose outputs make up `out`, if it is clear which they are."
+    if not isinstance(out, Tensor):
+        raise _ambiguous(model, f"it returns a {type(out).__name__}, not one tensor")
+    cuts = [call for call in calls if _is_candidate(call.module) and call.output.is_leaf and call.output.requires_grad]
+    if not (cuts and out.requires_grad):
+        raise _ambiguous(model, "no Linear layer or convolution leads to its output")
+    last = _reachable(model, out, cuts)
+    adds_two = type(model).__name__ == "LRASPP"
+    if len(last) == 1 or is_mean(out, [call.output for call in last]) or adds_two:
+        return list(dict.fromkeys(call.module for call in last))
+    raise _ambiguous(model, "several layers feed its output")
+
+# %% ../../nbs/api/models/02_outputs.ipynb #cff2b4d7
 def same_memory(a: Tensor, b: Tensor) -> bool:
     "Whether `a` and `b` are views of the same data."
     return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
 
+# %% ../../nbs/api/models/02_outputs.ipynb #df0ffaa5
+def _pools_into(features: Tensor, n_in: int, calls: list[_Call]) -> list[_Call]:
+    pools = [call for call in calls if isinstance(call.module, nn.AdaptiveAvgPool2d)]
+    return [call for call in pools if same_memory(call.output, features) and call.input.shape[1] == n_in]
 
+
+def _dropouts_into(tensors: list[Tensor], calls: list[_Call]) -> list[nn.Module]:
+    dropouts = [call for call in calls if _is_dropout(call.module)]
+    return [call.module for call in dropouts if any(same_memory(call.output, x) for x in tensors)]
+
+# %% ../../nbs/api/models/02_outputs.ipynb #a13cfb1a
+def _labels_pixels(features: Tensor | None, out: Any) -> bool:
+    "Whether a map of `features` ends as a map of more than one pixel."
+    return features is not None and features.ndim == getattr(out, "ndim", 0) > 2 and out[0, 0].numel() > 1
+
+
+def _traced_site(model: nn.Module, layer: nn.Module, out: Any, calls: list[_Call]) -> Site:
+    "The site of `layer`, in the run of `model` that made `calls` and returned `out`."
+    names = {m: name for name, m in model.named_modules()}
+    features = next((call.input for call in reversed(calls) if call.module is layer), None)
+    dense = _labels_pixels(features, out)
+    site = _site(names[layer], layer, features, dense)
+    if features is None or not site.name:
+        raise ValueError(f"{site.name or 'The model'!r} is not a layer that the model calls. Name one with layer=.")
+    pools = _pools_into(features, site.n_in, calls)
+    site.dense = dense
+    site.pool = names[pools[-1].module] if pools else None
+    site.dropouts = _dropouts_into([features, *(pool.input for pool in pools)], calls)
+    return site
+
+# %% ../../nbs/api/models/02_outputs.ipynb #fbe206e7
 def find_sites(model: nn.Module, inputs: Inputs | None, layer: str | None = None) -> list[Site]:
     "The output layer of `model`, or the one named `layer`. Several, if the model averages them."
     if inputs is None:
@@ -127,21 +186,5 @@ def find_sites(model: nn.Module, inputs: Inputs | None, layer: str | None = None
             raise _ambiguous(model, "it runs on none of the usual input sizes, and no example= was given")
         return [_site(layer, named_module(model, layer, "layer"), None)]
     out, calls = _run(model, inputs)
-    names, sites = {m: name for name, m in model.named_modules()}, []
-    for module in _last_layers(model, out, calls) if layer is None else [named_module(model, layer, "layer")]:
-        features = next((x for m, x, _ in reversed(calls) if m is module), None)
-        dense = features is not None and features.ndim == getattr(out, "ndim", 0) > 2 and out[0, 0].numel() > 1
-        site = _site(names[module], module, features, dense)
-        site.dense = dense
-        if features is None or not site.name:
-            raise ValueError(f"{site.name or 'The model'!r} is not a layer that the model calls. Name one with layer=.")
-        leading = [features]
-        for m, x, y in calls:
-            if isinstance(m, nn.AdaptiveAvgPool2d) and same_memory(y, features) and x.shape[1] == site.n_in:
-                site.pool = names[m]
-                leading.append(x)
-        for m, _, y in calls:
-            if isinstance(m, nn.modules.dropout._DropoutNd) and any(same_memory(y, x) for x in leading):
-                site.dropouts.append(m)
-        sites.append(site)
-    return sites
+    layers = _last_layers(model, out, calls) if layer is None else [named_module(model, layer, "layer")]
+    return [_traced_site(model, each, out, calls) for each in layers]

@@ -14,28 +14,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/api/models/01_probe.ipynb #21a88c40
+# %% ../../nbs/api/models/01_probe.ipynb #e4d6fe55
 def reference(model: nn.Module) -> Tensor:
     "A tensor with the device and floating-point type of `model`."
-    return next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), torch.empty(0))
+    tensors = chain(model.parameters(), model.buffers())
+    return next((t for t in tensors if t.is_floating_point()), torch.empty(0))
 
-
+# %% ../../nbs/api/models/01_probe.ipynb #de5ac23e
 @contextmanager
 def probing(model: nn.Module, *, train: bool = False) -> Iterator[None]:
     "Inside, `model` is in eval mode, or with `train` in training mode but for its running statistics."
-    modes, device = {m: m.training for m in model.modules()}, reference(model).device
+    modes = {m: m.training for m in model.modules()}
+    device = reference(model).device
+    gpus = [device] if device.type == "cuda" else []
     model.train(train)
     for m in modes:
         m.training = train and not hasattr(m, "running_mean")
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
+        with torch.random.fork_rng(devices=gpus), torch.no_grad():
             yield
     finally:
         model.train()  # some timm models clear their eval-mode caches here
         for m, mode in modes.items():
             m.training = mode
 
-
+# %% ../../nbs/api/models/01_probe.ipynb #9a4a35c2
 @contextmanager
 def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
     "Inside, `hook` is a forward hook of all `modules`."
@@ -44,7 +47,7 @@ def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[N
             stack.enter_context(m.register_forward_hook(hook))
         yield
 
-# %% ../../nbs/api/models/01_probe.ipynb #b2dc3e29
+# %% ../../nbs/api/models/01_probe.ipynb #df8bda60
 Inputs = tuple[Tensor, ...]
 
 
@@ -52,56 +55,73 @@ def _likely_shapes(model: nn.Module) -> list[tuple[int, ...]]:
     first = next((m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
     config = getattr(model, "pretrained_cfg", {})
     declared = [tuple(config["input_size"])] if "input_size" in config else []
-    if isinstance(first, nn.Conv2d):
-        sides = [64, getattr(model, "image_size", 224), 32, 28, 96, 128, 256, 299, 384, 8]
-        small, *others = [(first.in_channels, side, side) for side in sides if isinstance(side, int)]
-        return [*declared, small, *others] if config.get("fixed_input_size") else [small, *declared, *others]
-    return declared + ([] if first is None else [(first.in_features,), (3, 224, 224)])
+    if first is None:
+        return declared
+    if isinstance(first, nn.Linear):
+        return [*declared, (first.in_features,), (3, 224, 224)]
+    sides = [64, getattr(model, "image_size", 224), 32, 28, 96, 128, 256, 299, 384, 8]
+    small, *others = [(first.in_channels, side, side) for side in sides if isinstance(side, int)]
+    if config.get("fixed_input_size"):
+        return [*declared, small, *others]
+    return [small, *declared, *others]
 
-
-def example_inputs(model: nn.Module, example: Tensor | Inputs | None = None) -> Inputs | None:
-    "Inputs that `model` runs on: the start of `example`, or else a guess. `None` if no guess runs."
+# %% ../../nbs/api/models/01_probe.ipynb #e2ea895a
+def _guessed_inputs(model: nn.Module) -> Inputs | None:
+    "A random batch in the first likely shape that `model` runs on."
     like = reference(model)
-    with probing(model):
-        if example is not None:
-            parts = [t.as_subclass(Tensor)[:2] for t in ([example] if isinstance(example, Tensor) else example)]
-            inputs = tuple(t.to(like) if t.is_floating_point() else t.to(like.device) for t in parts)
-            try:
-                model(*inputs)
-            except Exception as error:
-                shapes = " and ".join(str(tuple(t.shape[1:])) for t in inputs)
-                raise ValueError(
-                    f"This {type(model).__name__} does not run on inputs of shape {shapes}: {error}\n"
-                    "Use the image size and number of channels that it was built for."
-                ) from error
-            return inputs
-        for shape in _likely_shapes(model):
-            with suppress(Exception):  # models reject a size with all kinds of error
-                model(x := torch.randn(2, *shape).to(like))
-                return (x,)
+    for shape in _likely_shapes(model):
+        with suppress(Exception):  # models reject a size with all kinds of error
+            x = torch.randn(2, *shape).to(like)
+            model(x)
+            return (x,)
     return None
 
-# %% ../../nbs/api/models/01_probe.ipynb #76bc7452
+# %% ../../nbs/api/models/01_probe.ipynb #2a0afe55
+def _given_inputs(model: nn.Module, example: Tensor | Inputs) -> Inputs:
+    "The start of `example`, once `model` has run on it."
+    like = reference(model)
+    batches = [example] if isinstance(example, Tensor) else example
+    starts = [batch.as_subclass(Tensor)[:2] for batch in batches]
+    inputs = tuple(t.to(like) if t.is_floating_point() else t.to(like.device) for t in starts)
+    try:
+        model(*inputs)
+    except Exception as error:
+        shapes = " and ".join(str(tuple(t.shape[1:])) for t in inputs)
+        raise ValueError(
+            f"This {type(model).__name__} does not run on inputs of shape {shapes}: {error}\n"
+            "Use the image size and number of channels that it was built for."
+        ) from error
+    return inputs
+
+# %% ../../nbs/api/models/01_probe.ipynb #0b0fd23a
+def example_inputs(model: nn.Module, example: Tensor | Inputs | None = None) -> Inputs | None:
+    "Inputs that `model` runs on: the start of `example`, or else a guess. `None` if no guess runs."
+    with probing(model):
+        return _guessed_inputs(model) if example is None else _given_inputs(model, example)
+
+# %% ../../nbs/api/models/01_probe.ipynb #d086410c
 @contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[None]:
     "If the block raises, `model` is put back as it was."
-    saved = [(m, dict(vars(m))) for m in model.modules()]
-    tables = [(v, v.copy()) for _, fields in saved for v in fields.values() if isinstance(v, dict | set)]
+    fields = [vars(m) for m in model.modules()]
+    nested = [value for each in fields for value in each.values() if isinstance(value, dict | set)]
+    saved: list[tuple[Any, Any]] = [(table, table.copy()) for table in fields + nested]
     try:
         yield
     except BaseException:
-        for table, content in [*((vars(m), fields) for m, fields in saved), *tables]:
+        for table, content in saved:
             table.clear()
             table.update(content)
         raise
 
-# %% ../../nbs/api/models/01_probe.ipynb #181bcff7
+# %% ../../nbs/api/models/01_probe.ipynb #0bc0e16e
 def named_module(model: nn.Module, name: str, argument: str) -> nn.Module:
     "The submodule `name`, which the user gave as `argument`."
     modules = dict(model.named_modules(remove_duplicate=False))
     if not name or name not in modules:
+        top_level = ", ".join(dict(model.named_children()))
         raise ValueError(
             f"{argument}={name!r} is not a part of this model. Give a dotted name from model.named_modules(); "
-            f"the top level has {', '.join(name for name, _ in model.named_children())}."
+            f"the top level has {top_level}."
         )
     return modules[name]

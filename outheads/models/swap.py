@@ -35,7 +35,7 @@ from .outputs import Site, find_sites, is_head, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, reference
 from .verify import check_training, keep_heads_apart
 
-# %% ../../nbs/api/models/06_swap.ipynb #841b5daa
+# %% ../../nbs/api/models/06_swap.ipynb #23d4c30a
 VARIANTS: dict[str, tuple[Callable[..., nn.Module], str]] = {
     "random_block": (fix_block, "random"),
     "scaled_block": (scale_block, "trained"),
@@ -45,10 +45,20 @@ VARIANTS: dict[str, tuple[Callable[..., nn.Module], str]] = {
 
 
 def _parse(spec: str) -> tuple[str, dict[str, Any]]:
-    name, options = parse_spec(spec, {**HEADS, **{name: change for name, (change, _) in VARIANTS.items()}})
+    "The name of the head or variant in `spec`, and those of its options that have a value."
+    changes = {name: change for name, (change, _) in VARIANTS.items()}
+    name, options = parse_spec(spec, {**HEADS, **changes})
     return name, {key: value for key, value in options.items() if value is not None}
 
+# %% ../../nbs/api/models/06_swap.ipynb #4e11174f
+def _build(spec: Spec, n_in: int, n_out: int) -> Any:
+    "The head for `n_in` features, or for as many as it needs if that is more."
+    try:
+        return make_head(spec, n_in, n_out)
+    except TooFewFeatures as error:
+        return make_head(spec, error.needed, n_out)
 
+# %% ../../nbs/api/models/06_swap.ipynb #d4ad4033
 def spec_name(spec: Spec) -> str:
     "The canonical form of `spec`, with its options checked and its defaults filled in. A callable gives its name."
     if not isinstance(spec, str):
@@ -62,22 +72,35 @@ def spec_name(spec: Spec) -> str:
         options = {key: checked[key] for key in options}
     elif "alpha" in options:
         options["alpha"] = check_float("alpha", options["alpha"])
-    return f"{name}:{','.join(f'{key}={value}' for key, value in options.items())}".removesuffix(":")
+    text = ",".join(f"{key}={value}" for key, value in options.items())
+    return f"{name}:{text}" if text else name
 
+# %% ../../nbs/api/models/06_swap.ipynb #57fc9d00
+def _warn_of_old_variant(model: nn.Module, name: str) -> None:
+    earlier = getattr(model, "body_variant", name)
+    if earlier != name:
+        warn(f"The body stays as {earlier!r} left it. For a clean comparison, start from a new model.", stacklevel=4)
 
-def _build(spec: Spec, n_in: int, n_out: int) -> Any:
-    "The head for `n_in` features, or for as many as it needs if that is more."
-    try:
-        return make_head(spec, n_in, n_out)
-    except TooFewFeatures as error:
-        return make_head(spec, error.needed, n_out)
+# %% ../../nbs/api/models/06_swap.ipynb #6e2f8668
+def _change_body(model: nn.Module, name: str, options: dict[str, Any], layer: str | None, inputs: Inputs | None) -> str:
+    "Apply the variant `name` to `model`, and return the name of the head that goes with it."
+    change, head = VARIANTS[name]
+    if change is not drop_block:
+        change(model, **options)
+    elif vars(model).get("body_variant") != name:  # a second drop would take another block
+        change(model, **options | {"layer": layer, "example": inputs})
+    vars(model)["body_variant"] = name
+    return head
 
-# %% ../../nbs/api/models/06_swap.ipynb #5acde72e
-def _one_pooled_output(model: Any, n_out: int | None) -> None:
+# %% ../../nbs/api/models/06_swap.ipynb #9194b30a
+def _add_classifier(model: Any, n_out: int | None) -> None:
     if getattr(model, "num_classes", None) == 0 and hasattr(model, "reset_classifier"):
         like = reference(model)
         model.reset_classifier(check_int("n_out", n_out))
         model.get_classifier().to(like)
+
+# %% ../../nbs/api/models/06_swap.ipynb #80f868e3
+def _drop_auxiliaries(model: Any) -> None:
     if getattr(model, "aux_logits", False):
         model.aux_logits = False
         for name in {"AuxLogits", "aux1", "aux2"} & model._modules.keys():
@@ -85,33 +108,45 @@ def _one_pooled_output(model: Any, n_out: int | None) -> None:
     if isinstance(model, FCN | DeepLabV3 | LRASPP):
         model.aux_classifier = None
         model.register_forward_hook(main_output)
-    if isinstance(model, SqueezeNet) and isinstance(conv := model.classifier[1], nn.Conv2d):
-        last = nn.Linear(conv.in_channels, conv.out_channels).to(conv.weight)
-        model.classifier = nn.Sequential(model.classifier[0], nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)
+
+# %% ../../nbs/api/models/06_swap.ipynb #beb71c53
+def _pool_squeezenet(model: Any) -> None:
+    if not (isinstance(model, SqueezeNet) and isinstance(model.classifier[1], nn.Conv2d)):
+        return
+    dropout, conv = model.classifier[:2]
+    last = nn.Linear(conv.in_channels, conv.out_channels).to(conv.weight)
+    model.classifier = nn.Sequential(dropout, nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)
+
+# %% ../../nbs/api/models/06_swap.ipynb #0a141cf8
+def _is(model: nn.Module, family: type) -> bool:
+    "Whether `model` is of torchvision's class `family`, or of timm's with that name."
+    return isinstance(model, family) or type(model).__module__ == f"timm.models.{family.__name__.lower()}"
 
 
 def _pool_vgg(model: Any, n_out: int) -> None:
     conv = [m for m in model.features.modules() if isinstance(m, nn.Conv2d)][-1]
     last = nn.Linear(conv.out_channels, n_out).to(conv.weight)
     if isinstance(model, VGG):
-        model.avgpool, model.classifier = nn.AdaptiveAvgPool2d(1), last
+        model.avgpool = nn.AdaptiveAvgPool2d(1)
+        model.classifier = last
     else:  # timm's
-        model.pre_logits, model.head.fc = nn.Identity(), last
+        model.pre_logits = nn.Identity()
+        model.head.fc = last
+
+# %% ../../nbs/api/models/06_swap.ipynb #30230937
+def _selects(head: nn.Module) -> bool:
+    return getattr(head, "selects", False)
 
 
-def _is(model: nn.Module, family: type) -> bool:
-    "Whether `model` is of torchvision's class `family`, or of timm's with that name."
-    return isinstance(model, family) or type(model).__module__ == f"timm.models.{family.__name__.lower()}"
-
-# %% ../../nbs/api/models/06_swap.ipynb #5d60b40b
 def _stop_dropout(model: nn.Module, site: Site) -> None:
     for dropout in site.dropouts:
         switch_off(dropout, "p")
     for name, m in model.named_modules():
-        if hasattr(m, "drop_rate") and (not name or site.name.startswith(f"{name}.")):  # timm's functional dropout
+        holds_site = not name or site.name.startswith(f"{name}.")
+        if holds_site and hasattr(m, "drop_rate"):  # timm's functional dropout
             switch_off(m, "drop_rate")
 
-
+# %% ../../nbs/api/models/06_swap.ipynb #6f11927a
 def _add_mixing(model: Any, site: Site, width: int) -> list[nn.Module]:
     "Put the paper's adapter before pooling; where there is no pooling to be found, return it."
     like = reference(model)
@@ -119,42 +154,78 @@ def _add_mixing(model: Any, site: Site, width: int) -> list[nn.Module]:
         adapter = nn.Sequential(nn.ReLU(), *mixing_adapter(site.n_in, width, 4)[:2])
         model.features.norm5 = adapted(model.features.norm5, adapter.to(like), after=True)
     elif site.pool is not None:
-        model.set_submodule(
-            site.pool, adapted(model.get_submodule(site.pool), mixing_adapter(site.n_in, width, 4).to(like))
-        )
+        adapter = mixing_adapter(site.n_in, width, 4)
+        pool = model.get_submodule(site.pool)
+        model.set_submodule(site.pool, adapted(pool, adapter.to(like)))
     else:
         return list(mixing_adapter(site.n_in, width, site.rank))
     return []
 
-# %% ../../nbs/api/models/06_swap.ipynb #659cc9b8
+# %% ../../nbs/api/models/06_swap.ipynb #4073e5b6
+def _usual_front(model: nn.Module, site: Site, head: nn.Module, signed: bool) -> list[nn.Module]:
+    "The layers that go directly before `head`."
+    width = getattr(head, "n_in", site.n_in)
+    front = []
+    if width != site.n_in or (_selects(head) and _is(model, DenseNet)):
+        front = _add_mixing(model, site, width)
+    if _selects(head) and signed:
+        front.append(batch_norm(width, site.rank))
+    return front
+
+# %% ../../nbs/api/models/06_swap.ipynb #965e8a52
+def _pixel_ensemble(site: Site, spec: Spec, n_out: int) -> tuple[nn.Module, list[nn.Module]]:
+    "The head, and the layers before it."
+    n_heads = _build(spec, 10 * n_out, n_out).n_heads
+    width = n_heads * n_out
+    head = make_head(spec, width, n_out)
+    return head, [plain_layer(site.n_in, width, site.rank)]
+
+# %% ../../nbs/api/models/06_swap.ipynb #6a022d3c
+def _warm_head(site: Site, spec: Spec, head: nn.Module, n_out: int) -> tuple[nn.Module, list[nn.Module]]:
+    "The head, narrowed to the features that it reads, and the layers before it."
+    width = getattr(head, "n_in", site.n_in)
+    if _selects(head):
+        width = n_out * getattr(head, "n_heads", 1)
+        head = make_head(spec, width, n_out)
+    return head, [LinearAdapter(site.n_in, width)]
+
+# %% ../../nbs/api/models/06_swap.ipynb #3b1330e3
 def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool, for_warm_start: bool) -> nn.Module:
+    "Put a new head at `site`, and return it."
     head = _build(spec, site.n_in, n_out)
-    selects, width = getattr(head, "selects", False), getattr(head, "n_in", site.n_in)
     if signed and getattr(head, "single_label", False):
         raise ValueError(f"{type(head).__name__} cannot fit multi-label or regression targets. Use another head.")
-    front: list[nn.Module] = []
-    if joined := site.dense and isinstance(head, EnsembleHead):
-        head = make_head(spec, width := n_out * _build(spec, 10 * n_out, n_out).n_heads, n_out)
-        front = [plain_layer(site.n_in, width, site.rank)]
-    elif for_warm_start and next(head.parameters(), None) is None:
-        if selects:
-            head = make_head(spec, width := n_out * getattr(head, "n_heads", 1), n_out)
-        front = [LinearAdapter(site.n_in, width)]
+    for_pixels = site.dense and isinstance(head, EnsembleHead)
+    if for_pixels:
+        head, front = _pixel_ensemble(site, spec, n_out)
+    elif for_warm_start and not list(head.parameters()):
+        head, front = _warm_head(site, spec, head, n_out)
     else:
-        if width != site.n_in or (selects and _is(model, DenseNet)):
-            front = _add_mixing(model, site, width)
-        if selects and signed:
-            front.append(batch_norm(width, site.rank))
-    if selects and not joined:
-        _stop_dropout(model, site)
+        front = _usual_front(model, site, head, signed)
     head.replaced_layer = (site.n_in, n_out, site.rank)
     slot = adapted(head, nn.Sequential(*front)) if front else head
-    if joined:
+    if for_pixels:
         slot.add_module("join", JoinHeads(site.rank))
+    elif _selects(head):
+        _stop_dropout(model, site)
     model.set_submodule(site.name, slot.to(reference(model)))
     return head
 
-# %% ../../nbs/api/models/06_swap.ipynb #8bbbb16c
+# %% ../../nbs/api/models/06_swap.ipynb #8e8a9362
+def _make_plain(model: nn.Module, n_out: int | None) -> None:
+    strip_heads(model)
+    _add_classifier(model, n_out)
+    _drop_auxiliaries(model)
+    _pool_squeezenet(model)
+
+
+def _verify(model: nn.Module, heads: list[nn.Module], inputs: Inputs, *, one_output: bool) -> None:
+    check_training(model, heads, inputs, one_output=one_output)
+    ensembles = [head for head in heads if isinstance(head, EnsembleHead)]
+    if ensembles:
+        keep_heads_apart(model, ensembles, inputs)
+
+# %% ../../nbs/api/models/06_swap.ipynb #f68446a2
 def put_head(
     model: nn.Module,
     spec: Spec,
@@ -167,39 +238,27 @@ def put_head(
 ) -> None:
     "`swap_head` for a module. With `for_warm_start`, a head without parameters gets a linear adapter."
     name, options = _parse(spec) if isinstance(spec, str) else ("", {})
-    known = set(model.modules())
+    old_modules = set(model.modules())
     with all_or_nothing(model):
-        strip_heads(model)
-        _one_pooled_output(model, n_out)
+        _make_plain(model, n_out)
         inputs = example_inputs(model, example)
-        earlier = getattr(model, "body_variant", name)
-        if earlier != name:
-            warn(
-                f"The body stays as {earlier!r} left it. For a clean comparison, start from a new model.", stacklevel=3
-            )
+        _warn_of_old_variant(model, name)
         if name in VARIANTS:
-            change, spec = VARIANTS[name]
-            if change is not drop_block:
-                change(model, **options)
-            elif vars(model).get("body_variant") != name:
-                change(model, **options | {"layer": layer, "example": inputs})
-            vars(model)["body_variant"] = name
+            spec = _change_body(model, name, options, layer, inputs)
         sites = find_sites(model, inputs, layer)
         n_out = sites[0].n_out if n_out is None else check_int("n_out", n_out)
-        if _is(model, VGG) and layer is None and getattr(_build(spec, 512, n_out), "selects", False):
+        if _is(model, VGG) and layer is None and _selects(_build(spec, 512, n_out)):
             _pool_vgg(model, n_out)
             sites = find_sites(model, inputs)
         heads = [_place(model, site, spec, n_out, signed=signed, for_warm_start=for_warm_start) for site in sites]
-        for m in set(model.modules()) - known:
+        for m in set(model.modules()) - old_modules:
             m.training = model.training
         if inputs is not None:
-            check_training(model, heads, inputs, one_output=layer is None)
-            if ensembles := [head for head in heads if isinstance(head, EnsembleHead)]:
-                keep_heads_apart(model, ensembles, inputs)
+            _verify(model, heads, inputs, one_output=layer is None)
         if hasattr(model, "num_classes"):
             vars(model)["num_classes"] = n_out
 
-# %% ../../nbs/api/models/06_swap.ipynb #4816c5a6
+# %% ../../nbs/api/models/06_swap.ipynb #f9e8245b
 def swap_head(
     model: Arch,  # A module, changed in place; or a name or function, from which an untrained one is built
     spec: Spec,  # A head or block variant, such as `"sparse:q=0.99"`, or a callable `(n_in, n_out)`
@@ -214,8 +273,13 @@ def swap_head(
     put_head(model, spec, n_out, layer=layer, example=example, signed=signed)
     return model
 
-
-def get_head(model: nn.Module) -> nn.Module:
+# %% ../../nbs/api/models/06_swap.ipynb #1c9e3e6b
+def get_head(
+    model: nn.Module,  # A network, with or without a swapped head
+) -> nn.Module:
     "The head of `model`, or for a stock model its output layer. Where there are several, the first."
-    head = next(filter(is_head, model.modules()), None)
-    return model.get_submodule(find_sites(model, example_inputs(model))[0].name) if head is None else head
+    for module in model.modules():
+        if is_head(module):
+            return module
+    sites = find_sites(model, example_inputs(model))
+    return model.get_submodule(sites[0].name)

@@ -11,35 +11,52 @@ from torch import Tensor, nn
 
 from ..checks import check_int
 
-# %% ../../nbs/api/models/08_unet.ipynb #0465d024
+# %% ../../nbs/api/models/08_unet.ipynb #ecaf28fb
 SMALL_UNET = "unet:width=16,depth=3"
 
-
+# %% ../../nbs/api/models/08_unet.ipynb #8e56c5a7
 def _convolutions(n_in: int, n_out: int) -> nn.Sequential:
-    pairs = [(nn.Conv2d(n, n_out, 3, padding=1, bias=False), nn.BatchNorm2d(n_out)) for n in (n_in, n_out)]
-    return nn.Sequential(*pairs[0], nn.ReLU(True), *pairs[1], nn.ReLU(True))
+    return nn.Sequential(
+        nn.Conv2d(n_in, n_out, 3, padding=1, bias=False),
+        nn.BatchNorm2d(n_out),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(n_out, n_out, 3, padding=1, bias=False),
+        nn.BatchNorm2d(n_out),
+        nn.ReLU(inplace=True),
+    )
 
+# %% ../../nbs/api/models/08_unet.ipynb #51c7cbcb
+def _widths(width: int, depth: int) -> list[int]:
+    "The number of channels at each level, from the top down."
+    depth = check_int("depth", depth)
+    width = check_int("width", width)
+    widths = [width * 2**level for level in range(depth + 1)]
+    if widths[-1] > 4096:
+        raise ValueError(f"This U-Net would have {widths[-1]} channels, and the limit is 4096. Lower depth or width.")
+    return widths
 
+# %% ../../nbs/api/models/08_unet.ipynb #e974ebb7
 class UNet(nn.Module):
     "From images `(B, 3, h, w)` to logits `(B, n_out, h, w)`."
 
     def __init__(self, n_out: int = 2, *, width: int = 64, depth: int = 4) -> None:
         super().__init__()
-        widths = [check_int("width", width) * 2**level for level in range(check_int("depth", depth) + 1)]
-        if widths[-1] > 4096:
-            raise ValueError(
-                f"This U-Net would have {widths[-1]} channels, and the limit is 4096. Lower depth or width."
-            )
+        widths = _widths(width, depth)
+        upwards = widths[-2::-1]
         self.down = nn.ModuleList(map(_convolutions, [3, *widths], widths))
         self.pool = nn.MaxPool2d(2, ceil_mode=True)
-        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, stride=2) for n in widths[-2::-1])
-        self.up = nn.ModuleList(_convolutions(2 * n, n) for n in widths[-2::-1])
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, stride=2) for n in upwards)
+        self.up = nn.ModuleList(_convolutions(2 * n, n) for n in upwards)
         self.out = nn.Conv2d(width, n_out, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skipped: list[Tensor] = []
         for block in self.down:
-            skipped.append(x := block(self.pool(x) if skipped else x))
+            if skipped:
+                x = self.pool(x)
+            x = block(x)
+            skipped.append(x)
         for grow, block, skip in zip(self.grow, self.up, skipped[-2::-1], strict=True):
-            x = block(torch.cat([skip, grow(x)[:, :, : skip.shape[2], : skip.shape[3]]], dim=1))
+            grown = grow(x)[:, :, : skip.shape[2], : skip.shape[3]]
+            x = block(torch.cat([skip, grown], dim=1))
         return self.out(x)

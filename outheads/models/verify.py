@@ -19,7 +19,7 @@ from .adapters import KeepHeads
 from .outputs import same_memory
 from .probe import Inputs, hooked, probing
 
-# %% ../../nbs/api/models/05_verify.ipynb #32fc615f
+# %% ../../nbs/api/models/05_verify.ipynb #da38aa99
 class _WatchDropout(TorchFunctionMode):
     "Collects what every active dropout returns."
 
@@ -33,16 +33,13 @@ class _WatchDropout(TorchFunctionMode):
             self.outputs.append(out)
         return out
 
-
+# %% ../../nbs/api/models/05_verify.ipynb #99056ff5
 def check_training(model: nn.Module, heads: Sequence[nn.Module], inputs: Inputs, *, one_output: bool) -> None:
     "Refuse a model that drops its logits in training or, with `one_output`, returns more than one tensor."
     features: list[Tensor] = []
     selecting = [head for head in heads if getattr(head, "selects", False)]
-    with (
-        probing(model, train=True),
-        hooked(selecting, lambda _, x, __: features.append(x[0])),
-        _WatchDropout() as watch,
-    ):
+    watch = _WatchDropout()
+    with probing(model, train=True), hooked(selecting, lambda _, args, __: features.append(args[0])), watch:
         for head in heads:
             head.eval()
         out = model(*inputs)
@@ -57,17 +54,20 @@ def check_training(model: nn.Module, heads: Sequence[nn.Module], inputs: Inputs,
             "Set that rate to 0, or use an nn.Dropout module."
         )
 
-# %% ../../nbs/api/models/05_verify.ipynb #c743f530
+# %% ../../nbs/api/models/05_verify.ipynb #69075191
 def _send(model: nn.Module, heads: Sequence[nn.Module], inputs: Inputs, index: slice | int) -> Any:
+    "What `model` returns when its ensembles give random logits, for the heads at `index` only."
+
     def replace(head: nn.Module, args: Inputs, out: Tensor) -> Tensor:
-        return torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)[:, index]
+        logits = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
+        return logits.to(out)[:, index]
 
     with probing(model), hooked(heads, replace):
         for head in heads:
             head.train()
         return model(*inputs)
 
-
+# %% ../../nbs/api/models/05_verify.ipynb #23b2dbdf
 def keep_heads_apart(model: nn.Module, heads: Sequence[EnsembleHead], inputs: Inputs) -> None:
     "See that `model` returns `(B, H, K, ...)` in training, adding a hook if it flattens; or refuse it."
     one = _send(model, heads, inputs, 0)
@@ -76,7 +76,9 @@ def keep_heads_apart(model: nn.Module, heads: Sequence[EnsembleHead], inputs: In
     try:
         every = _send(model, heads, inputs, slice(None))
         flattened = every.ndim == one.ndim
-        first = (every.unflatten(1, (heads[0].n_heads, -1)) if flattened else every)[:, 0]
+        if flattened:
+            every = every.unflatten(1, (heads[0].n_heads, -1))
+        first = every[:, 0]
         intact = first.shape == one.shape and torch.allclose(first, one, atol=1e-4)
     except (RuntimeError, ValueError):
         intact = False

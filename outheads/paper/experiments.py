@@ -11,7 +11,7 @@ from typing import Any
 
 from .figures import ACCURACY, JACCARD
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #7ec7014d
+# %% ../../nbs/api/paper/01_experiments.ipynb #aa9b4e43
 @dataclass(frozen=True)
 class Experiment:
     "The arguments of a `full` study and the changes that make it `reduced`; with `over`, a sweep."
@@ -22,37 +22,43 @@ class Experiment:
     over: dict[str, list[float]] = field(default_factory=dict)
     show: str = "scores"  # what is made of the study; or `classes`, `pictures`, or without a study `cost`
 
-
+# %% ../../nbs/api/paper/01_experiments.ipynb #dd2f270e
 _SIX = list(ACCURACY["cifar100"])
 _SMALL = {"arch": "small", "recipe": "sgd", "size": 32, "epochs": 40}
-_UNET = {"arch": "small", "recipe": "masks", "size": 96, "epochs": 30}
 
 
 def _study(name: str, about: str, per_class: int | None, **changes: Any) -> Experiment:
     source = name.partition("-")[0]
-    full: dict[str, Any] = {
+    full = {
         "source": source,
         "recipe": source,
         "heads": list(ACCURACY.get(name, _SIX)),
         "arch": "resnet50",
+        "pretrained": False,
+        "seeds": 3,
+        "trials": 0,
     }
-    full = full | {"pretrained": False, "seeds": 3, "trials": 0} | changes
-    return Experiment(about, full, _SMALL | {"per_class": per_class})
+    return Experiment(about, full | changes, _SMALL | {"per_class": per_class})
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #85baaa0a
+_UNET = {"arch": "small", "recipe": "masks", "size": 96, "epochs": 30}
 
 
 def _liver(name: str, about: str) -> Experiment:
     full = {"heads": list(JACCARD[name]), "arch": "unet", "recipe": "chaos", "metric": "jaccard", "memory": 8}
     return Experiment(about, full | {"seeds": 3, "trials": 0}, _UNET)
 
-
+# %% ../../nbs/api/paper/01_experiments.ipynb #aea5fd02
 def _sweep(about: str, heads: list[str], **over: list[float]) -> Experiment:
     return replace(_study("stl10", about, 50, heads=heads), over=over)
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #41fece80
+# %% ../../nbs/api/paper/01_experiments.ipynb #f348cc03
 _APTOS = replace(
     _study("aptos", "Kappa on APTOS, in five folds", None, metric="kappa", folds=5),
     reduced=_SMALL | {"recipe": "adam", "size": 64, "epochs": 30, "folds": None},
 )
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #43f654ce
 _FINE = replace(
     _study(
         "cub200-finetune",
@@ -68,7 +74,8 @@ _FINE = replace(
 )
 _DENSE = _study("stl10-densenet", "STL-10 with DenseNet-169", 20, arch="densenet169")
 
-EXPERIMENTS = {
+# %% ../../nbs/api/paper/01_experiments.ipynb #a50d270a
+_SCORES = {
     "stl10": _study("stl10", "STL-10, with the rivals and block variants; Tables 7 and 9, Figure 9", 50),
     "cub200": _study("cub200", "CUB-200, with the rivals and block variants; Tables 7 and 9, Figure 7", 5),
     "cars196": _study("cars196", "Cars-196, with the rivals and block variants", 5),
@@ -80,6 +87,10 @@ EXPERIMENTS = {
     "aptos": _APTOS,
     "chaos": _liver("chaos", "Liver Jaccard on CHAOS, with a U-Net"),
     "sliver": _liver("sliver", "The same, tested on SLIVER"),
+}
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #8fffd745
+_ANALYSES = {
     "class-bias": replace(
         _APTOS,
         about="Recall, precision and weight by class; Table 8",
@@ -95,15 +106,24 @@ EXPERIMENTS = {
     "cost": Experiment(
         "Parameters, FLOPs, memory and time; Table 6", {"size": 224, "bs": 32}, {"size": 64, "bs": 2}, show="cost"
     ),
+}
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #b8cf5920
+_SWEEPS = {
     "sweep-q": _sweep("The sparse head's q", ["sparse"], q=[0.5, 0.9, 0.99]),
     "sweep-alpha": _sweep("The scaled head's α, and dependency", ["scaled"], alpha=[0.03, 0.1, 0.3]),
     "sweep-heads": _sweep("The ensemble's H", ["ensemble"], n_heads=[2, 10, 51]),
     "sweep-dropout": _sweep("The dropout rate", ["dropout"], p=[0.2, 0.5, 0.7, 0.9]),
     "sweep-size": _sweep("Dependency as the training set shrinks", ["trained"], per_class=[25, 100, 400]),
-    # The rest are ours.
+}
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #e8c75d30
+_OURS = {
     "tuned": _study("cifar10", "Ours: CIFAR-10, with every head tuned equally", 50, seeds=5, trials=9),
     "grid": replace(
         _study("cifar10", "Ours: which heads need less tuning?", 50, heads=["trained", "random", "ensemble"], seeds=2),
         over={"lr": [0.01, 0.03, 0.1], "wd": [1e-4, 2e-3, 2e-2]},
     ),
 }
+
+EXPERIMENTS = _SCORES | _ANALYSES | _SWEEPS | _OURS

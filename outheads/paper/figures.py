@@ -5,30 +5,32 @@
 # %% auto #0
 __all__ = ['ACCURACY', 'KAPPA', 'DEPENDENCY', 'JACCARD', 'FIGURES', 'PARAMETERS', 'CLASS_REPORT']
 
-# %% ../../nbs/api/paper/00_figures.ipynb #855961cd
+# %% ../../nbs/api/paper/00_figures.ipynb #20e05ce3
 _HEADS = "trained scaled random sparse 1to1 ensemble scaled_block random_block dropout dropconnect noise"
 _BLOCKS = "three_blocks scaled_network"
 
 
 def _by_head(*values: float | None, per: int = 1) -> dict[str, float]:
-    pairs = zip(f"{_HEADS} {_BLOCKS}".split(), values, strict=False)
+    "`values`, divided by `per`, under the names of their heads."
+    heads = f"{_HEADS} {_BLOCKS}".split()
+    pairs = zip(heads, values, strict=False)
     return {head: round(value / per, 4) for head, value in pairs if value is not None}
 
-
-ACCURACY = {
-    name: _by_head(*row, per=100)
-    for name, row in {
-        "stl10": (81.36, 83.33, 86.08, 87.23, 84.78, 87.94, 86.42, 86.59, 82.73, 86.15, 82.51, 84.21, 85.66),
-        "cub200": (57.18, 63.46, 60.91, 66.27, 58.56, 62.98, 66.74, 67.21, 63.20, 61.48, 52.74, 63.99, 58.40),
-        "cars196": (81.20, 87.07, 83.02, 85.47, 80.51, 85.76, 87.53, 84.07, 83.98, 85.06, 76.77),
-        "food101": (83.70, 85.46, 84.20, 85.45, 84.41, 85.36, 85.03, 84.04),
-        "cifar100": (77.75, 79.65, 78.91, 79.46, 79.07, 80.38),
-        "imagenet": (76.36, 76.08, 76.08, 75.32, 76.53, 76.62),
-        "cub200-finetune": (80.91, 78.68, 80.89, 80.38, 81.79, 82.22, None, None, 80.26, 80.41, 80.91),
-        "aptos": (77.44, 78.38, 79.32, 79.60, 80.08, 80.78),
-        "stl10-densenet": (81.88, 86.53, 86.11, 86.58, 86.06, 87.00, 85.89, 86.64),
-    }.items()
+# %% ../../nbs/api/paper/00_figures.ipynb #56424727
+_PERCENT = {
+    "stl10": (81.36, 83.33, 86.08, 87.23, 84.78, 87.94, 86.42, 86.59, 82.73, 86.15, 82.51, 84.21, 85.66),
+    "cub200": (57.18, 63.46, 60.91, 66.27, 58.56, 62.98, 66.74, 67.21, 63.20, 61.48, 52.74, 63.99, 58.40),
+    "cars196": (81.20, 87.07, 83.02, 85.47, 80.51, 85.76, 87.53, 84.07, 83.98, 85.06, 76.77),
+    "food101": (83.70, 85.46, 84.20, 85.45, 84.41, 85.36, 85.03, 84.04),
+    "cifar100": (77.75, 79.65, 78.91, 79.46, 79.07, 80.38),
+    "imagenet": (76.36, 76.08, 76.08, 75.32, 76.53, 76.62),
+    "cub200-finetune": (80.91, 78.68, 80.89, 80.38, 81.79, 82.22, None, None, 80.26, 80.41, 80.91),
+    "aptos": (77.44, 78.38, 79.32, 79.60, 80.08, 80.78),
+    "stl10-densenet": (81.88, 86.53, 86.11, 86.58, 86.06, 87.00, 85.89, 86.64),
 }
+ACCURACY = {name: _by_head(*row, per=100) for name, row in _PERCENT.items()}
+
+# %% ../../nbs/api/paper/00_figures.ipynb #efc786e9
 KAPPA = {"aptos": _by_head(0.816, 0.818, 0.848, 0.840, 0.856, 0.866)}
 DEPENDENCY = {
     "cifar100": _by_head(0.1014, 0.0108, 0.0043, 0.0103, 0.8923, 0.0183),
@@ -42,12 +44,13 @@ JACCARD = {
 }
 FIGURES = {"accuracy": ACCURACY, "kappa": KAPPA, "jaccard": JACCARD, "dependency": DEPENDENCY}
 
-# Trainable, with 200 classes.
+# %% ../../nbs/api/paper/00_figures.ipynb #05dee157
 PARAMETERS = {
     "vgg16": {"trained": 135.1e6, "1to1": 13.5e6, "ensemble": 14.7e6},
     "resnet50": {"trained": 23.9e6, "random_block": 8.5e6},
 }
-# On one fold of APTOS, for grades 0 to 4.
+
+# %% ../../nbs/api/paper/00_figures.ipynb #bd8a652b
 CLASS_REPORT = {
     "trained": {
         "recall": (0.95, 0.42, 0.78, 0.15, 0.36),

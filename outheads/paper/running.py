@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['run_experiment']
 
-# %% ../../nbs/api/paper/02_running.ipynb #8e3b86a3
+# %% ../../nbs/api/paper/02_running.ipynb #3823c32c
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -19,72 +19,104 @@ from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images
 from ..checks import check_choice
 from ..files import csv_text, write_text
-from .experiments import EXPERIMENTS
+from .experiments import EXPERIMENTS, Experiment
 from .figures import CLASS_REPORT, FIGURES, PARAMETERS
 from ..study.compare import compare
 from ..study.results import Study
 from ..study.sweep import sweep
 
-# %% ../../nbs/api/paper/02_running.ipynb #8aceb2e2
+# %% ../../nbs/api/paper/02_running.ipynb #88ef4045
 def _scores(name: str, study: Study) -> pd.DataFrame:
     ours = study.table.set_index(["head", "setting"])
     table = ours[[study.metric, "sd", "difference", "low", "high"]].copy()
+    heads = [spec.partition(":")[0] for spec, _ in ours.index]
     for column, figures in FIGURES.items():
         if name in figures:
             table[column] = ours[column]
-            table[f"paper's {column}"] = [figures[name].get(head.partition(":")[0]) for head, _ in ours.index]
+            table[f"paper's {column}"] = [figures[name].get(head) for head in heads]
     return table.reset_index()
 
-
+# %% ../../nbs/api/paper/02_running.ipynb #ab3acbc9
 def _classes(study: Study) -> pd.DataFrame:
     reports = {head: class_report(study.learner(head), split="test") for head in CLASS_REPORT}
     for head, report in reports.items():
-        for column, values in CLASS_REPORT[head].items() if len(report) == 5 else ():
-            report[f"paper's {column}"] = values
+        if len(report) == 5:
+            for column, values in CLASS_REPORT[head].items():
+                report[f"paper's {column}"] = values
     return pd.concat(reports, names=["head"]).reset_index()
 
-
+# %% ../../nbs/api/paper/02_running.ipynb #2b6c2b5e
 def _costs(size: int, bs: int) -> pd.DataFrame:
-    tables = {
-        arch: cost(arch, list(counts), n_out=200, size=size, bs=bs).assign(**{"paper's parameters": [*counts.values()]})
-        for arch, counts in PARAMETERS.items()
-    }
+    tables = {}
+    for arch, counts in PARAMETERS.items():
+        table = cost(arch, list(counts), n_out=200, size=size, bs=bs)
+        table["paper's parameters"] = list(counts.values())
+        tables[arch] = table
     return pd.concat(tables, names=["arch"]).reset_index()
 
-
+# %% ../../nbs/api/paper/02_running.ipynb #52c3538f
 def _pictures(study: Study, progress: bool) -> Figure:
     learn = study.learner()
-    classes = [name for name in learn.dls.vocab if "Indigo_Bunting" in name or "Painted_Bunting" in name]
-    return plot_images(
-        {name: maximize(learn, name, heads=10, progress=progress) for name in classes or learn.dls.vocab[:2]}
-    )
+    buntings = [name for name in learn.dls.vocab if "Indigo_Bunting" in name or "Painted_Bunting" in name]
+    classes = buntings or learn.dls.vocab[:2]
+    return plot_images({name: maximize(learn, name, heads=10, progress=progress) for name in classes})
 
-# %% ../../nbs/api/paper/02_running.ipynb #df23c868
-def run_experiment(name: str, out: Path, *, full: bool = False, **changes: Any) -> pd.DataFrame:
-    "Run the experiment `name` into the folder `out`. `changes`, such as another `source`, go to `compare`."
-    experiment, figure = EXPERIMENTS[check_choice("experiment", name, EXPERIMENTS)], None
-    call = experiment.full | ({} if full else experiment.reduced) | changes
+# %% ../../nbs/api/paper/02_running.ipynb #673daf89
+def _arguments(name: str, full: bool, changes: dict[str, Any]) -> dict[str, Any]:
+    experiment = EXPERIMENTS[name]
+    reductions = {} if full else experiment.reduced
+    call = experiment.full | reductions | changes
     if name in FIGURES["jaccard"]:
         if "source" not in call or (name == "sliver" and "test" not in call):
             raise ValueError("Give your copy of CHAOS's CT folder as --source, and for sliver SLIVER's as --test.")
         call.setdefault("masks", call["source"])
+    return call
+
+# %% ../../nbs/api/paper/02_running.ipynb #8b692cb9
+class _Outcome(NamedTuple):
+    runs: pd.DataFrame
+    summary: pd.DataFrame
+    figure: Figure | None = None
+
+
+def _run_sweep(experiment: Experiment, out: Path, call: dict[str, Any]) -> _Outcome:
+    result = sweep(over=experiment.over, out=out / "study", **call)
+    groups = result.runs.groupby(["head", *result.varied], sort=False)
+    means = groups[["valid_accuracy", "accuracy", "dependency"]].mean()
+    return _Outcome(result.runs, means.reset_index(), result.plot())
+
+# %% ../../nbs/api/paper/02_running.ipynb #32dea2eb
+def _run(name: str, out: Path, call: dict[str, Any]) -> _Outcome:
+    experiment = EXPERIMENTS[name]
     if experiment.show == "cost":
-        runs = summary = _costs(call["size"], call["bs"])
-    elif experiment.over:
-        result = sweep(over=experiment.over, out=out / "study", **call)
-        runs, figure = result.runs, result.plot()
-        means = runs.groupby(["head", *result.varied], sort=False)[["valid_accuracy", "accuracy", "dependency"]].mean()
-        summary = means.reset_index()
-    else:
-        study = compare(out=out / "study", **call)
-        runs, summary = study.runs, _classes(study) if experiment.show == "classes" else _scores(name, study)
-        figure = _pictures(study, call.get("progress", True)) if experiment.show == "pictures" else None
+        costs = _costs(call["size"], call["bs"])
+        return _Outcome(costs, costs)
+    if experiment.over:
+        return _run_sweep(experiment, out, call)
+    study = compare(out=out / "study", **call)
+    if experiment.show == "classes":
+        return _Outcome(study.runs, _classes(study))
+    if experiment.show == "pictures":
+        return _Outcome(study.runs, _scores(name, study), _pictures(study, call.get("progress", True)))
+    return _Outcome(study.runs, _scores(name, study))
+
+# %% ../../nbs/api/paper/02_running.ipynb #fad55086
+def _save(outcome: _Outcome, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    write_text(out / "results.csv", csv_text(runs))
-    write_text(out / "summary.csv", csv_text(summary.round(5)))
-    if figure is not None:
-        figure.savefig(out / "figure.png", dpi=120)
-        plt.close(figure)
-    if "status" in runs and (unscored := (runs["status"] != "ok").sum()):
+    write_text(out / "results.csv", csv_text(outcome.runs))
+    write_text(out / "summary.csv", csv_text(outcome.summary.round(5)))
+    if outcome.figure is not None:
+        outcome.figure.savefig(out / "figure.png", dpi=120)
+        plt.close(outcome.figure)
+
+# %% ../../nbs/api/paper/02_running.ipynb #549fb8a1
+def run_experiment(name: str, out: Path, *, full: bool = False, **changes: Any) -> pd.DataFrame:
+    "Run the experiment `name` into the folder `out`. `changes`, such as another `source`, go to `compare`."
+    check_choice("experiment", name, EXPERIMENTS)
+    outcome = _run(name, out, _arguments(name, full, changes))
+    _save(outcome, out)
+    runs = outcome.runs
+    unscored = (runs["status"] != "ok").sum() if "status" in runs else 0
+    if unscored:
         raise ValueError(f"{unscored} of {len(runs)} runs have no score. {out / 'results.csv'} says why.")
-    return summary
+    return outcome.summary
