@@ -20,18 +20,37 @@ from torch import Tensor
 
 from .features import Batches, Subject, cache
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #001d9982
+# %% ../../nbs/api/analysis/04_calibration.ipynb #c6505c64
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     "The temperature between 0.01 and 100 at which `logits` have the least log loss."
     if (logits.argmax(1) == labels).all():
         warn("With no validation errors there is nothing to calibrate on. The temperature stays at 1.", stacklevel=3)
         return 1.0
-    exact, bound = logits.double(), math.log(100)
-    return math.exp(
-        minimize_scalar(lambda t: F.cross_entropy(exact / math.exp(t), labels).item(), bounds=(-bound, bound)).x
-    )
+    exact = logits.double()
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #83343a07
+    def log_loss(log_temperature: float) -> float:
+        return F.cross_entropy(exact / math.exp(log_temperature), labels).item()
+
+    best = minimize_scalar(log_loss, bounds=(-math.log(100), math.log(100)))
+    return math.exp(best.x)
+
+# %% ../../nbs/api/analysis/04_calibration.ipynb #c85dcde4
+def _bins(logits: Tensor, labels: Tensor) -> pd.DataFrame:
+    confidence, predicted = logits.double().softmax(1).max(1)
+    images = pd.DataFrame({"confidence": confidence.numpy(), "accuracy": (predicted == labels).numpy()})
+    bin_of_image = (15 * images["confidence"]).clip(upper=14).astype(int).rename("bin")
+    bins = images.groupby(bin_of_image)
+    return bins.mean().assign(count=bins.size())
+
+# %% ../../nbs/api/analysis/04_calibration.ipynb #4dd8d3cf
+def _scores(stages: dict[str, Tensor], labels: Tensor, bins: pd.DataFrame) -> pd.DataFrame:
+    "The log loss and calibration error of the logits at each stage."
+    losses = pd.Series({stage: F.cross_entropy(logits, labels).item() for stage, logits in stages.items()})
+    gaps = (bins["accuracy"] - bins["confidence"]).abs() * bins["count"]
+    errors = gaps.groupby("stage").sum() / len(labels)
+    return pd.DataFrame({"log_loss": losses}).assign(calibration_error=errors)
+
+# %% ../../nbs/api/analysis/04_calibration.ipynb #a8b9e85f
 class Temperature(Callback):
     "Divide the logits by `value` in prediction. More training makes that stale, and sets it to 1."
 
@@ -49,7 +68,7 @@ class Temperature(Callback):
         if not self.training:
             self.learn.pred = self.pred / self.value
 
-
+# %% ../../nbs/api/analysis/04_calibration.ipynb #8ae309d7
 @dataclass
 class Calibration:
     "A `temperature`, with the log loss and calibration error (`table`) and the `bins` before and after it."
@@ -62,26 +81,18 @@ class Calibration:
         "Make `learn` predict at this temperature, after `export` too."
         return learn.remove_cbs([Temperature]).add_cb(Temperature(self.temperature))
 
-
-def _bins(logits: Tensor, labels: Tensor) -> pd.DataFrame:
-    confidence, predicted = logits.double().softmax(1).max(1)
-    images = pd.DataFrame({"confidence": confidence.numpy(), "accuracy": (predicted == labels).numpy()})
-    bins = images.groupby((15 * images["confidence"]).clip(upper=14).astype(int).rename("bin"))
-    return bins.mean().assign(count=bins.size())
-
-
+# %% ../../nbs/api/analysis/04_calibration.ipynb #d48e2ae4
 def calibrate(
-    subject: Subject,
+    subject: Subject,  # A learner, or a model
     batches: Batches | None = None,  # Validation batches, for a model; they are then also the ones scored
     *,
     split: str = "valid",  # The data to score on. The fit is always on validation data, so `"test"` is the fair check
 ) -> Calibration:
     "Fit a temperature, and measure what it does. `subject` is not changed."
-    valid = cache(subject, batches)
-    f = valid if batches is not None or split == "valid" else cache(subject, split=split)
+    valid = scored = cache(subject, batches)
+    if batches is None and split != "valid":
+        scored = cache(subject, split=split)
     temperature = fit_temperature(valid.logits, valid.y)
-    stages = {"before": f.logits, "after": f.logits / temperature}
-    bins = pd.concat({stage: _bins(logits, f.y) for stage, logits in stages.items()}, names=["stage"])
-    gaps = ((bins["accuracy"] - bins["confidence"]).abs() * bins["count"]).groupby("stage").sum() / len(f.y)
-    losses = pd.Series({stage: F.cross_entropy(logits, f.y).item() for stage, logits in stages.items()})
-    return Calibration(temperature, pd.DataFrame({"log_loss": losses}).assign(calibration_error=gaps), bins)
+    stages = {"before": scored.logits, "after": scored.logits / temperature}
+    bins = pd.concat({stage: _bins(logits, scored.y) for stage, logits in stages.items()}, names=["stage"])
+    return Calibration(temperature, _scores(stages, scored.y, bins), bins)

@@ -5,29 +5,44 @@
 # %% auto #0
 __all__ = ['class_report']
 
-# %% ../../nbs/api/analysis/02_classes.ipynb #13666f1a
+# %% ../../nbs/api/analysis/02_classes.ipynb #f07b7078
 import pandas as pd
 import torch
+from torch import Tensor, nn
 
-from .features import Batches, Subject, cache, model_of, own_copy
+from .features import Batches, Features, Subject, cache, model_of, own_copy
 from ..heads.base import linear_map
 from ..models.adapters import LinearAdapter
 
-# %% ../../nbs/api/analysis/02_classes.ipynb #d01209d8
+# %% ../../nbs/api/analysis/02_classes.ipynb #0abbf08d
+def _class_weights(f: Features, model: nn.Module) -> Tensor:
+    if f.linear is None:
+        return torch.full((len(f.classes),), torch.nan)
+    weight, _ = f.linear
+    adapters = [m for m in model.modules() if isinstance(m, LinearAdapter)]
+    if adapters:
+        matrices = [linear_map(own_copy(m), m.weight.shape[1])[0] for m in adapters]
+        weight = weight @ torch.block_diag(*matrices)
+    return weight.sum(1)
+
+# %% ../../nbs/api/analysis/02_classes.ipynb #0f5e49ba
 def class_report(
-    subject: Subject, batches: Batches | None = None, *, split: str = "valid", layer: str | None = None
+    subject: Subject,  # A learner, or a model
+    batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
+    *,
+    split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
+    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
 ) -> pd.DataFrame:
     "Each class's `recall`, `precision`, `count` of images and summed head `weight`."
     f = cache(subject, batches, split=split, layer=layer)
-    predicted, k = f.logits.argmax(1), len(f.classes)
-    hits, count, guessed = (each.bincount(minlength=k) for each in (f.y[predicted == f.y], f.y, predicted))
-    weight = torch.full((k, f.a.shape[1]), torch.nan) if f.linear is None else f.linear[0]
-    if adapters := [own_copy(m) for m in model_of(subject).modules() if isinstance(m, LinearAdapter)]:
-        weight = weight @ torch.block_diag(*(linear_map(m, m.weight.shape[1])[0] for m in adapters))  # type: ignore[index,arg-type]
+    n_out = len(f.classes)
+    predicted = f.logits.argmax(1)
+    hits = f.y[predicted == f.y].bincount(minlength=n_out).double()
+    count = f.y.bincount(minlength=n_out)
     columns = {
-        "recall": hits.double() / count,
-        "precision": hits.double() / guessed,
+        "recall": hits / count,
+        "precision": hits / predicted.bincount(minlength=n_out),
         "count": count,
-        "weight": weight.sum(1),
+        "weight": _class_weights(f, model_of(subject)),
     }
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, pd.Index(f.classes, name="class"))

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['cost']
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #b7b8fc6b
+# %% ../../nbs/api/analysis/07_cost.ipynb #2769da47
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -27,65 +28,86 @@ from ..heads.table import Spec
 from ..models.backbones import Arch, create_model
 from ..models.swap import spec_name, swap_head
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #e2c2801c
+# %% ../../nbs/api/analysis/07_cost.ipynb #e4eb6cef
 def _conv_backward(grad: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **_: Any) -> int:
     "Each gradient costs what the convolution did. torch's own formula overlooks its groups."
     transposed, wanted = args[4], args[7]
-    return 2 * weight.numel() * x[0] * (x if transposed else grad)[2:].numel() * sum(wanted[:2])
+    positions = (x if transposed else grad)[2:].numel()
+    forward = 2 * weight.numel() * x[0] * positions
+    return forward * sum(wanted[:2])
 
-
+# %% ../../nbs/api/analysis/07_cost.ipynb #7a5bce9c
 def _flops(work: Callable[[], object]) -> int:
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _conv_backward})
     with sdpa_kernel(SDPBackend.MATH), counter:  # fused attention would go uncounted on a CPU
         work()
     return counter.get_total_flops()
 
+# %% ../../nbs/api/analysis/07_cost.ipynb #ae599a39
+def _timed_step(model: nn.Module, opt: torch.optim.Optimizer, x: Tensor, y: Tensor) -> float:
+    "Take one training step, and return its seconds."
+    start = time.perf_counter()
+    out = model.train()(x)
+    loss_func = EnsembleLoss(F.cross_entropy) if out.ndim == 3 else F.cross_entropy
+    loss = loss_func(out, y)
+    loss.backward()
+    opt.step()
+    opt.zero_grad()
+    loss.item()  # waits for a GPU
+    return time.perf_counter() - start
 
-def _measure(model: nn.Module, x: Tensor, steps: int) -> dict[str, float]:
-    trained, y = [p for p in model.parameters() if p.requires_grad], x.new_zeros(len(x), dtype=torch.long)
-    opt, held = torch.optim.SGD(trained, lr=1e-6, momentum=0.9), dict[int, int]()
+# %% ../../nbs/api/analysis/07_cost.ipynb #e7bfeb5f
+def _bytes_held(model: nn.Module, step: Callable[[], object]) -> int:
+    "The size of the weights and buffers of `model`, and of all that `step` saves."
+    sizes: dict[int, int] = {}
 
     def hold(tensor: Tensor) -> Tensor:
-        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        storage = tensor.untyped_storage()
+        sizes[storage.data_ptr()] = storage.nbytes()
         return tensor
-
-    def step() -> float:
-        start, out = time.perf_counter(), model.train()(x)
-        loss = (EnsembleLoss(F.cross_entropy) if out.ndim == 3 else F.cross_entropy)(out, y)
-        loss.backward()
-        opt.step()
-        opt.zero_grad()
-        loss.item()  # waits for a GPU
-        return time.perf_counter() - start
 
     with torch.autograd.graph.saved_tensors_hooks(hold, lambda tensor: tensor):
         step()
     for tensor in [*model.parameters(), *model.buffers()]:
         hold(tensor)
+    return sum(sizes.values())
+
+# %% ../../nbs/api/analysis/07_cost.ipynb #ef9d52d8
+def _measure(model: nn.Module, x: Tensor, steps: int) -> dict[str, float]:
+    "One row of the table."
+    trained = [p for p in model.parameters() if p.requires_grad]
+    opt = torch.optim.SGD(trained, lr=1e-6, momentum=0.9)
+    step = partial(_timed_step, model, opt, x, x.new_zeros(len(x), dtype=torch.long))
+    held = _bytes_held(model, step)
+    gradients_and_momentum = 2 * sum(p.nbytes for p in trained)
     return {
         "parameters": sum(p.numel() for p in trained),
         "flops": _flops(lambda: model.eval()(x)) // len(x),
         "step_flops": _flops(step) // len(x),
-        "memory_mb": (sum(held.values()) + 2 * sum(p.nbytes for p in trained)) / 1e6,
+        "memory_mb": (held + gradients_and_momentum) / 1e6,
         "step_ms": 1000 * median(step() for _ in range(steps)),
     }
 
-
+# %% ../../nbs/api/analysis/07_cost.ipynb #50cb3cdb
 def cost(
     arch: Arch,  # As in `head_learner`; a module is copied
     heads: Sequence[Spec] = ("trained", "scaled", "random", "sparse", "1to1", "ensemble"),  # Heads or block variants
     *,
     n_out: int | None = None,  # The number of classes; by default as many as `arch` has
-    size: Size = 224,
-    bs: int = 8,
-    steps: int = 5,  # To time
+    size: Size = 224,  # Of the images: a side, or `(height, width)`
+    bs: int = 8,  # The batch size
+    steps: int = 5,  # How many training steps to time
 ) -> pd.DataFrame:
     "A row of costs for each of `heads` on `arch`."
-    specs, rows = {spec_name(head): head for head in ([heads] if isinstance(heads, str) else heads)}, {}
+    if isinstance(heads, str):
+        heads = [heads]
+    specs = {spec_name(head): head for head in heads}
+    rows = {}
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         for name, head in specs.items():
             model = create_model(deepcopy(arch)).float().to(default_device())
             channels = next((m.in_channels for m in model.modules() if isinstance(m, nn.Conv2d)), 3)
             x = torch.randn(check_int("bs", bs, low=2), channels, *as_shape(size), device=default_device())
-            rows[name] = _measure(swap_head(model, head, n_out, example=x), x, check_int("steps", steps))
+            model = swap_head(model, head, n_out, example=x)
+            rows[name] = _measure(model, x, check_int("steps", steps))
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("head")

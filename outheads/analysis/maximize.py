@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['maximize']
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #27c402b8
+# %% ../../nbs/api/analysis/06_maximize.ipynb #d1786ffa
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fastai.learner import Learner
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from tqdm import tqdm
 
@@ -26,24 +26,30 @@ from ..data.memory import ImageLoaders
 from ..data.reading import Size, as_shape
 from ..models.probe import probing, reference
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #607b6fe3
+# %% ../../nbs/api/analysis/06_maximize.ipynb #91593feb
 def _colour_mix(images: Tensor) -> Tensor:
     "The matrix that gives independent channels the covariance of `images`, at unit size."
-    values, vectors = torch.linalg.eigh(torch.atleast_2d(images.transpose(0, 1).flatten(1).double().cov()))
-    return (vectors * (values.clamp(min=1e-12) / values.sum().clamp(min=1e-12) * len(values)).sqrt()).float()
+    pixels = images.transpose(0, 1).flatten(1).double()
+    values, vectors = torch.linalg.eigh(torch.atleast_2d(pixels.cov()))
+    shares = values.clamp(min=1e-12) / values.sum().clamp(min=1e-12)
+    return (vectors * (shares * len(values)).sqrt()).float()
 
-
+# %% ../../nbs/api/analysis/06_maximize.ipynb #395d9e12
 def _render(spectrum: Tensor, mix: Tensor, size: tuple[int, int]) -> Tensor:
     "Images in 0-1 from `(B, C, h, w // 2 + 1, 2)`."
-    down, across = torch.fft.fftfreq(size[0]).to(mix), torch.fft.rfftfreq(size[1]).to(mix)
-    amplitude = 1 / torch.hypot(down[:, None], across).clamp(min=1 / max(size))
+    down = torch.fft.fftfreq(size[0]).to(mix)
+    across = torch.fft.rfftfreq(size[1]).to(mix)
+    frequency = torch.hypot(down[:, None], across).clamp(min=1 / max(size))
+    amplitude = 1 / frequency
     planes = torch.fft.irfft2(torch.view_as_complex(spectrum) * amplitude, s=size, norm="ortho")
     return torch.einsum("cd,bdhw->bchw", mix, planes / 8).sigmoid()
 
-
+# %% ../../nbs/api/analysis/06_maximize.ipynb #59813ee1
 def _jiggle(images: Tensor, generator: torch.Generator) -> Tensor:
-    angle, zoom, across, down = 2 * torch.rand(4, len(images), generator=generator) - 1
-    cos, sin = ((1 + 0.1 * zoom) * f(math.radians(8) * angle) for f in (torch.cos, torch.sin))
+    turn, zoom, across, down = 2 * torch.rand(4, len(images), generator=generator) - 1
+    angle = math.radians(8) * turn
+    scale = 1 + 0.1 * zoom
+    cos, sin = scale * angle.cos(), scale * angle.sin()
     theta = torch.stack([cos, -sin, 0.1 * across, sin, cos, 0.1 * down], dim=1).view(-1, 2, 3).to(images)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
@@ -56,54 +62,95 @@ class _LeakyGradients(TorchFunctionMode):
         out = F.leaky_relu(args[0], 0.1)
         return out + (torch.relu(args[0]) - out).detach()
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #cb78c80c
+# %% ../../nbs/api/analysis/06_maximize.ipynb #67d2a935
+def _ascend(spectrum: Tensor, nodes: Callable[[Tensor], Tensor], lr: float, steps: int, progress: bool) -> None:
+    "Change `spectrum` in place so that `nodes(spectrum)` rise."
+    opt = torch.optim.Adam([spectrum.requires_grad_()], lr=check_float("lr", lr), maximize=True)
+    silent = False
+    for _ in tqdm(range(check_int("steps", steps)), unit="step", disable=not progress):
+        with torch.enable_grad():
+            with _LeakyGradients() if silent else nullcontext():
+                values = nodes(spectrum)
+            [spectrum.grad] = torch.autograd.grad(values.sum(), spectrum)
+        silent = bool((values == 0).any())
+        opt.step()
+
+# %% ../../nbs/api/analysis/06_maximize.ipynb #231bb25c
+def _grey_noise(model: nn.Module, size: Size) -> Tensor:
+    conv = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
+    shape = as_shape(size)
+    generator = torch.Generator().manual_seed(0)
+    colour = torch.randn(2, getattr(conv, "in_channels", 3), *shape, generator=generator)
+    grey = torch.randn(2, 1, *shape, generator=generator)
+    return 0.3 * colour + grey
+
+# %% ../../nbs/api/analysis/06_maximize.ipynb #3c025e18
 def _samples(subject: Subject, size: Size | None) -> Tensor:
-    "Some of a learner's images, standardised. Without any, noise that is mostly grey, as photographs are."
+    "Some of a learner's images, standardised, or else noise."
     if isinstance(subject, Learner) and len(subject.dls.train):
-        return torch.cat([x[0].float().cpu() for x, _ in islice(labelled_batches(subject, None, "train"), 4)])
-    if size is None and isinstance(dls := getattr(subject, "dls", None), ImageLoaders):
+        batches = islice(labelled_batches(subject, None, "train"), 4)
+        samples = torch.cat([inputs[0].float().cpu() for inputs, _ in batches])
+        if samples.ndim != 4:
+            raise ValueError("maximize draws images, and this learner's inputs are something else.")
+        return samples
+    dls = getattr(subject, "dls", None)
+    if size is None and isinstance(dls, ImageLoaders):
         size = dls.train_ds.reader.size
-    conv = next((m for m in model_of(subject).modules() if isinstance(m, torch.nn.Conv2d)), None)
     if size is None:
         raise ValueError("With no images to go by, maximize needs size=, the side that the model was trained at.")
-    shape, generator = as_shape(size), torch.Generator().manual_seed(0)
-    noise = torch.randn(2, getattr(conv, "in_channels", 3), *shape, generator=generator)
-    return 0.3 * noise + torch.randn(2, 1, *shape, generator=generator)
+    return _grey_noise(model_of(subject), size)
 
+# %% ../../nbs/api/analysis/06_maximize.ipynb #3a484453
+class _Canvas:
+    def __init__(self, subject: Subject, size: Size | None, seed: int) -> None:
+        self.like = reference(model_of(subject))
+        samples = _samples(subject, size)
+        mean, std = standardising(subject)
+        device = "cpu" if self.like.device.type == "mps" else self.like.device  # it lacks these gradients
+        self.mean, self.std = mean.to(device), std.to(device)
+        self.mix = _colour_mix(samples * std).to(device)
+        self.shape = as_shape(size or (samples.shape[2], samples.shape[3]))
+        self.blank = torch.zeros(2, samples.shape[1], *self.shape).to(self.like)
+        self.generator = torch.Generator().manual_seed(seed)
 
+    def faint_spectra(self, n: int) -> Tensor:
+        height, width = self.shape
+        noise = torch.randn(n, len(self.mix), height, width // 2 + 1, 2, generator=self.generator)
+        return 0.01 * noise.to(self.mix.device)
+
+    def pictures(self, spectra: Tensor) -> Tensor:
+        return _render(spectra, self.mix, self.shape)
+
+    def inputs(self, spectra: Tensor) -> Tensor:
+        moved = _jiggle(self.pictures(spectra), self.generator)
+        return ((moved - self.mean) / self.std).to(self.like)
+
+# %% ../../nbs/api/analysis/06_maximize.ipynb #5df77b57
 def maximize(
     subject: Subject,  # A learner; or a model that takes images in 0-1
     cls: int | str,  # A class's name or index
     *,
     heads: int | None = None,  # How many of an ensemble's heads; by default all, in one batch
     size: Size | None = None,  # By default that of the learner's images
-    steps: int = 200,
-    lr: float = 0.05,
-    seed: int = 0,
+    steps: int = 200,  # Of gradient ascent
+    lr: float = 0.05,  # Adam's learning rate
+    seed: int = 0,  # For the first image and the small moves
     layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
-    progress: bool = True,
+    progress: bool = True,  # Show a progress bar
 ) -> Tensor:
     "Images `(heads, C, h, w)` in 0-1 that excite the node of `cls` in each ensemble head, or its logit."
-    model, samples, (mean, std) = model_of(subject), _samples(subject, size), standardising(subject)
-    if samples.ndim != 4:
-        raise ValueError("maximize draws images, and this learner's inputs are something else.")
-    like, shape = reference(model), as_shape(size or (samples.shape[2], samples.shape[3]))
-    device = torch.device("cpu") if like.device.type == "mps" else like.device  # it lacks these gradients
-    blank = torch.zeros(2, samples.shape[1], *shape).to(like)
-    layers, generator = output_layers(model, (blank,), layer), torch.Generator().manual_seed(seed)
-    mix, mean, std = (t.to(device) for t in (_colour_mix(samples * std), mean, std))
+    model = model_of(subject)
+    canvas = _Canvas(subject, size, seed)
+    layers = output_layers(model, (canvas.blank,), layer)
     with probing(model):
-        _, n, n_out = head_logits(model, layers, blank).shape
-        k, n = class_index(cls, class_names(subject, n_out)), n if heads is None else min(check_int("heads", heads), n)
-        spectrum = 0.01 * torch.randn(n, len(mix), shape[0], shape[1] // 2 + 1, 2, generator=generator).to(device)
-        opt = torch.optim.Adam([spectrum.requires_grad_()], lr=check_float("lr", lr), maximize=True)
-        silent = False
-        for _ in tqdm(range(check_int("steps", steps)), unit="step", disable=not progress):
-            with torch.enable_grad():
-                x = (_jiggle(_render(spectrum, mix, shape), generator) - mean) / std
-                with _LeakyGradients() if silent else nullcontext():
-                    own_nodes = head_logits(model, layers, x.to(like))[:, :n, k].diagonal()
-                [spectrum.grad] = torch.autograd.grad(own_nodes.sum(), spectrum)
-            silent = bool((own_nodes == 0).any())
-            opt.step()
-        return _render(spectrum, mix, shape).cpu()
+        _, n_heads, n_out = head_logits(model, layers, canvas.blank).shape
+        k = class_index(cls, class_names(subject, n_out))
+        if heads is not None:
+            n_heads = min(check_int("heads", heads), n_heads)
+
+        def own_nodes(spectra: Tensor) -> Tensor:
+            return head_logits(model, layers, canvas.inputs(spectra))[:, :n_heads, k].diagonal()
+
+        spectra = canvas.faint_spectra(n_heads)
+        _ascend(spectra, own_nodes, lr, steps, progress)
+        return canvas.pictures(spectra).cpu()

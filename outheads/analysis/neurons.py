@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Neurons']
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #410d8ccb
-from collections.abc import Sequence
+# %% ../../nbs/api/analysis/01_neurons.ipynb #79cf7bf2
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import pandas as pd
@@ -17,47 +17,94 @@ from .features import Batches, Features, Subject, cache, class_index, own_copy
 from ..checks import check_int
 from ..heads.ensemble import EnsembleHead
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #a0ce9fae
+# %% ../../nbs/api/analysis/01_neurons.ipynb #3eea7641
 def _importance(f: Features, a: Tensor, classes: Tensor) -> Tensor:
     "`(n, N)`, for one class an image."
     if f.linear is not None:
-        p, weight = f.head(a).softmax(1), f.linear[0]
+        weight, _ = f.linear
+        p = f.head(a).softmax(1)
         return a * p.gather(1, classes[:, None]) * (weight[classes] - p @ weight)
     with torch.enable_grad():
-        chosen = f.head(leaf := a.detach().requires_grad_()).softmax(1).gather(1, classes[:, None])
+        leaf = a.detach().requires_grad_()
+        chosen = f.head(leaf).softmax(1).gather(1, classes[:, None])
         return a * torch.autograd.grad(chosen.sum(), leaf)[0]
 
-
+# %% ../../nbs/api/analysis/01_neurons.ipynb #63636cfc
 def _summed_importance(f: Features, a: Tensor) -> Tensor:
     "`(K, N)`, summed over the images."
     if f.linear is not None:
-        p, weight = f.head(a).softmax(1), f.linear[0]
+        weight, _ = f.linear
+        p = f.head(a).softmax(1)
         return weight * (p.T @ a) - p.T @ (a * (p @ weight))
-    return torch.stack([_importance(f, a, torch.full((len(a),), k)).sum(0) for k in range(len(f.classes))])
+    sums = [_importance(f, a, torch.full((len(a),), k)).sum(0) for k in range(len(f.classes))]
+    return torch.stack(sums)
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #166d3adb
-def _accuracy(f: Features, keep: Tensor) -> float:
-    "With only the neurons in `keep`, which is `(K, N)`, or `(1, N)` for all classes alike."
-    hits, masked = 0.0, None if f.linear is None else (f.linear[0] * keep, f.linear[1])
+# %% ../../nbs/api/analysis/01_neurons.ipynb #ed28a335
+def _confidence_lost(f: Features, a: Tensor) -> float:
+    "The drop in the predicted class's probability, summed over the images."
+    confidence, predicted = f.head(a).softmax(1).max(1)
+    top_neuron = _importance(f, a, predicted).argmax(1, keepdim=True)
+    ablated = a.scatter(1, top_neuron, 0.0)
+    left = f.head(ablated).softmax(1).gather(1, predicted[:, None])[:, 0]
+    return (confidence - left).sum().item()
+
+# %% ../../nbs/api/analysis/01_neurons.ipynb #a1053a19
+def _ablated_logits(f: Features, keep: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    "Logits and labels with only the neurons in `keep`, which is `(K, N)`, or `(1, N)` for all classes alike."
+    masked = None if f.linear is None else (f.linear[0] * keep, f.linear[1])
     for a, y in f.chunks():
         if masked is not None:
-            logits = nn.functional.linear(a, *masked)
+            yield nn.functional.linear(a, *masked), y
         elif len(keep) == 1:
-            logits = f.head(a * keep)
+            yield f.head(a * keep), y
         else:
-            logits = torch.stack([f.head(a * row)[:, k] for k, row in enumerate(keep)], dim=1)
+            yield torch.stack([f.head(a * row)[:, k] for k, row in enumerate(keep)], dim=1), y
+
+# %% ../../nbs/api/analysis/01_neurons.ipynb #24bbeb16
+def _accuracy(f: Features, keep: Tensor) -> float:
+    hits = 0.0
+    for logits, y in _ablated_logits(f, keep):
         best = logits == logits.amax(1, keepdim=True)
-        hits += (best.gather(1, y[:, None])[:, 0].double() / best.sum(1)).sum().item()
+        label_is_best = best.gather(1, y[:, None])[:, 0].double()
+        hits += (label_is_best / best.sum(1)).sum().item()
     return hits / len(f.y)
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #974bf610
+# %% ../../nbs/api/analysis/01_neurons.ipynb #81b84090
+def _default_counts(f: Features) -> list[int]:
+    n = f.a.shape[1]
+    powers = [2**i for i in range(n.bit_length())]
+    heads = [head.n_heads for head in f.head.modules() if isinstance(head, EnsembleHead)]
+    return sorted({0, *powers, *heads, n})
+
+# %% ../../nbs/api/analysis/01_neurons.ipynb #49bda7b2
+def _curve(f: Features, ranks: Tensor, m: Sequence[int] | None, *, union: bool, keep_top: bool) -> pd.DataFrame:
+    "`ranks` `(K, N)` is each neuron's place in each class's order, from 0."
+    if union:
+        ranks = ranks.amin(0, keepdim=True)
+    if m is None:
+        m = _default_counts(f)
+    counts = [check_int("m", each, low=0) for each in m]
+    accuracies = [_accuracy(f, ranks < count if keep_top else ranks >= count) for count in counts]
+    return pd.DataFrame({"m": counts, "accuracy": accuracies})
+
+# %% ../../nbs/api/analysis/01_neurons.ipynb #014b0ea2
+def _given_features(head: nn.Module, features: Tensor, labels: Tensor) -> Features:
+    if features.ndim != 2 or labels.shape != features.shape[:1]:
+        raise ValueError(f"features must be (n, N) and labels (n,); got {features.shape} and {labels.shape}.")
+    head = own_copy(head)
+    a = features.detach().as_subclass(Tensor).float().cpu()
+    y = labels.as_subclass(Tensor).long().cpu()
+    n_out = head(a[:1]).shape[1]
+    return Features(head, a, y, [str(k) for k in range(n_out)])
+
+# %% ../../nbs/api/analysis/01_neurons.ipynb #5e9eb374
 class Neurons:
     "The neurons before the output layer of a `Learner`, or of a model on `batches` of `(inputs, labels)`."
 
     def __init__(
         self,
-        subject: Subject,
-        batches: Batches | None = None,
+        subject: Subject,  # A learner, or a model
+        batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
         *,
         split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
         layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
@@ -67,50 +114,36 @@ class Neurons:
     @classmethod
     def from_features(cls, head: nn.Module, features: Tensor, labels: Tensor) -> "Neurons":
         "From `features` `(n, N)` that you have cached yourself."
-        if features.ndim != 2 or labels.shape != features.shape[:1]:
-            raise ValueError(f"features must be (n, N) and labels (n,); got {features.shape} and {labels.shape}.")
-        self, head, a = cls.__new__(cls), own_copy(head), features.detach().as_subclass(Tensor).float().cpu()
-        classes = [str(k) for k in range(head(a[:1]).shape[1])]
-        self._f = Features(head, a, labels.as_subclass(Tensor).long().cpu(), classes)
+        self = cls.__new__(cls)
+        self._f = _given_features(head, features, labels)
         return self
 
     def importance(self, cls: int | str | None = None) -> Tensor:
         "Gradient × activation `(images, neurons)`, for a class's name or index, or each image's predicted class."
-        f, k = self._f, None if cls is None else class_index(cls, self._f.classes)
-        return torch.cat(
-            [_importance(f, a, f.head(a).argmax(1) if k is None else torch.full_like(y, k)) for a, y in f.chunks()]
-        )
+        f = self._f
+        if cls is None:
+            return torch.cat([_importance(f, a, f.head(a).argmax(1)) for a, _ in f.chunks()])
+        k = class_index(cls, f.classes)
+        return torch.cat([_importance(f, a, torch.full_like(y, k)) for a, y in f.chunks()])
 
     @cached_property
     def class_importance(self) -> Tensor:
         "`(classes, neurons)`: the importance for each class, summed over all images."
-        return sum((_summed_importance(self._f, a).double() for a, _ in self._f.chunks()), torch.zeros(())).float()
+        sums = (_summed_importance(self._f, a).double() for a, _ in self._f.chunks())
+        return sum(sums, torch.zeros(())).float()
 
     def instance_dependency(self) -> float:
         "The mean drop in the predicted class's probability when each image loses its most important neuron."
-        total = 0.0
-        for a, _ in self._f.chunks():
-            confidence, predicted = self._f.head(a).softmax(1).max(1)
-            ablated = a.scatter(1, _importance(self._f, a, predicted).argmax(1, keepdim=True), 0.0)
-            total += (confidence - self._f.head(ablated).softmax(1).gather(1, predicted[:, None])[:, 0]).sum().item()
-        return total / len(self._f.y)
+        return sum(_confidence_lost(self._f, a) for a, _ in self._f.chunks()) / len(self._f.y)
 
     def dependency(self, m: Sequence[int] | None = None, *, union: bool = False) -> pd.DataFrame:
         "The `accuracy` with each class's top `m` neurons ablated; by default for 0, powers of two, H and N."
-        return self._curve(m, union, only=False)
+        return _curve(self._f, self._ranks, m, union=union, keep_top=False)
 
     def expressivity(self, m: Sequence[int] | None = None, *, union: bool = False) -> pd.DataFrame:
         "The `accuracy` with only each class's top `m` neurons kept."
-        return self._curve(m, union, only=True)
+        return _curve(self._f, self._ranks, m, union=union, keep_top=True)
 
     @cached_property
     def _ranks(self) -> Tensor:
         return self.class_importance.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-
-    def _curve(self, m: Sequence[int] | None, union: bool, only: bool) -> pd.DataFrame:
-        ranks, n = self._ranks.amin(0, keepdim=True) if union else self._ranks, self._f.a.shape[1]
-        if m is None:
-            heads = [head.n_heads for head in self._f.head.modules() if isinstance(head, EnsembleHead)]
-            m = sorted({0, *(2**i for i in range(n.bit_length())), *heads, n})
-        counts = [check_int("m", each, low=0) for each in m]
-        return pd.DataFrame({"m": counts, "accuracy": [_accuracy(self._f, (ranks < c) == only) for c in counts]})

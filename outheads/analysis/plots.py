@@ -6,101 +6,119 @@
 __all__ = ['plot_neurons', 'plot_class_report', 'plot_votes', 'plot_reliability', 'plot_cost', 'show_image', 'plot_images',
            'plot_maps', 'plot_overlays']
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #24b312e9
+# %% ../../nbs/api/analysis/08_plots.ipynb #7172dcd2
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ..plots import BLUE, GREY, add_legend, plain_text, plot_ablation
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #735c6b34
+# %% ../../nbs/api/analysis/08_plots.ipynb #02199db2
 def _named(results: Any) -> dict[str, Any]:
-    return (
-        {plain_text(name): each for name, each in results.items()}
-        if isinstance(results, Mapping)
-        else {"model": results}
-    )
+    if not isinstance(results, Mapping):
+        return {"model": results}
+    return {plain_text(name): each for name, each in results.items()}
 
-
+# %% ../../nbs/api/analysis/08_plots.ipynb #cfc0ad12
 def _panels(n: int, width: float = 3.4, height: float = 2.9) -> tuple[Figure, Any]:
-    figure, axes = plt.subplots(ncols=n, figsize=(width * n + 1, height), dpi=72, layout="constrained", squeeze=False)
-    for ax in axes[0]:
+    figure, [axes] = plt.subplots(ncols=n, figsize=(width * n + 1, height), dpi=72, layout="constrained", squeeze=False)
+    for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
-    return figure, axes[0]
+    return figure, axes
 
-
-def plot_neurons(neurons: Any, *, union: bool = False) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #13a8e501
+def plot_neurons(
+    neurons: Any,  # A `Neurons`, or several by name
+    *,
+    union: bool = False,  # Remove or keep the top neurons of all classes at once
+) -> Figure:
     "The dependency and expressivity curves of `Neurons`."
-    curves = [
-        each.dependency(union=union)
-        .merge(each.expressivity(union=union), on="m")
-        .set_axis(["m", "dependency", "expressivity"], axis=1)
-        .assign(head=name)
-        for name, each in (neurons if isinstance(neurons, Mapping) else {"model": neurons}).items()
-    ]
+    named = neurons if isinstance(neurons, Mapping) else {"model": neurons}
+    curves = []
+    for name, each in named.items():
+        removed = each.dependency(union=union).rename(columns={"accuracy": "dependency"})
+        kept = each.expressivity(union=union).rename(columns={"accuracy": "expressivity"})
+        curves.append(removed.merge(kept, on="m").assign(head=name))
     figure, axes = _panels(2, 4)
     plot_ablation(pd.concat(curves), axes=axes)
     return figure
 
+# %% ../../nbs/api/analysis/08_plots.ipynb #4bda9925
+def _class_bars(ax: Axes, reports: dict[str, pd.DataFrame], column: str) -> None:
+    for i, (name, report) in enumerate(reports.items()):
+        width = 0.8 / len(reports)
+        positions = np.arange(len(report)) + (i + 0.5) * width - 0.4
+        ax.bar(positions, report[column], width, label=name)
+    if len(report) <= 20:
+        names = [f"{plain_text(name)} ({count})" for name, count in report["count"].items()]
+        ax.set_xticks(range(len(report)), names, rotation=45, ha="right")
 
-def plot_class_report(reports: Any) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #0c5c6b61
+def plot_class_report(
+    reports: Any,  # A table from `class_report`, or several by name
+) -> Figure:
     "Recall, precision and summed weight for each class, from `class_report`."
-    reports, (figure, axes) = _named(reports), _panels(3, 3)
-    for column, ax in zip(("recall", "precision", "weight"), axes, strict=True):
-        for i, (name, report) in enumerate(reports.items()):
-            width = 0.8 / len(reports)
-            ax.bar(np.arange(len(report)) + (i + 0.5) * width - 0.4, report[column], width, label=name)
-        if len(report) <= 20:
-            names = [f"{plain_text(name)} ({count})" for name, count in report["count"].items()]
-            ax.set_xticks(range(len(report)), names, rotation=45, ha="right")
-        ax.set(title="summed weight" if column == "weight" else column, xlabel="class (images)")
+    titles = {"recall": "recall", "precision": "precision", "weight": "summed weight"}
+    figure, axes = _panels(3, 3)
+    for (column, title), ax in zip(titles.items(), axes, strict=True):
+        _class_bars(ax, _named(reports), column)
+        ax.set(title=title, xlabel="class (images)")
     add_legend(axes[-1])
     return figure
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #2de9a2e4
-def plot_votes(votes: Any) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #e62526c3
+def _accuracy_of_surest(ax: Axes, images: pd.DataFrame, name: str, color: Any) -> None:
+    for score, style in [("disagreement", "-"), ("confidence", "--")]:
+        surest_first = images.sort_values(score, ascending=score == "disagreement")
+        accuracy = surest_first["correct"].expanding().mean()
+        share_kept = np.arange(1, len(images) + 1) / len(images)
+        ax.plot(share_kept, accuracy, style, color=color, label=f"{name}, by {score}")
+
+# %% ../../nbs/api/analysis/08_plots.ipynb #e50e11a1
+def plot_votes(
+    votes: Any,  # A `Votes`, or several by name
+) -> Figure:
     "From `Votes`: each head's accuracy, and the accuracy that is left as the most doubtful images are set aside."
     figure, (left, right) = _panels(2, 4)
     for name, each in _named(votes).items():
         images = each.images
         [line] = left.plot(np.sort(each.accuracy), ".")
         left.axhline(images["correct"].mean(), color=line.get_color())
-        for score, style in [("disagreement", "-"), ("confidence", "--")]:
-            kept = images.sort_values(score, ascending=score == "disagreement")["correct"].expanding().mean()
-            right.plot(
-                np.arange(1, len(kept) + 1) / len(kept),
-                kept,
-                style,
-                color=line.get_color(),
-                label=f"{name}, by {score}",
-            )
+        _accuracy_of_surest(right, images, name, line.get_color())
     left.set(xlabel="heads, worst to best", ylabel="accuracy", title="each head; the line is all together")
     right.set(xlabel="share of images kept", title="setting doubtful images aside")
     add_legend(right)
     return figure
 
-
-def plot_reliability(calibrations: Any) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #cdfa0301
+def plot_reliability(
+    calibrations: Any,  # A result of `calibrate`, or several by name
+) -> Figure:
     "Accuracy against confidence, before and after `calibrate`. Above the diagonal is under-confident."
     figure, axes = _panels(2, 3)
     for stage, ax in zip(("before", "after"), axes, strict=True):
         ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
         for name, each in _named(calibrations).items():
             bins = each.bins.loc[stage]
+            areas = 5 + 200 * bins["count"] / bins["count"].sum()
             ax.plot(bins["confidence"], bins["accuracy"], label=f"{name}, T = {each.temperature:.2f}", linewidth=1)
-            ax.scatter(bins["confidence"], bins["accuracy"], s=5 + 200 * bins["count"] / bins["count"].sum())
+            ax.scatter(bins["confidence"], bins["accuracy"], s=areas)
         ax.set(title=stage, xlabel="confidence", ylabel="accuracy")
     add_legend(axes[1])
     return figure
 
-
-def plot_cost(table: pd.DataFrame) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #3c2432b4
+def plot_cost(
+    table: pd.DataFrame,  # From `cost`, or some of its rows and columns
+) -> Figure:
     "Each column of a `cost` table."
     figure, axes = _panels(table.shape[1], 1.8, 1.2 + 0.3 * len(table))
     for (name, column), ax in zip(table.items(), axes, strict=True):
@@ -110,64 +128,96 @@ def plot_cost(table: pd.DataFrame) -> Figure:
     axes[0].set_yticks(range(len(table)), [plain_text(name) for name in table.index])
     return figure
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #4e53996f
+# %% ../../nbs/api/analysis/08_plots.ipynb #bdbf86a2
 def _tiles(counts: Mapping[str, int]) -> tuple[Figure, dict[str, Any]]:
-    columns, tiles, row = min(max(counts.values()), 10), {}, 0
-    rows = {name: -(-count // columns) for name, count in counts.items()}
-    size = 1.25 * columns + 0.3, 1.45 * sum(rows.values())
-    figure, axes = plt.subplots(sum(rows.values()), columns, figsize=size, dpi=72, layout="constrained", squeeze=False)
+    "A figure, and for each name as many empty axes as `counts` asks for."
+    columns = min(max(counts.values()), 10)
+    rows = {name: math.ceil(count / columns) for name, count in counts.items()}
+    n_rows = sum(rows.values())
+    size = 1.25 * columns + 0.3, 1.45 * n_rows
+    figure, axes = plt.subplots(n_rows, columns, figsize=size, dpi=72, layout="constrained", squeeze=False)
     for ax in axes.flat:
         ax.set(xticks=[], yticks=[], frame_on=False)
+    tiles = {}
+    first_row = 0
     for name, count in counts.items():
-        tiles[name], row = axes[row:].ravel()[:count], row + rows[name]
+        tiles[name] = axes[first_row:].ravel()[:count]
         tiles[name][0].set_ylabel(name)
+        first_row += rows[name]
     return figure, tiles
 
-
+# %% ../../nbs/api/analysis/08_plots.ipynb #f3a3776d
 def show_image(ax: Any, image: Any) -> None:
     "Draw `(C, h, w)`, stretched to 0-1 only if it goes well beyond that."
     pixels = np.asarray(image, dtype=float).transpose(1, 2, 0)
     if pixels.min() < -0.01 or pixels.max() > 1.01:
         pixels = (pixels - pixels.min()) / max(np.ptp(pixels), 1e-9)
-    ax.imshow((pixels if pixels.shape[2] == 3 else pixels[..., 0]).clip(0, 1), cmap="gray", vmin=0, vmax=1)
+    if pixels.shape[2] != 3:
+        pixels = pixels[..., 0]
+    ax.imshow(pixels.clip(0, 1), cmap="gray", vmin=0, vmax=1)
 
-
-def plot_images(images: Any) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #0da0b19a
+def plot_images(
+    images: Any,  # Images `(heads, C, h, w)` from `maximize`, or several such by name
+) -> Figure:
     "The pictures from `maximize`."
-    figure, tiles = _tiles({name: len(each) for name, each in _named(images).items()})
-    for name, each in _named(images).items():
+    named = _named(images)
+    figure, tiles = _tiles({name: len(each) for name, each in named.items()})
+    for name, each in named.items():
         for h, (ax, image) in enumerate(zip(tiles[name], each, strict=True)):
             show_image(ax, image)
-            ax.set_title(f"head {h}" * (len(each) > 1), fontsize=8)
+            ax.set_title(f"head {h}" if len(each) > 1 else "", fontsize=8)
     return figure
 
+# %% ../../nbs/api/analysis/08_plots.ipynb #40fff0f2
+def _titled_maps(result: Any, heads: int) -> list[tuple[str, Any]]:
+    panels = [(plain_text(result.label), result.maps.mean(0))]
+    if len(result.maps) > 1:
+        votes = result.probabilities.argmax(1)
+        for h in range(min(len(result.maps), heads)):
+            panels.append((f"head {h} says {plain_text(result.classes[votes[h]])}", result.maps[h]))
+    return panels
 
-def plot_maps(maps: Any, *, heads: int = 9) -> Figure:
+# %% ../../nbs/api/analysis/08_plots.ipynb #6e7831cb
+def plot_maps(
+    maps: Any,  # A result of `activation_maps`, or several by name
+    *,
+    heads: int = 9,  # The most heads to show
+) -> Figure:
     "From `activation_maps`: the image under the mean map, and under those of an ensemble's first `heads`."
-    shown = {name: min(len(each.maps), heads) * (len(each.maps) > 1) for name, each in _named(maps).items()}
-    figure, tiles = _tiles({name: n + 1 for name, n in shown.items()})
-    for name, each in _named(maps).items():
-        votes = [plain_text(each.classes[k]) for k in each.probabilities.argmax(1)]
-        titles = [plain_text(each.label), *(f"head {h} says {vote}" for h, vote in enumerate(votes))]
-        for ax, heat, title in zip(tiles[name], [each.maps.mean(0), *each.maps], titles, strict=False):
-            show_image(ax, each.image)
+    named = _named(maps)
+    rows = {name: _titled_maps(each, heads) for name, each in named.items()}
+    figure, tiles = _tiles({name: len(row) for name, row in rows.items()})
+    for name, row in rows.items():
+        for ax, (title, heat) in zip(tiles[name], row, strict=True):
+            show_image(ax, named[name].image)
             ax.imshow(heat, cmap="inferno", alpha=0.45)
             ax.set_title(title[:24], fontsize=8)
     return figure
 
-# %% ../../nbs/api/analysis/08_plots.ipynb #35af7829
+# %% ../../nbs/api/analysis/08_plots.ipynb #b96415d5
+def _mask_colours(n_classes: int) -> np.ndarray:
+    clear, veil = (0, 0, 0, 0), (1, 1, 1, 0.3)
+    tints = [plt.cm.tab10(k % 10, 0.55) for k in range(n_classes - 1)]
+    return np.array([clear, *tints, veil])
+
+# %% ../../nbs/api/analysis/08_plots.ipynb #a4b41fa2
 def plot_overlays(images: Any, masks: Mapping[str, Any], doubts: Sequence[Any], classes: list[str]) -> Figure:
     "A row of `images` under each set of `masks`, and one under the `doubts` unless they are `None`."
-    figure, tiles = _tiles(dict.fromkeys([*masks, *["disagreement"] * (doubts[0] is not None)], len(images)))
-    colours = np.array([(0, 0, 0, 0), *(plt.cm.tab10(k % 10, 0.55) for k in range(len(classes) - 1)), (1, 1, 1, 0.3)])
+    names = list(masks)
+    if doubts[0] is not None:
+        names.append("disagreement")
+    figure, tiles = _tiles(dict.fromkeys(names, len(images)))
+    colours = _mask_colours(len(classes))
     for name, row in tiles.items():
         for i, (ax, image) in enumerate(zip(row, images, strict=True)):
             show_image(ax, image)
             if name in masks:
-                ax.imshow(colours[np.asarray(masks[name][i]).clip(max=len(classes))], interpolation="nearest")
+                mask = np.asarray(masks[name][i]).clip(max=len(classes))
+                ax.imshow(colours[mask], interpolation="nearest")
             else:
-                top, extent = max(float(doubt.max()) for doubt in doubts), ax.images[0].get_extent()
-                ax.imshow(doubts[i], cmap="inferno", alpha=0.7, vmin=0, vmax=top, extent=extent)
+                top = max(float(doubt.max()) for doubt in doubts)
+                ax.imshow(doubts[i], cmap="inferno", alpha=0.7, vmin=0, vmax=top, extent=ax.images[0].get_extent())
     handles = [Patch(color=colours[k], label=plain_text(classes[k])) for k in range(1, min(len(classes), 11))]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
     return figure

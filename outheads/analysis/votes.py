@@ -17,32 +17,64 @@ from torch import Tensor, nn
 from .features import Batches, Subject, cache, model_of
 from ..heads.ensemble import EnsembleHead
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #a00d8bf5
+# %% ../../nbs/api/analysis/03_votes.ipynb #2ad23998
 def each_head(layer: nn.Module, features: Tensor) -> Tensor:
     "Logits `(B, H, K, ...)` of the output `layer`; H is 1 unless it is an ensemble."
-    return layer.heads(features) if isinstance(layer, EnsembleHead) else layer(features)[:, None]
+    if isinstance(layer, EnsembleHead):
+        return layer.heads(features)
+    return layer(features)[:, None]
 
-
+# %% ../../nbs/api/analysis/03_votes.ipynb #0bd3c992
 def disagreement(logits: Tensor) -> Tensor:
     "In nats, from `(B, H, K, ...)` to `(B, ...)`."
     p = logits.float().softmax(2)
-    return (torch.special.entr(p.mean(1)).sum(1) - torch.special.entr(p).sum(2).mean(1)).clamp(min=0)
+    entropy_of_mean = torch.special.entr(p.mean(1)).sum(1)
+    mean_entropy = torch.special.entr(p).sum(2).mean(1)
+    return (entropy_of_mean - mean_entropy).clamp(min=0)
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #9673cb67
+# %% ../../nbs/api/analysis/03_votes.ipynb #53be885e
+def _image_table(logits: Tensor, labels: Tensor) -> pd.DataFrame:
+    confidence, predicted = logits.mean(1).double().softmax(1).max(1)
+    dissenting = logits.argmax(2) != predicted[:, None]
+    columns = {
+        "correct": predicted == labels,
+        "confidence": confidence,
+        "disagreement": disagreement(logits),
+        "dissent": dissenting.double().mean(1),
+    }
+    return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+
+# %% ../../nbs/api/analysis/03_votes.ipynb #a5b92cb0
+def _error_auroc(images: pd.DataFrame) -> pd.Series:
+    wrong = ~images["correct"]
+    doubts = images.drop(columns="correct").assign(confidence=-images["confidence"])
+    if wrong.nunique() != 2:
+        return pd.Series(math.nan, doubts.columns, name="auroc")
+    return doubts.apply(lambda doubt: roc_auc_score(wrong, doubt)).rename("auroc")
+
+# %% ../../nbs/api/analysis/03_votes.ipynb #71fb9713
 class Votes:
     "What each head of an ensemble says, as `logits` `(images, heads, classes)`. It is built like `Neurons`."
 
-    def __init__(self, subject: Subject, batches: Batches | None = None, *, split: str = "valid") -> None:
+    def __init__(
+        self,
+        subject: Subject,  # A learner, or a model
+        batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
+        *,
+        split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
+    ) -> None:
         if sum(isinstance(m, EnsembleHead) for m in model_of(subject).modules()) != 1:
             raise ValueError("Votes needs a model with one ensemble head. Train one with head='ensemble'.")
         f = cache(subject, batches, split=split)
         head = next(m for m in f.head.modules() if isinstance(m, EnsembleHead))
-        self.logits, self.labels = head.heads(f.a), f.y
+        self.logits = head.heads(f.a)
+        self.labels = f.y
 
     @property
     def accuracy(self) -> pd.Series:
         "Of each head on its own."
-        return pd.Series((self.logits.argmax(2) == self.labels[:, None]).double().mean(0).numpy(), name="accuracy")
+        correct = self.logits.argmax(2) == self.labels[:, None]
+        return pd.Series(correct.double().mean(0).numpy(), name="accuracy")
 
     @property
     def agreement(self) -> pd.DataFrame:
@@ -53,19 +85,8 @@ class Votes:
     @property
     def images(self) -> pd.DataFrame:
         "For each image: if it is `correct`, its `confidence`, `disagreement`, and the share of heads in `dissent`."
-        confidence, predicted = self.logits.mean(1).double().softmax(1).max(1)
-        columns = {
-            "correct": predicted == self.labels,
-            "confidence": confidence,
-            "disagreement": disagreement(self.logits),
-            "dissent": (self.logits.argmax(2) != predicted[:, None]).double().mean(1),
-        }
-        return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
+        return _image_table(self.logits, self.labels)
 
     def error_detection(self) -> pd.Series:
         "How well each score tells wrong predictions from right ones, as AUROC: 0.5 is chance. NaN if all are alike."
-        table = self.images
-        wrong, doubts = ~table.pop("correct"), table.assign(confidence=-table["confidence"])
-        return doubts.apply(lambda doubt: roc_auc_score(wrong, doubt) if wrong.nunique() == 2 else math.nan).rename(
-            "auroc"
-        )
+        return _error_auroc(self.images)
