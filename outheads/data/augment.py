@@ -14,15 +14,26 @@ from fasttransform import Transform
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
-# %% ../../nbs/api/data/13_augment.ipynb #9a4d9fa5
+# %% ../../nbs/api/data/13_augment.ipynb #68ed840c
+def _pick(images: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+    "From each of `images` `(n, C, H, W)`, its own `rows` `(n, h)` and `columns` `(n, w)`."
+    n, channels, _, width = images.shape
+    positions = torch.as_tensor(rows[:, :, None] * width + columns[:, None, :], device=images.device)
+    pixels = images.flatten(2).gather(2, positions.view(n, 1, -1).expand(-1, channels, -1))
+    return pixels.view(n, channels, *positions.shape[1:])
+
+# %% ../../nbs/api/data/13_augment.ipynb #cd074b2b
 class ShiftFlip(Transform):
     "Move each training image by up to `shift` of its side, filling with black, and with `flip` mirror half of them."
 
-    split_idx, order = 0, 5
+    split_idx = 0  # training batches only
+    order = 5
 
     def __init__(self, shift: float, flip: bool, seed: int | np.random.Generator) -> None:
         super().__init__()
-        self.shift, self.flip, self.rng = shift, flip, np.random.default_rng(seed)
+        self.shift = shift
+        self.flip = flip
+        self.rng = np.random.default_rng(seed)
 
     def encodes(self, x: TensorImage) -> TensorImage:
         n, _, height, width = x.shape
@@ -32,30 +43,36 @@ class ShiftFlip(Transform):
         if self.flip:
             columns = np.where(self.rng.random((n, 1)) < 0.5, columns[:, ::-1], columns)
         padded = F.pad(x.as_subclass(Tensor), (across, across, down, down))
-        index = torch.as_tensor(rows[:, :, None] * padded.shape[3] + columns[:, None, :], device=x.device)
-        return TensorImage(padded.flatten(2).gather(2, index.view(n, 1, -1).expand(-1, x.shape[1], -1)).view(x.shape))
+        return TensorImage(_pick(padded, rows, columns))
 
-# %% ../../nbs/api/data/13_augment.ipynb #47875fea
+# %% ../../nbs/api/data/13_augment.ipynb #ef53a505
 class FlipZoom(Transform):
     "Zoom each training image about its centre by a factor in 1 ± `zoom`, and with `vertical` upend half of them."
 
-    split_idx, order = 0, 15  # once the images are floats
+    split_idx = 0  # training batches only
+    order = 15  # once the images are floats
 
     def __init__(self, zoom: float, vertical: bool, seed: int | np.random.Generator) -> None:
         super().__init__()
-        self.zoom, self.vertical, self.rng = zoom, vertical, np.random.default_rng(seed)
+        self.zoom = zoom
+        self.vertical = vertical
+        self.rng = np.random.default_rng(seed)
 
     def encodes(self, x: TensorImage) -> TensorImage:
-        theta = np.eye(2, 3) / self.rng.uniform(1 - self.zoom, 1 + self.zoom, size=(len(x), 1, 1))
+        factors = self.rng.uniform(1 - self.zoom, 1 + self.zoom, size=(len(x), 1, 1))
+        theta = np.eye(2, 3) / factors  # where each new pixel looks in the old image
         if self.vertical:
             theta[:, 1] *= self.rng.choice([-1, 1], size=(len(x), 1))
         grid = F.affine_grid(torch.tensor(theta, dtype=x.dtype, device=x.device), list(x.shape), align_corners=False)
         return TensorImage(F.grid_sample(x.as_subclass(Tensor), grid, align_corners=False))
 
-# %% ../../nbs/api/data/13_augment.ipynb #63ebf1ce
+# %% ../../nbs/api/data/13_augment.ipynb #7e01512e
 def scale_crop(image: Tensor, size: tuple[int, int], sides: tuple[int, int], rng: np.random.Generator) -> Tensor:
     "A random crop of `size` from `image`, at a shorter side drawn from `sides`."
     zoom = rng.integers(sides[0], sides[1] + 1) / min(image.shape[1:])
-    height, width = (min(max(round(side / zoom), 1), limit) for side, limit in zip(size, image.shape[1:], strict=True))
-    top, left = rng.integers(image.shape[1] - height + 1), rng.integers(image.shape[2] - width + 1)
+    _, full_height, full_width = image.shape
+    height = min(max(round(size[0] / zoom), 1), full_height)  # of the part that fills `size` at this zoom
+    width = min(max(round(size[1] / zoom), 1), full_width)
+    top = rng.integers(full_height - height + 1)
+    left = rng.integers(full_width - width + 1)
     return resize(image[:, top : top + height, left : left + width], list(size), antialias=True)

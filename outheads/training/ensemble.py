@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['EnsembleLossCallback']
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #1d249cae
+# %% ../../nbs/api/training/00_ensemble.ipynb #2203be6b
+from typing import Any
 from warnings import warn
 
 import torch
@@ -17,7 +18,30 @@ from ..heads.loss import EnsembleLoss
 from ..models.adapters import Adapted
 from ..models.outputs import is_head
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #c0e65dc3
+# %% ../../nbs/api/training/00_ensemble.ipynb #e6701841
+def _has_forgotten_head(model: nn.Module, opt: Any) -> bool:
+    "Does a head have trainable parameters that `opt` does not know?"
+    in_heads = {p for m in model.modules() if is_head(m) for p in m.parameters() if p.requires_grad}
+    in_optimiser = {p for group in opt.param_lists for p in group}
+    return not in_heads <= in_optimiser
+
+# %% ../../nbs/api/training/00_ensemble.ipynb #c8a9f3e0
+def _needs_negative_features(model: nn.Module, loss: Any) -> bool:
+    "Does a sigmoid read the features themselves, with no weights in between?"
+    selects = any(getattr(m, "selects", False) for m in model.modules())
+    adapted = any(isinstance(m, Adapted) for m in model.modules())
+    sigmoid = isinstance(getattr(loss, "func", loss), nn.BCEWithLogitsLoss)
+    return selects and sigmoid and not adapted
+
+# %% ../../nbs/api/training/00_ensemble.ipynb #bfb4bce2
+def _check_lowest_logit(lowest: torch.Tensor | None) -> None:
+    if lowest is not None and 0 <= lowest < torch.inf:
+        raise ValueError(
+            "No logit was negative in a whole epoch, so the sigmoid predicts every label: this head reads "
+            "features after a ReLU. Use swap_head(..., signed=True), head_learner or set_head."
+        )
+
+# %% ../../nbs/api/training/00_ensemble.ipynb #a61223bb
 class EnsembleLossCallback(Callback):
     "Train an `EnsembleHead` on the mean of its heads' losses. `head_learner` and `set_head` add it."
 
@@ -31,16 +55,11 @@ class EnsembleLossCallback(Callback):
 
     def before_train(self) -> None:
         self._unwrap()
-        modules, loss = list(self.model.modules()), self.learn.loss_func
-        heads = {p for m in modules if is_head(m) for p in m.parameters() if p.requires_grad}
-        if heads - {p for group in self.opt.param_lists for p in group}:
-            warn(
-                "The head is not in the optimiser, and will not train. Change a Learner's head with set_head.",
-                stacklevel=2,
-            )
-        bare = any(getattr(m, "selects", False) for m in modules) and not any(isinstance(m, Adapted) for m in modules)
-        sigmoid = isinstance(getattr(loss, "func", loss), nn.BCEWithLogitsLoss)
-        self._lowest = torch.tensor(torch.inf) if bare and sigmoid else None
+        if _has_forgotten_head(self.model, self.opt):
+            message = "The head is not in the optimiser, and will not train. Change a Learner's head with set_head."
+            warn(message, stacklevel=2)
+        loss = self.learn.loss_func
+        self._lowest = torch.tensor(torch.inf) if _needs_negative_features(self.model, loss) else None
         if self._head is not None:
             self.learn.loss_func = EnsembleLoss(loss)
 
@@ -57,11 +76,7 @@ class EnsembleLossCallback(Callback):
     def before_validate(self) -> None:
         self._unwrap()
         lowest, self._lowest = self._lowest, None
-        if lowest is not None and 0 <= lowest < torch.inf:
-            raise ValueError(
-                "No logit was negative in a whole epoch, so the sigmoid predicts every label: this head reads "
-                "features after a ReLU. Use swap_head(..., signed=True), head_learner or set_head."
-            )
+        _check_lowest_logit(lowest)
 
     def after_fit(self) -> None:
         self._unwrap()

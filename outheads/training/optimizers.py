@@ -16,13 +16,13 @@ from torch import nn
 from ..models.adapters import Adapted
 from ..models.outputs import is_head
 
-# %% ../../nbs/api/training/01_optimizers.ipynb #595a9b00
+# %% ../../nbs/api/training/01_optimizers.ipynb #55467b64
 def _wrap(kind: type[torch.optim.Optimizer], params: Any, lr: float | slice, **settings: Any) -> OptimWrapper:
     opt = OptimWrapper(params, kind, **settings)
     opt.set_hyper("lr", lr)  # torch would not take a slice
     return opt
 
-
+# %% ../../nbs/api/training/01_optimizers.ipynb #e18bb8fe
 def torch_sgd(params: Any, lr: float | slice, *, fused: bool | None = None) -> OptimWrapper:
     "torch's SGD with Nesterov momentum 0.9, as a fastai `opt_func`."
     return _wrap(torch.optim.SGD, params, lr, momentum=0.9, nesterov=True, fused=fused)
@@ -35,18 +35,27 @@ def torch_adam(params: Any, lr: float | slice, *, fused: bool | None = None) -> 
 
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": torch_sgd, "adam": torch_adam, "fastai": Adam}
 
-# %% ../../nbs/api/training/01_optimizers.ipynb #b3ed1b59
-def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
-    "The parameters of `model` as early body, late body and head; no group is empty."
-    parts = [
-        m.adapter if isinstance(m, Adapted) else m for m in model.modules() if isinstance(m, Adapted) or is_head(m)
-    ]
+# %% ../../nbs/api/training/01_optimizers.ipynb #10d3efa8
+def _new_parts(model: nn.Module) -> list[nn.Module]:
+    parts: list[nn.Module] = []
+    for m in model.modules():
+        if isinstance(m, Adapted):
+            parts.append(m.adapter)
+        elif is_head(m):
+            parts.append(m)
     encoder = getattr(model, "encoder", getattr(model, "backbone", None))
     if "segmentation" in type(model).__module__ and isinstance(encoder, nn.Module):
         parts += [m for m in model.children() if m is not encoder]
-    new = dict.fromkeys(p for part in parts for p in part.parameters())
+    return parts
+
+# %% ../../nbs/api/training/01_optimizers.ipynb #603ee5d3
+def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
+    "The parameters of `model` as early body, late body and head; no group is empty."
+    new = dict.fromkeys(p for part in _new_parts(model) for p in part.parameters())  # an ordered set
     body = [p for p in model.parameters() if p not in new]
-    layers = [i for i, p in enumerate(body) if p.ndim > 1] or [0]  # where each weight matrix or kernel starts a layer
-    end = len(body) if any(p.ndim > 1 for p in new) else layers[-1]
-    middle = min(layers[len(layers) // 2], end)
-    return [group for group in (body[:middle], body[middle:end], [*body[end:], *new]) if group]
+    layer_starts = [i for i, p in enumerate(body) if p.ndim > 1] or [0]  # at each weight matrix or kernel
+    head_has_weights = any(p.ndim > 1 for p in new)
+    end = len(body) if head_has_weights else layer_starts[-1]
+    middle = min(layer_starts[len(layer_starts) // 2], end)
+    groups = body[:middle], body[middle:end], [*body[end:], *new]
+    return [group for group in groups if group]

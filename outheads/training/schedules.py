@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plateau_rates', 'PlateauCallback', 'RecipeSchedule']
 
-# %% ../../nbs/api/training/02_schedules.ipynb #ca3f46b1
+# %% ../../nbs/api/training/02_schedules.ipynb #d2b09da7
 import math
 from typing import Any
 from warnings import warn
@@ -14,23 +14,43 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import ReduceLROnPlateau
+from fastai.learner import Learner
 from fastcore.imports import noop
 
 from ..checks import check_choice, check_float, check_int
 from ..recipes import Recipe
 
-# %% ../../nbs/api/training/02_schedules.ipynb #283ec9d7
+# %% ../../nbs/api/training/02_schedules.ipynb #83b06665
+def _improves(score: float, best: float, mode: str) -> bool:
+    "Is `score` better than `best` by more than 0.01%?"
+    if mode == "min":
+        return score < best * (1 - 1e-4)
+    return score > best * (1 + 1e-4)
+
+# %% ../../nbs/api/training/02_schedules.ipynb #1a54e4b1
 def plateau_rates(start: list[float], scores: list[float], *, patience: int, factor: float, mode: str) -> list[float]:
     "The rates that torch's `ReduceLROnPlateau` arrives at from `start`, after seeing `scores`."
-    rates, best, waited = start, math.inf if mode == "min" else -math.inf, 0
+    rates = start
+    best = math.inf if mode == "min" else -math.inf
+    waited = 0
     for score in scores:
-        improved = score < best * (1 - 1e-4) if mode == "min" else score > best * (1 + 1e-4)
-        best, waited = (score, 0) if improved else (best, waited + 1)
+        if _improves(score, best, mode):
+            best = score
+            waited = 0
+        else:
+            waited += 1
         if waited > patience:
-            rates, waited = [rate * factor if rate - rate * factor > 1e-8 else rate for rate in rates], 0
+            rates = [rate * factor if rate - rate * factor > 1e-8 else rate for rate in rates]  # torch skips tiny drops
+            waited = 0
     return rates
 
-# %% ../../nbs/api/training/02_schedules.ipynb #161911a5
+# %% ../../nbs/api/training/02_schedules.ipynb #7514eb6b
+def _continued(old: dict[str, Any], epoch: int) -> dict[str, Any]:
+    "The history `old`, for a fit that starts at `epoch`. Its `first` is where that fit's scores begin."
+    first = old["first"] if epoch else len(old["scores"])
+    return old | {"first": first, "scores": old["scores"][: first + epoch]}
+
+# %% ../../nbs/api/training/02_schedules.ipynb #dae4f33d
 def _first_group(opt: Any) -> dict[str, Any]:
     "The optimiser's own settings for its first group; a wrapper's `hypers` are only a copy."
     while "opt" in vars(opt):
@@ -41,23 +61,58 @@ def _first_group(opt: Any) -> dict[str, Any]:
 def _rates(opt: Any) -> list[float]:
     return [float(group["lr"]) for group in opt.hypers]
 
+# %% ../../nbs/api/training/02_schedules.ipynb #c7c1f54e
+def _starting_history(learn: Learner, monitor: str) -> dict[str, Any]:
+    "The history with which this fit begins, as in the table above."
+    rates = _rates(learn.opt)
+    old = _first_group(learn.opt).get("plateau", {})
+    resumed = learn.epoch > 0 and all(rate == learn.lr for rate in rates)  # no rate was asked for
+    if old.get("monitor") == monitor and (resumed or old["start"] == rates):
+        return _continued(old, learn.epoch)
+    return {"monitor": monitor, "start": rates, "first": -learn.epoch, "scores": []}
 
+# %% ../../nbs/api/training/02_schedules.ipynb #18cdd5fa
+def _default_mode(monitor: str) -> str:
+    falls = any(word in monitor for word in ("loss", "error", "mse", "mae"))
+    return "min" if falls else "max"
+
+
+def _check_monitor(learn: Learner, monitor: str) -> None:
+    check_choice("monitor", monitor, [name for name in learn.recorder.metric_names[1:] if name != "time"])
+    if monitor != "train_loss" and not len(learn.dls.valid):
+        raise ValueError(f"There is no validation data for {monitor}. Add some, or monitor 'train_loss'.")
+
+# %% ../../nbs/api/training/02_schedules.ipynb #159979ff
 def _sets_rate(cb: Callback) -> bool:
     return isinstance(cb, ReduceLROnPlateau) or (isinstance(cb, ParamScheduler) and "lr" in cb.scheds)
 
-# %% ../../nbs/api/training/02_schedules.ipynb #2cf85646
+
+def _gives_way(learn: Learner) -> bool:
+    rival = next(filter(_sets_rate, learn.cbs), None)
+    if rival is not None and not isinstance(rival, LRFinder):
+        warn(f"PlateauCallback is overridden by {rival} and does nothing. Use learn.fit, or remove one.", stacklevel=3)
+    return rival is not None
+
+# %% ../../nbs/api/training/02_schedules.ipynb #260aa551
 class PlateauCallback(Callback):
     "Multiply every group's rate by `factor` once `monitor` has not improved for more than `patience` epochs."
 
-    order, remove_on_fetch = 55, True  # after `Recorder`, and before `SaveModelCallback` stores the optimiser
+    order = 55  # after `Recorder`, and before `SaveModelCallback` stores the optimiser
+    remove_on_fetch = True
     _active: bool | None = None  # None until a fit first trains: `get_preds` fires the same events
 
     def __init__(
-        self, *, patience: int = 15, factor: float = 0.1, monitor: str = "valid_loss", mode: str | None = None
+        self,
+        *,
+        patience: int = 15,  # How many epochs without progress to put up with
+        factor: float = 0.1,  # What the rates are then multiplied by
+        monitor: str = "valid_loss",  # The loss or metric to watch
+        mode: str | None = None,  # `"min"` if it should fall, `"max"` if it should rise; by default from its name
     ) -> None:
-        self.patience, self.factor = check_int("patience", patience, low=0), check_float("factor", factor, below=1)
-        lower = any(word in monitor for word in ("loss", "error", "mse", "mae"))
-        self.monitor, self.mode = monitor, check_choice("mode", mode or ("min" if lower else "max"), ("min", "max"))
+        self.patience = check_int("patience", patience, low=0)
+        self.factor = check_float("factor", factor, below=1)
+        self.monitor = monitor
+        self.mode = check_choice("mode", mode or _default_mode(monitor), ("min", "max"))
 
     def before_fit(self) -> None:
         self._active = None
@@ -76,24 +131,11 @@ class PlateauCallback(Callback):
             self._apply("Plateau")
 
     def _begin(self) -> bool:
-        if rival := next(filter(_sets_rate, self.cbs), None):
-            if not isinstance(rival, LRFinder):
-                warn(
-                    f"PlateauCallback is overridden by {rival} and does nothing. Use learn.fit, or remove one.",
-                    stacklevel=2,
-                )
+        if _gives_way(self.learn):
             return False
-        check_choice("monitor", self.monitor, [n for n in self.recorder.metric_names[1:] if n != "time"])
-        if self.monitor != "train_loss" and not len(self.dls.valid):
-            raise ValueError(f"There is no validation data for {self.monitor}. Add some, or monitor 'train_loss'.")
+        _check_monitor(self.learn, self.monitor)
         self._rates = _rates(self.opt)
-        old = _first_group(self.opt).get("plateau", {})
-        resumed = self.epoch > 0 and self._rates == [self.learn.lr] * len(self._rates)  # no rate was asked for
-        if old.get("monitor") == self.monitor and (resumed or old["start"] == self._rates):
-            first = old["first"] if self.epoch else len(old["scores"])  # where this fit's scores begin
-            self._history = old | {"first": first, "scores": old["scores"][: first + self.epoch]}
-        else:
-            self._history = {"monitor": self.monitor, "start": self._rates, "first": -self.epoch, "scores": []}
+        self._history = _starting_history(self.learn, self.monitor)
         _first_group(self.opt)["plateau"] = self._history
         self._apply("Carrying on from the last fit")
         return True
@@ -109,12 +151,15 @@ class PlateauCallback(Callback):
     def _check_unchanged(self) -> None:
         if self._active and _rates(self.opt) != self._rates:
             self._active = False
-            warn(
-                "PlateauCallback is overridden: another callback has changed the rate. Remove one of them.",
-                stacklevel=2,
-            )
+            message = "PlateauCallback is overridden: another callback has changed the rate. Remove one of them."
+            warn(message, stacklevel=2)
 
-# %% ../../nbs/api/training/02_schedules.ipynb #3d5e03a9
+# %% ../../nbs/api/training/02_schedules.ipynb #1d0eacb3
+def _drops_due(epoch: int, n_epoch: int) -> int:
+    "How many times the rate should have dropped by the start of `epoch`."
+    return sum(10 * epoch >= tenths * n_epoch for tenths in (7, 9))
+
+# %% ../../nbs/api/training/02_schedules.ipynb #a36bb037
 class RecipeSchedule(PlateauCallback):
     "The `schedule` of a `Recipe`, for fits that bring none of their own."
 
@@ -129,9 +174,11 @@ class RecipeSchedule(PlateauCallback):
         self._drops = None
 
     def _begin(self) -> bool:
-        if any(_sets_rate(cb) or isinstance(cb, PlateauCallback) for cb in self.cbs if cb is not self):
+        others = [cb for cb in self.cbs if cb is not self]
+        if any(_sets_rate(cb) or isinstance(cb, PlateauCallback) for cb in others):
             return False
-        if Recipe(schedule=self.schedule).plateau(self.n_epoch) and (self.schedule == "plateau" or len(self.dls.valid)):
+        wants_plateau = Recipe(schedule=self.schedule).plateau(self.n_epoch)
+        if wants_plateau and (self.schedule == "plateau" or len(self.dls.valid)):
             return super()._begin()
         self._drops = 0
         return False
@@ -139,7 +186,7 @@ class RecipeSchedule(PlateauCallback):
     def before_train(self) -> None:
         super().before_train()
         if self._drops is not None:
-            due = sum(10 * self.epoch >= tenths * self.n_epoch for tenths in (7, 9))
+            due = _drops_due(self.epoch, self.n_epoch)
             for _ in range(due - self._drops):  # one at a time, so that a resumed fit rounds the same way
                 self.opt.set_hyper("lr", [rate * 0.1 for rate in _rates(self.opt)])
             self._drops = due
