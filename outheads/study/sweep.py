@@ -24,7 +24,7 @@ from ..plots import plot_grids, plot_lines
 from .compare import compare
 from .runs import head_name
 
-# %% ../../nbs/api/study/11_sweep.ipynb #78335cc4
+# %% ../../nbs/api/study/11_sweep.ipynb #ab5e671e
 @dataclass(repr=False)
 class Sweep:
     "`runs` as in `Study`, with a column for each of the things that `varied`."
@@ -53,48 +53,80 @@ class Sweep:
     def __repr__(self) -> str:
         return self.table.round(3).to_string()
 
+# %% ../../nbs/api/study/11_sweep.ipynb #791bef7f
+def _options(head: str) -> dict[str, Any]:
+    name, _, _ = head.partition(":")
+    return parse_spec(head)[1] if name in HEADS else {}
 
+# %% ../../nbs/api/study/11_sweep.ipynb #015cc2e6
 def _with_option(head: str, option: str, value: Any) -> str:
     "`head` with `option` set, if it has one of that name."
-    name, options = parse_spec(head) if head.partition(":")[0] in HEADS else (head, {})
-    return (
-        head_name(f"{name}:" + ",".join(f"{k}={v}" for k, v in (options | {option: value}).items()))
-        if option in options
-        else head
-    )
+    if option not in _options(head):
+        return head
+    name, options = parse_spec(head)
+    settings = ",".join(f"{key}={each}" for key, each in (options | {option: value}).items())
+    return head_name(f"{name}:{settings}")
 
-# %% ../../nbs/api/study/11_sweep.ipynb #a4f27a97
+# %% ../../nbs/api/study/11_sweep.ipynb #ad6a4810
+def _varies_option(over: Mapping[str, Sequence[float]], heads: list[str]) -> bool:
+    "Check that `over` can be swept, and say whether it is an option of the heads."
+    varied = list(over)
+    has_values = all(len(values) for values in over.values())
+    if not (heads and has_values and (len(varied) == 1 or set(varied) == {"lr", "wd"})):
+        raise ValueError(f"A sweep needs heads, and values for one thing or for lr and wd; over has {varied}.")
+    options = {option for head in heads for option in _options(head)}
+    return check_choice("thing to vary", varied[0], ["per_class", "lr", "wd", *sorted(options)]) in options
+
+# %% ../../nbs/api/study/11_sweep.ipynb #848940e3
+def _call(point: dict[str, Any], heads: list[str], is_option: bool) -> dict[str, Any]:
+    "The arguments of `compare` at `point`."
+    if is_option:
+        [(option, value)] = point.items()
+        specs = [head_name(_with_option(head, option, value)) for head in heads]
+    else:
+        specs = [head_name(head) for head in heads]
+    call: dict[str, Any] = {"heads": specs, "baseline": specs[0]}
+    for name in ("lr", "wd"):
+        if name in point:
+            call[name] = check_float(name, point[name], zero=name == "wd")
+    if "per_class" in point:
+        call["per_class"] = check_int("per_class", point["per_class"])
+    return call
+
+# %% ../../nbs/api/study/11_sweep.ipynb #ae9315b4
+def _folder_name(point: dict[str, Any], is_option: bool) -> str:
+    if is_option:
+        return "options"
+    return "_".join(f"{name}={value}" for name, value in point.items())
+
+# %% ../../nbs/api/study/11_sweep.ipynb #6323c658
+def _own_runs(runs: pd.DataFrame, names: dict[str, str], seeds: int) -> pd.DataFrame:
+    "`names` maps each spec in the study to its head in the sweep."
+    last_setting = runs["setting"].iloc[-1]
+    runs = runs[runs["head"].isin(names) & (runs["seed"] < seeds) & (runs["setting"] == last_setting)]
+    return runs.assign(head=runs["head"].map(names))
+
+# %% ../../nbs/api/study/11_sweep.ipynb #0942374d
 def sweep(
     source: Source | None = None,  # As in `compare`
     *,
     over: Mapping[str, Sequence[float]],  # Values of a head's option, of `per_class`, or of `lr`, `wd` or both
     heads: Sequence[str],  # Those without the option are run once, as a reference
-    seeds: int = 3,
+    seeds: int = 3,  # How many runs of each head at each value
     out: str | os.PathLike[str] | None = None,  # A folder for the studies, which makes the sweep resumable
     **kwargs: Any,  # For `compare`
 ) -> Sweep:
     "Train `heads` at each value in `over`, such as `{'q': [0.5, 0.9, 0.99]}`."
-    varied, heads = list(over), [heads] if isinstance(heads, str) else list(heads)
-    if not (heads and all(map(len, over.values())) and (len(varied) == 1 or set(varied) == {"lr", "wd"})):
-        raise ValueError(f"A sweep needs heads, and values for one thing or for lr and wd; over has {varied}.")
-    options = {option for head in heads if head.partition(":")[0] in HEADS for option in parse_spec(head)[1]}
-    is_option = check_choice("thing to vary", varied[0], ["per_class", "lr", "wd", *sorted(options)]) in options
-    cells: list[dict[str, Any]] = [dict(zip(varied, values, strict=True)) for values in product(*over.values())]
-    calls: list[dict[str, Any]] = []
-    for cell in cells:  # every value is checked before any is run
-        specs = [head_name(_with_option(head, *next(iter(cell.items()))) if is_option else head) for head in heads]
-        rates = {name: check_float(name, cell[name], zero=name == "wd") for name in cell.keys() & {"lr", "wd"}}
-        call: dict[str, Any] = {"heads": specs, "baseline": specs[0], **rates}
-        calls.append(call | ({"per_class": check_int("per_class", cell["per_class"])} if "per_class" in cell else {}))
+    heads = [heads] if isinstance(heads, str) else list(heads)
+    is_option = _varies_option(over, heads)
+    points = [dict(zip(over, values, strict=True)) for values in product(*over.values())]
+    calls = [_call(point, heads, is_option) for point in points]  # every value is checked before any is run
     kwargs.setdefault("trials", 0)
     frames = []
     with TemporaryDirectory() as tmp:
-        for cell, call in zip(cells, calls, strict=True):
-            folder = Path(out or tmp, "options" if is_option else "_".join(f"{k}={v}" for k, v in cell.items()))
-            runs = compare(source, seeds=seeds, out=folder, **(kwargs | call)).runs
+        for point, call in zip(points, calls, strict=True):
+            folder = Path(out or tmp, _folder_name(point, is_option))
+            study = compare(source, seeds=seeds, out=folder, **(kwargs | call))
             names = dict(zip(call["heads"], heads, strict=True))
-            runs = runs[
-                runs["head"].isin(names) & (runs["seed"] < seeds) & (runs["setting"] == runs["setting"].iloc[-1])
-            ]
-            frames.append(runs.assign(head=runs["head"].map(names), **cell))
-    return Sweep(pd.concat(frames, ignore_index=True), varied)
+            frames.append(_own_runs(study.runs, names, seeds).assign(**point))
+    return Sweep(pd.concat(frames, ignore_index=True), list(over))

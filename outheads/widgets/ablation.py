@@ -15,19 +15,31 @@ from ..analysis.neurons import Neurons
 from ..analysis.plots import plot_neurons
 from .parts import Panel, bars, draw, picture
 
-# %% ../../nbs/api/widgets/03_ablation.ipynb #58f5fd3e
-def ablation_explorer(models: Mapping[str, Learner | Neurons] | Learner | Neurons, *, split: str = "valid") -> w.VBox:
-    "A widget over one learner or `Neurons`, or several by name."
+# %% ../../nbs/api/widgets/03_ablation.ipynb #45cb542d
+def _slider_stops(width: int) -> list[int]:
+    if width <= 16:
+        return list(range(width + 1))
+    growing = [round(16 * (width / 16) ** (i / 20)) for i in range(21)]
+    return sorted({*range(16), *growing, width})
+
+# %% ../../nbs/api/widgets/03_ablation.ipynb #f9aea0f5
+def _named_neurons(models: Mapping[str, Learner | Neurons] | Learner | Neurons, split: str) -> dict[str, Neurons]:
     named = models if isinstance(models, Mapping) else {"model": models}
-    neurons = {name: each if isinstance(each, Neurons) else Neurons(each, split=split) for name, each in named.items()}
-    if not neurons:
+    if not named:
         raise ValueError("models is empty. Give learners by name, as in {'random': learn}.")
+    return {name: each if isinstance(each, Neurons) else Neurons(each, split=split) for name, each in named.items()}
+
+# %% ../../nbs/api/widgets/03_ablation.ipynb #b62410b6
+def ablation_explorer(
+    models: Mapping[str, Learner | Neurons] | Learner | Neurons,  # One model, or several by name
+    *,
+    split: str = "valid",  # Of each learner's data: `"train"`, `"valid"` or `"test"`
+) -> w.VBox:
+    "A widget over one learner or `Neurons`, or several by name."
+    neurons = _named_neurons(models, split)
     width = max(each.class_importance.shape[1] for each in neurons.values())
-    steps = sorted(
-        {*range(min(width, 16)), *(round(16 * (width / 16) ** (i / 20)) for i in range(21) if width > 16), width}
-    )
     mode = w.ToggleButtons(options=["remove", "keep only"])
-    count = w.SelectionSlider(options=steps, description="top neurons", layout={"width": "420px"})
+    count = w.SelectionSlider(options=_slider_stops(width), description="top neurons", layout={"width": "420px"})
     accuracies, image = w.HTML(), picture()
 
     def update() -> None:

@@ -16,50 +16,69 @@ from ..heads.table import HEADS, make_head
 from ..plots import BLUE, plot_connections
 from .parts import Panel, draw, picture, text
 
-# %% ../../nbs/api/widgets/01_explorer.ipynb #22268a2f
+# %% ../../nbs/api/widgets/01_explorer.ipynb #9e7b491b
 def _picture(head: torch.nn.Module, features: torch.Tensor, fixed: bool) -> Figure:
     figure = Figure(figsize=(9, 2.6), layout="constrained")
     left, right = figure.subplots(ncols=2, width_ratios=[3, 1])
-    plot_connections(
-        linear_map(head.train(), features.shape[1])[0], fixed=fixed, title="connections, in training", ax=left
-    )
+    weight, _ = linear_map(head.train(), features.shape[1])
+    plot_connections(weight, fixed=fixed, title="connections, in training", ax=left)
+
     logits = head.eval()(features)[0]
-    right.bar_label(right.bar([str(k) for k in range(len(logits))], logits, color=BLUE), fmt="%.2f")
-    right.set(
-        title="logits, for one input",
-        xlabel="class",
-        ylim=[sign * max(2, 1.2 * logits.abs().max()) for sign in (-1, 1)],
-    )
+    limit = max(2, 1.2 * logits.abs().max())
+    columns = right.bar([str(k) for k in range(len(logits))], logits, color=BLUE)
+    right.bar_label(columns, fmt="%.2f")
+    right.set(title="logits, for one input", xlabel="class", ylim=(-limit, limit))
     return figure
 
+# %% ../../nbs/api/widgets/01_explorer.ipynb #307f7f6c
+def _describe(spec: str, n_in: int, n_out: int) -> tuple[Figure, str]:
+    "A picture of the head `spec`, and a few words about it."
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        features = torch.rand(1, n_in)
+        head = make_head(spec, n_in, n_out)
+        count = sum(p.numel() for p in head.parameters())
+        figure = _picture(head, features, fixed=not count)
+    return figure, f'head="{spec}" has {count} trainable parameters.\n{type(head).__doc__}'
 
-def head_explorer(*, n_in: int = 12, n_out: int = 3) -> w.VBox:
+# %% ../../nbs/api/widgets/01_explorer.ipynb #23005c0c
+def _sliders(most_heads: int) -> dict[str, w.Widget]:
+    return {
+        "alpha": w.FloatSlider(1, min=0.1, max=2, step=0.1, description="α", continuous_update=False),
+        "q": w.FloatSlider(0.7, min=0, max=0.95, step=0.05, description="q", continuous_update=False),
+        "n_heads": w.IntSlider(most_heads, min=1, max=most_heads, description="H", continuous_update=False),
+    }
+
+# %% ../../nbs/api/widgets/01_explorer.ipynb #6704eee2
+def _spec(name: str, sliders: dict[str, w.Widget]) -> str:
+    options = [f"{option}={slider.value:g}" for option, slider in sliders.items() if not slider.disabled]
+    return f"{name}:{','.join(options)}" if options else name
+
+# %% ../../nbs/api/widgets/01_explorer.ipynb #4fb07948
+def head_explorer(
+    *,
+    n_in: int = 12,  # The number of features, up to 64
+    n_out: int = 3,  # The number of classes, up to `n_in`
+) -> w.VBox:
     "A widget that draws any head from `n_in` features to `n_out` classes."
     if check_int("n_in", n_in) > 64 or check_int("n_out", n_out, low=2) > n_in:
         raise ValueError(f"The picture takes n_out <= n_in <= 64; got n_in={n_in} and n_out={n_out}.")
-    name, about, image = w.Dropdown(options=list(HEADS), value="ensemble", description="head"), w.HTML(), picture()
-    sliders = {
-        "alpha": w.FloatSlider(1, min=0.1, max=2, step=0.1, description="α", continuous_update=False),
-        "q": w.FloatSlider(0.7, min=0, max=0.95, step=0.05, description="q", continuous_update=False),
-        "n_heads": w.IntSlider(n_in // n_out, min=1, max=n_in // n_out, description="H", continuous_update=False),
-    }
+    name = w.Dropdown(options=list(HEADS), value="ensemble", description="head")
+    sliders = _sliders(n_in // n_out)
+    about, image = w.HTML(), picture()
 
     def update() -> None:
         for option, slider in sliders.items():
             slider.disabled = option not in default_options(HEADS[name.value])
-        options = ",".join(f"{option}={slider.value:g}" for option, slider in sliders.items() if not slider.disabled)
-        spec = f"{name.value}:{options}".removesuffix(":")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(0)
-            features, head = torch.rand(1, n_in), make_head(spec, n_in, n_out)
-            count = sum(p.numel() for p in head.parameters())
-            draw(image, _picture(head, features, fixed=not count))
-        about.value = text(f'head="{spec}" has {count} trainable parameters.\n{type(head).__doc__}')
+        figure, words = _describe(_spec(name.value, sliders), n_in, n_out)
+        draw(image, figure)
+        about.value = text(words)
 
     def reset_alpha(change: object) -> None:
         sliders["alpha"].value = default_options(HEADS[name.value]).get("alpha", sliders["alpha"].value)
 
     name.observe(reset_alpha, "value")
-    panel = Panel([name, *sliders.values()], [about, image])
-    panel.follow([name, *sliders.values()], update)
+    controls = [name, *sliders.values()]
+    panel = Panel(controls, [about, image])
+    panel.follow(controls, update)
     return panel

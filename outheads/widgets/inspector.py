@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #ecbfac24
+# %% ../../nbs/api/widgets/04_inspector.ipynb #61796a6b
 import io
 from collections import Counter
-from functools import cache
 from typing import Any
 
 import ipywidgets as w
@@ -18,7 +17,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..analysis.features import class_names, model_of
-from ..analysis.maps import activation_maps
+from ..analysis.maps import Maps, activation_maps
 from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images, plot_maps
 from ..checks import check_int
@@ -26,62 +25,109 @@ from ..data.memory import ImageLoaders
 from ..models.swap import get_head
 from .parts import Panel, bars, draw, picture, text
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #399af905
+# %% ../../nbs/api/widgets/04_inspector.ipynb #55bedcbb
+def _upload_parts(value: Any) -> tuple[str, bytes]:
+    "The name and content of the file in a `FileUpload`."
+    if isinstance(value, dict):  # ipywidgets 7
+        name, file = next(iter(value.items()))
+    else:
+        file = value[0]
+        name = file["name"]
+    return name, bytes(file["content"])
+
+# %% ../../nbs/api/widgets/04_inspector.ipynb #d997cee2
 def _uploaded(value: Any, learn: Learner) -> Any:
-    name, file = next(iter(value.items())) if isinstance(value, dict) else (value[0]["name"], value[0])
+    name, content = _upload_parts(value)
     try:
-        image = Image.open(io.BytesIO(content := bytes(file["content"])))
+        image = Image.open(io.BytesIO(content))
     except OSError as error:
         raise ValueError(f"{name} is not an image. Upload a JPEG, PNG or TIFF file.") from error
     if isinstance(learn.dls, ImageLoaders):
         return image
     first = next(m for m in learn.model.modules() if hasattr(m, "in_channels"))
-    return (PILImageBW if first.in_channels == 1 else PILImage).create(content)
+    kind = PILImageBW if first.in_channels == 1 else PILImage
+    return kind.create(content)
 
+# %% ../../nbs/api/widgets/04_inspector.ipynb #85c8a274
+def _valid_items(learn: Learner) -> list[Any]:
+    items = learn.dls.valid_ds.items
+    if hasattr(items, "iloc"):
+        return [items.iloc[[i]] for i in range(len(items))]
+    return list(items)
 
-def ensemble_inspector(learn: Learner, *, heads: int = 7, steps: int = 200) -> w.VBox:
-    "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
-    if not hasattr(head := get_head(model_of(learn)), "n_heads"):
-        raise ValueError("ensemble_inspector needs a learner with an ensemble head. Train one with head='ensemble'.")
-    heads, items = check_int("heads", heads), learn.dls.valid_ds.items
-    items = [items.iloc[[i]] for i in range(len(items))] if hasattr(items, "iloc") else list(items)
-    classes = [(name, k) for k, name in enumerate(class_names(learn, head.n_out))]  # type: ignore[arg-type]
-    index = w.IntSlider(max=max(len(items) - 1, 0), description="image", continuous_update=False, disabled=not items)
-    upload, cls = w.FileUpload(accept="image/*"), w.Dropdown(options=[("predicted", -1), *classes], description="class")
-    button = w.Button(description="Draw what they look for", layout={"width": "200px"})
-    votes, maps, pictures, state = w.HTML(), picture(), picture(), dict[str, Any]()
-    panel = Panel([index, upload, cls, button], [votes, maps, pictures])
+# %% ../../nbs/api/widgets/04_inspector.ipynb #0983956c
+def _tally(result: Maps) -> str:
+    votes = Counter(result.classes[k] for k in result.probabilities.argmax(1))
+    shares = {name: count / votes.total() for name, count in votes.most_common(8)}
+    return text(f"The votes of all {votes.total()} heads:") + bars(shares)
 
-    def update() -> None:
-        if "image" not in state:
-            votes.value = text("Upload an image.")
+# %% ../../nbs/api/widgets/04_inspector.ipynb #09042943
+class _Views:
+    "What the inspector shows of the current image."
+
+    def __init__(self, learn: Learner, heads: int, steps: int) -> None:
+        self.learn, self.heads, self.steps = learn, heads, steps
+        self.votes, self.maps, self.pictures = w.HTML(), picture(), picture()
+        self.image: Any = None
+        self.result: Maps | None = None
+        self.maximised: dict[str, Tensor] = {}
+
+    def show(self, image: Any, cls: int) -> None:
+        "The votes on `image`, and the maps of class `cls`, or for -1 of the predicted class."
+        self.image = image
+        if image is None:
+            self.votes.value = text("Upload an image.")
             return
-        result = activation_maps(learn, state["image"], None if cls.value < 0 else cls.value)
-        said = Counter(result.classes[k] for k in result.probabilities.argmax(1))
-        shares = {name: count / said.total() for name, count in said.most_common(8)}
-        votes.value, state["class"] = text(f"The votes of all {said.total()} heads:") + bars(shares), result.label
-        state["size"] = tuple(result.image.shape[1:])
-        draw(maps, plot_maps({"where": result}, heads=heads))
-        draw(pictures, None)
+        self.result = activation_maps(self.learn, image, None if cls < 0 else cls)
+        self.votes.value = _tally(self.result)
+        draw(self.maps, plot_maps({"where": self.result}, heads=self.heads))
+        draw(self.pictures, None)
 
-    def show(image: Any) -> None:
-        state["image"] = image
-        update()
+    def look(self) -> None:
+        if self.result is None:
+            raise ValueError("Upload an image first.")
+        name = self.result.label
+        if name not in self.maximised:
+            _, height, width = self.result.image.shape
+            self.maximised[name] = maximize(
+                self.learn, name, heads=self.heads, size=(height, width), steps=self.steps, progress=False
+            )
+        draw(self.pictures, plot_images({name: self.maximised[name]}))
 
-    @cache
-    def maximised(name: str) -> Tensor:
-        return maximize(learn, name, heads=heads, size=state["size"], steps=steps, progress=False)
+# %% ../../nbs/api/widgets/04_inspector.ipynb #37df6dfc
+def _look(button: w.Button, panel: Panel, views: _Views) -> None:
+    label = button.description
+    button.description = "Drawing…"
+    button.disabled = True
+    with panel.catching():
+        views.look()
+    button.description = label
+    button.disabled = False
 
-    def look(_: w.Button) -> None:
-        label, button.description, button.disabled = button.description, "Drawing…", True
-        with panel.catching():
-            if "class" not in state:
-                raise ValueError("Upload an image first.")
-            draw(pictures, plot_images({state["class"]: maximised(state["class"])}))
-        button.description, button.disabled = label, False
+# %% ../../nbs/api/widgets/04_inspector.ipynb #999ed301
+def ensemble_inspector(
+    learn: Learner,  # With an ensemble head
+    *,
+    heads: int = 7,  # How many heads get a map and a picture
+    steps: int = 200,  # Of `maximize`, for each picture
+) -> w.VBox:
+    "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
+    head: Any = get_head(model_of(learn))
+    if not hasattr(head, "n_heads"):
+        raise ValueError("ensemble_inspector needs a learner with an ensemble head. Train one with head='ensemble'.")
+    views = _Views(learn, check_int("heads", heads), steps)
+    items = _valid_items(learn)
+    classes = [(name, k) for k, name in enumerate(class_names(learn, head.n_out))]
 
-    panel.follow([upload], lambda: show(_uploaded(upload.value, learn)) if upload.value else None)
-    panel.follow([cls], update)
-    panel.follow([index], lambda: show(items[index.value]) if items else None)
-    button.on_click(look)
+    index = w.IntSlider(max=max(len(items) - 1, 0), description="image", continuous_update=False, disabled=not items)
+    upload = w.FileUpload(accept="image/*")
+    cls = w.Dropdown(options=[("predicted", -1), *classes], description="class")
+    button = w.Button(description="Draw what they look for", layout={"width": "200px"})
+    panel = Panel([index, upload, cls, button], [views.votes, views.maps, views.pictures])
+
+    panel.follow([upload], lambda: views.show(_uploaded(upload.value, learn), cls.value) if upload.value else None)
+    panel.follow([cls], lambda: views.show(views.image, cls.value))
+    if items:
+        panel.follow([index], lambda: views.show(items[index.value], cls.value))
+    button.on_click(lambda button: _look(button, panel, views))
     return panel

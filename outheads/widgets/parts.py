@@ -16,34 +16,41 @@ import ipywidgets as w
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-# %% ../../nbs/api/widgets/00_parts.ipynb #ccdf458e
+# %% ../../nbs/api/widgets/00_parts.ipynb #f0b70fed
 def picture() -> w.Image:
+    "An empty, hidden image."
     return w.Image(layout={"max_width": "100%", "object_fit": "contain", "align_self": "flex-start", "display": "none"})
 
 
 def draw(image: w.Image, figure: Figure | None) -> None:
     "Show `figure` in `image`, or hide it."
     if figure is not None:
-        figure.savefig(file := io.BytesIO(), format="png", dpi=90)
+        file = io.BytesIO()
+        figure.savefig(file, format="png", dpi=90)
         plt.close(figure)
         image.value = file.getvalue()
     image.layout.display = "none" if figure is None else None
 
-
+# %% ../../nbs/api/widgets/00_parts.ipynb #edf63133
 def text(content: object) -> str:
     "`content` as HTML in which text stays text."
     style = "white-space: pre-wrap; word-break: normal; line-height: 1.4; margin: 4px 0"
     return f'<pre style="{style}">{escape(str(content))}</pre>'
 
+# %% ../../nbs/api/widgets/00_parts.ipynb #06c4ae52
+def _bar_row(name: str, share: float) -> str:
+    label = f"<td>{escape(str(name))}</td>"
+    percent = f'<td style="text-align: right; padding: 0 8px">{share:.1%}</td>'
+    bar = f'<td><div style="background: #0072b2; height: 14px; width: {300 * share:.0f}px"></div></td>'
+    return f"<tr>{label}{percent}{bar}</tr>"
+
 
 def bars(shares: Mapping[str, float]) -> str:
     "A table with a bar for each of `shares`, which are in 0-1."
-    cells = '<tr><td>{}</td><td style="text-align: right; padding: 0 8px">{:.1%}</td><td>{}</td></tr>'
-    bar = '<div style="background: #0072b2; height: 14px; width: {:.0f}px"></div>'
-    rows = "".join(cells.format(escape(str(name)), share, bar.format(300 * share)) for name, share in shares.items())
+    rows = "".join(_bar_row(name, share) for name, share in shares.items())
     return f'<table style="line-height: 1.5">{rows}</table>'
 
-
+# %% ../../nbs/api/widgets/00_parts.ipynb #356509e4
 def row(*controls: w.Widget) -> w.HBox:
     return w.HBox(controls, layout={"flex_flow": "row wrap"})
 

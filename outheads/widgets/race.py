@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['training_race']
 
-# %% ../../nbs/api/widgets/02_race.ipynb #8190551f
+# %% ../../nbs/api/widgets/02_race.ipynb #10a31b0e
 import atexit
 import os
 import subprocess
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -28,46 +29,62 @@ from ..plots import plot_curves
 from ..study.results import Study
 from .parts import Panel, draw, picture, text
 
-# %% ../../nbs/api/widgets/02_race.ipynb #2a2fc3a9
+# %% ../../nbs/api/widgets/02_race.ipynb #300edf1a
 def _flags(options: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = name.replace("_", "-")
-        if not isinstance(value, str | os.PathLike | int | float | list):
-            raise TypeError(f"The race takes {name} as text or one number, not {value!r}. For that, call compare.")
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            flags += [f"--{flag}", *value]
+        elif isinstance(value, str | os.PathLike | int | float):
+            flags.append(f"--{flag}={value}")
         else:
-            flags += [f"--{flag}", *value] if isinstance(value, list) else [f"--{flag}={value}"]
+            raise TypeError(f"The race takes {name} as text or one number, not {value!r}. For that, call compare.")
     return flags
 
+# %% ../../nbs/api/widgets/02_race.ipynb #1eef2e1a
+def _kill_with_children(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
+# %% ../../nbs/api/widgets/02_race.ipynb #b485ee5d
 class _Run:
     "A study in another process."
 
     def __init__(self, source: str, options: dict[str, Any], folder: Path) -> None:
-        self.folder, self.log, self.stopped = folder, TemporaryFile(), False  # noqa: SIM115
+        self.folder = folder
+        self.log = TemporaryFile()  # noqa: SIM115
+        self.stopped = False
         command = [sys.executable, "-c", "from outheads.cli import main; raise SystemExit(main())", "compare"]
-        command += [*_flags(options | {"out": folder, "progress": False}), *["--", source] * bool(source)]
+        command += _flags(options | {"out": folder, "progress": False})
+        if source:
+            command += ["--", source]
         environment = os.environ | {"OUTHEADS_CHECKPOINT_SECONDS": "2", "MPLBACKEND": "agg", "PYTHONUTF8": "1"}
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=self.log, env=environment)
         atexit.register(self.stop)
 
+    def ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        return self.process.poll() is not None
+
     def stop(self) -> None:
         if self.process.poll() is None:
             self.stopped = True
-            with suppress(psutil.NoSuchProcess):
-                for process in [(parent := psutil.Process(self.process.pid)), *parent.children(recursive=True)]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+            _kill_with_children(self.process.pid)
 
     def messages(self) -> str:
         self.log.seek(0)
         return self.log.read().decode(errors="replace").strip()
 
-# %% ../../nbs/api/widgets/02_race.ipynb #809a98dd
+# %% ../../nbs/api/widgets/02_race.ipynb #2087a142
 def _progress(study: Study) -> tuple[str, Figure | None]:
-    curves, done = study.curves, (study.runs["status"] != "pending").sum()
+    curves = study.curves
     setting = next((each for each in ("tuned", "paper", "trial") if each in set(curves["setting"])), None)
     if setting is None:
         return "Training…", None
@@ -75,73 +92,114 @@ def _progress(study: Study) -> tuple[str, Figure | None]:
     plot_curves(curves[curves["setting"] == setting], axes=figure.subplots(ncols=2))
     if setting == "trial":
         figure.axes[1].set(title="validation curves come with the final runs")
-        return f"Tuning: {(study.trials['status'] != 'pending').sum()} fits are done.", figure
+        done = (study.trials["status"] != "pending").sum()
+        return f"Tuning: {done} fits are done.", figure
+    done = (study.runs["status"] != "pending").sum()
     return f"Final runs: {done} of {len(study.runs)} are done.", figure
 
-
-def _watch(run: _Run, status: w.HTML, image: w.Image, code: str) -> None:
-    seen, over = None, False
+# %% ../../nbs/api/widgets/02_race.ipynb #620b7c6a
+def _watch(run: _Run, status: w.HTML, image: w.Image) -> bool:
+    "Show the progress of `run` until it ends, and say whether it ever made a study."
+    points_drawn = None
+    over = False
     while not over:
-        with suppress(subprocess.TimeoutExpired):
-            run.process.wait(1)
-        over = run.process.poll() is not None
-        if (run.folder / "study.json").exists() and len((study := Study.open(run.folder)).curves) != seen:
-            seen, (message, figure) = len(study.curves), _progress(study)
+        over = run.ends_within(1)
+        if not (run.folder / "study.json").exists():
+            continue
+        study = Study.open(run.folder)
+        if len(study.curves) != points_drawn:
+            points_drawn = len(study.curves)
+            message, figure = _progress(study)
             status.value = text(message)
             draw(image, figure)
-    if run.stopped:
-        status.value = text("Stopped. Start carries on from here.")
-    elif run.process.returncode in (0, 1) and seen is not None and "Traceback" not in run.messages():
-        status.value = text(f"{Study.open(run.folder)}\n\nTo repeat it:\n{code}\n\n{run.messages()}".strip())
-    else:
-        status.value = ""
-        raise ValueError(
-            run.messages()[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short."
-        )
+    return points_drawn is not None
 
-# %% ../../nbs/api/widgets/02_race.ipynb #e8f62791
+# %% ../../nbs/api/widgets/02_race.ipynb #203cfbb6
+def _code(source: str, call: dict[str, Any]) -> str:
+    arguments = [f"{name}={value!r}" for name, value in call.items()]
+    if source:
+        arguments.insert(0, repr(source))
+    return f"compare({', '.join(arguments)})"
+
+# %% ../../nbs/api/widgets/02_race.ipynb #7a4baee3
+def _outcome(run: _Run, made_study: bool, code: str) -> str:
+    if run.stopped:
+        return "Stopped. Start carries on from here."
+    messages = run.messages()
+    if run.process.returncode in (0, 1) and made_study and "Traceback" not in messages:
+        return f"{Study.open(run.folder)}\n\nTo repeat it:\n{code}\n\n{messages}".strip()
+    raise ValueError(messages[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short.")
+
+# %% ../../nbs/api/widgets/02_race.ipynb #45cdc841
+def _heads_menu(chosen: str | Iterable[str]) -> w.SelectMultiple:
+    chosen = [chosen] if isinstance(chosen, str) else list(chosen)
+    offered = list(dict.fromkeys([*HEADS, *VARIANTS, *chosen]))
+    return w.SelectMultiple(options=offered, value=chosen, rows=6, description="heads")
+
+
+def _number_box(name: str, value: int) -> w.IntText:
+    return w.IntText(check_int(name, value, low=0), description=name, layout={"width": "160px"})
+
+# %% ../../nbs/api/widgets/02_race.ipynb #b51449ea
+class _Choices:
+    "The controls that describe a study."
+
+    def __init__(self, source: str, options: dict[str, Any]) -> None:
+        self.rest = {name: value for name, value in options.items() if value is not None}
+        self.data = w.Text(source, placeholder="digits, or a folder, zip or table", description="data")
+        self.heads = _heads_menu(self.rest.pop("heads", ["trained", "random", "ensemble"]))
+        defaults = {"epochs": 15, "seeds": 3, "trials": 3}
+        self.numbers = [_number_box(name, self.rest.pop(name, default)) for name, default in defaults.items()]
+        self.out = self.rest.pop("out", None)
+        self.home = TemporaryDirectory()
+
+    def read(self) -> tuple[str, dict[str, Any], Path]:
+        "The source, the other arguments of `compare`, and the study's folder."
+        if not self.heads.value:
+            raise ValueError("Pick at least one head.")
+        source = self.data.value.strip()
+        call = {box.description: box.value for box in self.numbers} | self.rest
+        name = fingerprint([[source, call | {"seeds": 0}]])[:12]
+        folder = Path(self.out or Path(self.home.name, name)).expanduser()
+        return source, {"heads": list(self.heads.value)} | call, folder
+
+# %% ../../nbs/api/widgets/02_race.ipynb #91b32d37
+class _Race:
+    def __init__(self, choices: _Choices) -> None:
+        self.choices = choices
+        self.start = w.Button(description="Start", button_style="primary")
+        self.stop = w.Button(description="Stop", disabled=True)
+        self.status, self.image = w.HTML(), picture()
+        columns = [choices.data, choices.heads], choices.numbers, [self.start, self.stop]
+        self.panel = Panel([w.VBox(column) for column in columns], [self.image, self.status])
+        self.start.on_click(self.begin)
+        self.stop.on_click(lambda button: self.run.stop())
+
+    def begin(self, button: w.Button) -> None:
+        if not self.start.disabled:
+            self.start.disabled = True
+            Thread(target=self.race, daemon=True).start()
+
+    def race(self) -> None:
+        with self.panel.catching():
+            source, call, folder = self.choices.read()
+            self.status.value = text("Reading the data…")
+            draw(self.image, None)
+            self.run = _Run(source, call, folder)
+            self.stop.disabled = False
+            try:
+                made_study = _watch(self.run, self.status, self.image)
+                self.status.value = ""  # as it stays if the outcome is an error
+                self.status.value = text(_outcome(self.run, made_study, _code(source, call)))
+            finally:
+                self.run.stop()
+        self.start.disabled = False
+        self.stop.disabled = True
+
+# %% ../../nbs/api/widgets/02_race.ipynb #c7dfc143
 def training_race(
     source: str | os.PathLike[str] = "",  # A path or a set's name; empty for the offline digits
     **options: Any,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
 ) -> w.VBox:
     "A widget that runs `compare`."
-    data = w.Text(os.fspath(source), placeholder="digits, or a folder, zip or table", description="data")
-    options, home = {name: value for name, value in options.items() if value is not None}, TemporaryDirectory()
-    chosen = options.pop("heads", ["trained", "random", "ensemble"])
-    chosen = [chosen] if isinstance(chosen, str) else list(chosen)
-    heads = w.SelectMultiple(
-        options=list(dict.fromkeys([*HEADS, *VARIANTS, *chosen])), value=chosen, rows=6, description="heads"
-    )
-    numbers = {
-        name: w.IntText(check_int(name, options.pop(name, default), low=0), description=name, layout={"width": "160px"})
-        for name, default in {"epochs": 15, "seeds": 3, "trials": 3}.items()
-    }
-    start, stop = w.Button(description="Start", button_style="primary"), w.Button(description="Stop", disabled=True)
-    status, image, out, runs = w.HTML(), picture(), options.pop("out", None), list[_Run]()
-    panel = Panel([w.VBox([data, heads]), w.VBox(list(numbers.values())), w.VBox([start, stop])], [image, status])
-
-    def race() -> None:
-        with panel.catching():
-            if not heads.value:
-                raise ValueError("Pick at least one head.")
-            path, call = data.value.strip(), {name: box.value for name, box in numbers.items()} | options
-            folder = Path(out or Path(home.name, fingerprint([[path, call | {"seeds": 0}]])[:12])).expanduser()
-            call = {"heads": list(heads.value)} | call
-            arguments = [repr(path)] * bool(path) + [f"{name}={value!r}" for name, value in call.items()]
-            status.value = text("Reading the data…")
-            draw(image, None)
-            runs[:], stop.disabled = [_Run(path, call, folder)], False
-            try:
-                _watch(runs[0], status, image, f"compare({', '.join(arguments)})")
-            finally:
-                runs[0].stop()
-        start.disabled, stop.disabled = False, True
-
-    def begin(button: w.Button) -> None:
-        if not start.disabled:
-            start.disabled = True
-            Thread(target=race, daemon=True).start()
-
-    start.on_click(begin)
-    stop.on_click(lambda button: runs[0].stop())
-    return panel
+    return _Race(_Choices(os.fspath(source), options)).panel
