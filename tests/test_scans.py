@@ -14,7 +14,7 @@ from PIL import Image
 
 from outheads import head_learner, mask_dls, segment
 from outheads.data.demo import write_shapes
-from outheads.data.formats.scans import read_scan
+from outheads.data.formats.readers import read_scan
 from outheads.data.formats.slices import network_input, to_slices
 from outheads.data.formats.writing import write_mask
 

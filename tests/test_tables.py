@@ -66,9 +66,52 @@ def test_ways_of_typing_a_table(text):
 
 
 @pytest.mark.filterwarnings("ignore:.*was read as cp1252")
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_encodings(encoding):
     assert read(saved(CSV, encoding=encoding)) == CLEAN
+
+
+WESTERN = ["Zoë", "légère", "größe", "año", "œdème", "5µm", "37°", "±1", "€5", "“mild”", "I–II", "É", "cm²", "ÉLEVÉ…"]
+
+
+def last_label(label, encoding, *, mark="", plain_rows=0):
+    path = saved(f"{mark}file,label\r\n" + "000.png,none\r\n" * plain_rows + f"001.png,{label}\r\n", encoding=encoding)
+    return list_source(path).splits["train"][-1].label
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plain_rows", [0, 600])
+@pytest.mark.parametrize(
+    ("encoding", "mark"), [("utf-8", ""), ("utf-8", "\ufeff"), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")]
+)
+def test_unicode_is_read_exactly_and_without_a_warning(encoding, mark, plain_rows):
+    for label in [*WESTERN, "cat", "猫", "кошка", "Łódź", "قطة"]:
+        assert last_label(label, encoding, mark=mark, plain_rows=plain_rows) == label
+
+
+@pytest.mark.parametrize("plain_rows", [0, 600])
+def test_excels_windows_1252_is_read_exactly_with_a_warning(plain_rows):
+    for label in WESTERN:
+        with pytest.warns(UserWarning, match="labels.csv is not UTF-8, and was read as cp1252"):
+            assert last_label(label, "cp1252", plain_rows=plain_rows) == label
+
+
+@pytest.mark.parametrize(("label", "encoding"), [("кошка", "cp1251"), ("légère", "mac-roman"), ("猫", "shift-jis")])
+def test_other_legacy_encodings_are_never_read_silently(label, encoding):
+    with pytest.warns(UserWarning, match="labels.csv is not UTF-8.*save it as UTF-8"):
+        last_label(label, encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_refused(encoding):
+    with pytest.raises(ValueError, match="labels.csv: .*without a byte order mark.*should be UTF-8"):
+        read(saved(CSV, encoding=encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_an_empty_file_is_called_empty(encoding):
+    with pytest.raises(ValueError, match="labels.csv: it has no rows"):
+        read(saved("", encoding=encoding))
 
 
 def test_workbooks_and_dataframes():

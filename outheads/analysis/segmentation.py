@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NotFinite', 'predict_set', 'volume_counts', 'mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #0456f31c
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #66f8dac3
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ from .plots import plot_overlays
 from .votes import disagreement
 from ..checks import check_int
 from ..data.formats.masks import unpacked
-from ..data.formats.scans import UNREADABLE, Scan, read_scan
+from ..data.formats.readers import read_scan
+from ..data.formats.scans import UNREADABLE, Scan
 from ..data.formats.slices import network_input, to_slices
 from ..data.formats.writing import write_mask
 from ..data.sources.folders import walk

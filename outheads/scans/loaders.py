@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folder', 'Scans', 'mask_recipe', 'read_scans', 'mask_dls']
 
-# %% ../../nbs/api/scans/07_loaders.ipynb #47057e84
+# %% ../../nbs/api/scans/07_loaders.ipynb #cf488b6f
 import hashlib
 import os
 from collections.abc import Mapping
@@ -25,8 +25,10 @@ from tqdm import tqdm
 
 from ..checks import check_float
 from ..data.examples import report
-from ..data.formats.masks import Mask, class_list, labels_of, map_values, packed, read_mask, value_name
-from ..data.formats.scans import UNREADABLE, read_scan
+from ..data.formats.classes import class_list, labels_of, map_values
+from ..data.formats.masks import Mask, packed, read_mask, value_name
+from ..data.formats.readers import read_scan
+from ..data.formats.scans import UNREADABLE
 from ..data.formats.slices import network_input, plane, to_slices
 from ..data.loaders import make_loaders
 from ..data.pixels import MEMORY_GIB

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MoveTogether', 'ScanReader', 'as_scan', 'MaskSet']
 
-# %% ../../nbs/api/scans/05_sets.ipynb #205ae12e
+# %% ../../nbs/api/scans/05_sets.ipynb #2d4a0725
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,8 @@ from fasttransform import Transform
 from torch import Tensor
 
 from ..data.examples import Example
-from ..data.formats.scans import Scan, image_scan, read_scan
+from ..data.formats.readers import image_scan, read_scan
+from ..data.formats.scans import Scan
 from ..data.formats.slices import network_input
 from ..data.memory import ImageSet
 from ..recipes import Recipe

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_new_file', 'train_model', 'stored_learner', 'predict_images', 'predict_masks']
 
-# %% ../../nbs/api/study/12_single.ipynb #aadb9317
+# %% ../../nbs/api/study/12_single.ipynb #ea89d29a
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,8 @@ from tqdm import tqdm
 from ..analysis.segmentation import segment
 from ..checks import check_int
 from ..data.examples import Example, report
-from ..data.formats.scans import UNREADABLE, read_scan
+from ..data.formats.readers import read_scan
+from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
 from ..data.pixels import MEMORY_GIB, read_images
 from ..data.sources.folders import find_images, walk

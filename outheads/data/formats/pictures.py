@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'load_image']
 
-# %% ../../../nbs/api/data/formats/00_pictures.ipynb #3b1ea827
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #007044b3
 import io
 from os import PathLike
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-# %% ../../../nbs/api/data/formats/00_pictures.ipynb #94a9b464
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #e82128c4
 MAX_PIXELS = 80_000_000  # of one image; its header is checked before it is decoded
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
+def _pixels(image: Image.Image) -> ndarray:
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it is {image.width}×{image.height}, over the limit of {MAX_PIXELS:,} pixels; shrink it")
     if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # MPO is a photo with previews attached
@@ -28,28 +29,44 @@ def _pixels(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         return np.array(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
     return np.array(image.convert("RGB"))
 
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #755b3865
+def _as_array(item: Any) -> ndarray:
+    if isinstance(item, bytes):
+        with Image.open(io.BytesIO(item)) as image:
+            return _pixels(image)
+    if isinstance(item, str | PathLike):
+        with Image.open(item) as image:
+            return _pixels(image)
+    if isinstance(item, Image.Image):
+        return _pixels(item)
+    return np.asarray(item.cpu() if torch.is_tensor(item) else item)
 
-def load_image(item: Any) -> Tensor:
-    "A path, a file's bytes, a PIL image or an array as `(1 or 3, H, W)`: uint8, or for deeper data int32 or float32."
-    item = item() if callable(item) else item
-    if isinstance(item, str | PathLike | bytes):
-        with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as image:  # type: ignore[arg-type]
-            item = _pixels(image)
-    array = (
-        _pixels(item) if isinstance(item, Image.Image) else np.asarray(item.cpu() if torch.is_tensor(item) else item)
-    )
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #44104fda
+def _channels_first(array: ndarray) -> ndarray:
     if array.ndim == 2:
-        array = array[None]
-    elif array.ndim == 3 and array.shape[2] == 4 and array.dtype == np.uint8 and array.shape[0] not in (1, 3):
-        return load_image(Image.fromarray(array))
-    elif array.ndim == 3 and array.shape[2] in (1, 3):
-        array = array.transpose(2, 0, 1)
+        return array[None]
+    if array.ndim != 3:
+        return array
+    if array.shape[2] == 4 and array.dtype == np.uint8 and array.shape[0] not in (1, 3):
+        array = _pixels(Image.fromarray(array))
+    return array.transpose(2, 0, 1) if array.shape[2] in (1, 3) else array
+
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #b8e7ea54
+def load_image(
+    item: Any,  # a path, a file's bytes, a PIL image or an array, or a function that returns one
+) -> Tensor:
+    "`item` as `(1 or 3, H, W)`: uint8, or for deeper data int32 or float32."
+    if callable(item):
+        item = item()
+    array = _channels_first(_as_array(item))
     if array.ndim != 3 or len(array) not in (1, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise ValueError(f"{array.dtype} of shape {array.shape} is not an image; use (H, W), (H, W, 3) or (3, H, W)")
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise ValueError("it holds NaN or infinite values; replace them")
-    dtype = np.uint8 if array.dtype == np.uint8 else np.float32 if array.dtype.kind in "bf" else np.int32
-    return torch.from_numpy(array.astype(dtype))
+    if array.dtype == np.uint8:
+        return torch.from_numpy(array.astype(np.uint8))
+    return torch.from_numpy(array.astype(np.float32 if array.dtype.kind in "bf" else np.int32))

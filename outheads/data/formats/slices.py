@@ -5,90 +5,122 @@
 # %% auto #0
 __all__ = ['plane', 'to_slices', 'from_slices', 'mask_slices', 'unit_range', 'network_input']
 
-# %% ../../../nbs/api/data/formats/05_slices.ipynb #06ad2e0f
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #d41c554b
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy import ndarray
 from torch import Tensor
 
-from .scans import VOLUME_TYPES, Scan, medical, suffix
+from .readers import VOLUME_TYPES
+from .scans import Scan, medical, suffix
 
-# %% ../../../nbs/api/data/formats/05_slices.ipynb #a7448314
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #e380e267
+def _spacing(scan: Scan) -> ndarray:
+    "The length of a voxel along each stored axis."
+    return np.linalg.norm(np.asarray(scan.affine)[:3, :3], axis=0)
+
+
 def plane(scan: Scan) -> str:
     "The plane in which a `scan` that has geometry is cut."
     stored = medical("nibabel").io_orientation(scan.affine)
     if np.isnan(stored).any():
         raise ValueError("its header gives an axis no direction; mend the header")
-    spacing = np.where(
-        np.equal(scan.voxels.shape[:3], 1), np.inf, np.linalg.norm(np.asarray(scan.affine)[:3, :3], axis=0)
-    )
-    across = int(stored[spacing.argmax(), 0]) if spacing.max() >= 2 * np.median(spacing) else 2
-    return ("sagittal", "coronal", "axial")[across]
+    single = np.equal(scan.voxels.shape[:3], 1)
+    spacing = np.where(single, np.inf, _spacing(scan))
+    if spacing.max() >= 2 * np.median(spacing):
+        return ("sagittal", "coronal", "axial")[int(stored[spacing.argmax(), 0])]
+    return "axial"
+
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #76ad79de
+_VIEWS = {"sagittal": "PIL", "coronal": "LIP", "axial": "LPS"}  # where the columns, rows and slices run to
 
 
-def _turn(scan: Scan) -> ndarray:
-    "For each stored axis, its place among (columns, rows, slices), and 1 or -1."
+def _turn(scan: Scan) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    "The place of each stored axis among (columns, rows, slices), and the stored axes that are reversed."
     if scan.affine is None:
-        return np.array([[0, 1], [1, 1], [2, 1]])
+        return (0, 1, 2), ()
     axes = medical("nibabel").orientations
-    wanted = axes.axcodes2ornt({"sagittal": "PIL", "coronal": "LIP", "axial": "LPS"}[plane(scan)])
-    return axes.ornt_transform(axes.io_orientation(scan.affine), wanted).astype(int)
+    wanted = axes.axcodes2ornt(_VIEWS[plane(scan)])
+    places, signs = axes.ornt_transform(axes.io_orientation(scan.affine), wanted).astype(int).T
+    return tuple(places), tuple(np.flatnonzero(signs < 0))
 
-
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #16cd8063
 def to_slices(scan: Scan, voxels: ndarray | None = None) -> ndarray:
     "`(slices, channels, height, width)` of `scan`, or of other `voxels` on its grid."
-    turn, voxels = _turn(scan), scan.voxels if voxels is None else voxels
-    flipped = np.flip(voxels, tuple(np.flatnonzero(turn[:, 1] < 0)))
-    return np.moveaxis(flipped, (0, 1, 2), tuple(turn[:, 0])).transpose(2, 3, 1, 0)
+    if voxels is None:
+        voxels = scan.voxels
+    places, reversed_axes = _turn(scan)
+    turned = np.moveaxis(np.flip(voxels, reversed_axes), (0, 1, 2), places)
+    return turned.transpose(2, 3, 1, 0)
 
-
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #c94ab91c
 def from_slices(scan: Scan, slices: ndarray) -> ndarray:
     "`(slices, height, width)` back on the grid of `scan`."
-    turn = _turn(scan)
-    return np.flip(np.moveaxis(slices.T, tuple(turn[:, 0]), (0, 1, 2)), tuple(np.flatnonzero(turn[:, 1] < 0)))
+    places, reversed_axes = _turn(scan)
+    return np.flip(np.moveaxis(slices.T, places, (0, 1, 2)), reversed_axes)
 
-# %% ../../../nbs/api/data/formats/05_slices.ipynb #39866fdb
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #3922b905
 def _corners(scan: Scan) -> ndarray:
-    ends = np.stack(np.meshgrid(*([0, n - 1] for n in scan.voxels.shape[:3]), [1], indexing="ij"), axis=-1)[..., 0, :]
-    return to_slices(scan, ends @ np.asarray(scan.affine).T)
+    "The places of the eight corners in the patient, in the order of the slices."
+    ends = [[0, n - 1] for n in scan.voxels.shape[:3]]
+    indices = np.stack(np.meshgrid(*ends, [1], indexing="ij"), axis=-1)[..., 0, :]
+    return to_slices(scan, indices @ np.asarray(scan.affine).T)
 
 
+def _apart(scan: Scan, mask: Scan) -> bool:
+    gap = np.abs(_corners(scan) - _corners(mask)).max()
+    return bool(gap > _spacing(scan).max() / 2)
+
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #f05e816f
+def _is_bare(scan: Scan, mask: Scan) -> bool:
+    if mask.affine is None or scan.affine is None:
+        return True
+    return np.array_equal(abs(mask.affine), np.eye(4)) and _apart(scan, mask)
+
+
+def _size_text(scan: Scan) -> str:
+    return "×".join(str(n) for n in scan.voxels.shape if n > 1)
+
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #a81fcca9
 def mask_slices(scan: Scan, mask: Scan) -> ndarray:
     "The slices `(slices, height, width)` of `mask` that go with those of `scan`."
-    placed = mask.affine is not None and scan.affine is not None
-    bare = not placed or (np.array_equal(abs(np.asarray(mask.affine)), np.eye(4)) and _apart(scan, mask))
+    bare = _is_bare(scan, mask)
     if bare and len(scan.files) > 1 and suffix(mask.files[0]) in VOLUME_TYPES:
         raise ValueError(
             "its mask has no geometry, so it cannot be lined up with DICOM; save it with the series' affine"
         )
     slices = to_slices(scan, mask.voxels) if bare else to_slices(mask)
     if slices.shape != to_slices(scan)[:, :1].shape:
-        ours, theirs = ("×".join(str(n) for n in each.voxels.shape if n > 1) for each in (scan, mask))
-        raise ValueError(f"it is {ours} and its mask is {theirs}; save the mask at that size, with one channel")
+        raise ValueError(
+            f"it is {_size_text(scan)} and its mask is {_size_text(mask)}; save the mask at that size, with one channel"
+        )
     if not bare and _apart(scan, mask):
         raise ValueError("its mask's header places it elsewhere; resample the mask, or give it the scan's header")
     return slices[:, 0]
 
-
-def _apart(scan: Scan, mask: Scan) -> bool:
-    voxel = np.linalg.norm(np.asarray(scan.affine)[:3, :3], axis=0).max()
-    return bool(np.abs(_corners(scan) - _corners(mask)).max() > voxel / 2)
-
-# %% ../../../nbs/api/data/formats/05_slices.ipynb #a95f94e3
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #694cd1eb
 def unit_range(x: ndarray) -> ndarray:
     "`x` from its lowest value to its 99th percentile, as 0 to 1."
-    if not np.isfinite(x := x.astype(np.float32)).all():
+    x = x.astype(np.float32)
+    if not np.isfinite(x).all():
         raise ValueError("it holds NaN or infinite values; replace them")
-    air = x.min() < -1100 and (np.abs(x + 1000) < 50).mean() > 0.01
-    low, high = -1024 if air else float(x.min()), float(np.percentile(x, 99))
-    high = high if high > low else max(float(x.max()), low + 1)
+    padded_ct = x.min() < -1100 and (np.abs(x + 1000) < 50).mean() > 0.01  # air is at -1000
+    low = -1024 if padded_ct else float(x.min())
+    high = float(np.percentile(x, 99))
+    if high <= low:  # nearly all of it is one value
+        high = max(float(x.max()), low + 1)
     return (x.clip(low, high) - low) / (high - low)
 
-
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #92c15f22
 def network_input(scan: Scan, size: tuple[int, int] | None) -> Tensor:
     "The slices of `scan` in 0-1, resized to `size`."
     slices = to_slices(scan)
-    scaled = slices / np.float32(255) if scan.photo else np.stack([unit_range(c) for c in slices.swapaxes(0, 1)], 1)
+    if scan.photo:
+        scaled = slices / np.float32(255)
+    else:
+        scaled = np.stack([unit_range(channel) for channel in slices.swapaxes(0, 1)], axis=1)
     x = torch.from_numpy(np.ascontiguousarray(scaled))
-    return x if size in (None, x.shape[2:]) else F.interpolate(x, size, mode="bilinear", antialias=True)
+    if size in (None, x.shape[2:]):
+        return x
+    return F.interpolate(x, size, mode="bilinear", antialias=True)

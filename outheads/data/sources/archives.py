@@ -15,11 +15,9 @@ from tempfile import TemporaryDirectory
 
 from .folders import entries
 
-# %% ../../../nbs/api/data/sources/01_archives.ipynb #79c8f14d
-MAX_UNPACKED_BYTES, MAX_MEMBERS = 32 * 2**30, 500_000
-
-
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #13f9fdf1
 def _parts(member: zipfile.ZipInfo) -> tuple[str, ...]:
+    "The folders and the file name of `member`."
     name = member.filename
     if not member.flag_bits & 0x800:  # macOS writes UTF-8 names without saying so
         with suppress(UnicodeError):
@@ -29,36 +27,53 @@ def _parts(member: zipfile.ZipInfo) -> tuple[str, ...]:
         raise ValueError(f"the name {name!r} leads outside the archive")
     return path.parts
 
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #d5fd5f4f
+MAX_UNPACKED_BYTES = 32 * 2**30
+MAX_MEMBERS = 500_000
 
-def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
-    members = [m for m in archive.infolist() if not m.filename.endswith(("/", "\\"))]
-    n_bytes, room = sum(m.file_size for m in members), min(MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free)
+
+def _check_room(members: list[zipfile.ZipInfo], folder: Path) -> None:
+    n_bytes = sum(member.file_size for member in members)
+    room = min(MAX_UNPACKED_BYTES, shutil.disk_usage(folder).free)
     if n_bytes > room or len(members) > MAX_MEMBERS:
         raise ValueError(
             f"it holds {n_bytes / 2**30:.1f} GiB in {len(members):,} files, and the limit here is "
             f"{room / 2**30:.1f} GiB in {MAX_MEMBERS:,}"
         )
-    for member, path in [(m, folder.joinpath(*_parts(m))) for m in members]:
+
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #42f9a955
+def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
+    members = [member for member in archive.infolist() if not member.filename.endswith(("/", "\\"))]
+    _check_room(members, folder)
+    paths = [folder.joinpath(*_parts(member)) for member in members]
+    for member, path in zip(members, paths, strict=True):
         path.parent.mkdir(parents=True, exist_ok=True)
         with archive.open(member) as source, path.open("xb") as target:  # zipfile stops at the declared size
             shutil.copyfileobj(source, target)
 
-# %% ../../../nbs/api/data/sources/01_archives.ipynb #1b57bf42
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #b770462e
+def _unpack_to_temporary(path: Path) -> TemporaryDirectory[str]:
+    temporary = TemporaryDirectory(prefix="outheads-")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _unpack(archive, Path(temporary.name))
+    except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        temporary.cleanup()
+        raise ValueError(f"Cannot unpack {path}: {error}. Unpack it yourself, and give the folder.") from error
+    return temporary
+
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #9e5e9376
 _UNPACKED: dict[tuple[Path, int, int], TemporaryDirectory[str]] = {}
 
 
 def unzip(path: Path) -> Path:
     "The folder with the content of the zip file `path`, inside any folders that only wrap it."
-    if (key := (path.resolve(), path.stat().st_size, path.stat().st_mtime_ns)) not in _UNPACKED:
-        temporary = TemporaryDirectory(prefix="outheads-")
-        try:
-            with zipfile.ZipFile(path) as archive:
-                _unpack(archive, Path(temporary.name))
-        except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            temporary.cleanup()
-            raise ValueError(f"Cannot unpack {path}: {error}. Unpack it yourself, and give the folder.") from error
-        _UNPACKED[key] = temporary
+    key = path.resolve(), path.stat().st_size, path.stat().st_mtime_ns
+    if key not in _UNPACKED:
+        _UNPACKED[key] = _unpack_to_temporary(path)
     folder = Path(_UNPACKED[key].name)
-    while len(inside := entries(folder)) == 1 and inside[0].is_dir():
+    inside = entries(folder)
+    while len(inside) == 1 and inside[0].is_dir():
         folder = inside[0]
+        inside = entries(folder)
     return folder

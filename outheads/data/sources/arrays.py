@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['array_examples', 'list_npz']
 
-# %% ../../../nbs/api/data/sources/02_arrays.ipynb #4e3880fc
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #dc91d1b8
 import re
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -17,11 +18,8 @@ import pandas as pd
 
 from ..examples import SPLITS, Example, Listing, as_listing
 
-# %% ../../../nbs/api/data/sources/02_arrays.ipynb #86a4904c
-def array_examples(images: Any, labels: Any, name: str, classes: list[str] | None, groups: Any) -> list[Example]:
-    if groups is not None and np.shape(groups) != (len(images),):
-        raise ValueError(f"{name} has {len(images)} images but groups of shape {np.shape(groups)}. Give one an image.")
-    images, labels = images.tolist() if isinstance(images, pd.Series) else images, np.asarray(labels)
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #827805be
+def _check_arrays(images: Any, labels: np.ndarray, name: str) -> None:
     if labels.dtype == object and pd.isna(labels).any():
         raise ValueError(f"Some labels of {name} are missing. Leave those images out.")
     if labels.shape not in ((len(images),), (len(images), 1)):
@@ -31,35 +29,63 @@ def array_examples(images: Any, labels: Any, name: str, classes: list[str] | Non
         )
     if isinstance(images, np.ndarray) and images.ndim not in (3, 4):
         raise ValueError(f"{name} has shape {images.shape}. Reshape it to (n, H, W), (n, H, W, C) or (n, C, H, W).")
+
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #10f79367
+def _label_names(labels: np.ndarray, name: str, classes: list[str] | None) -> list[str]:
     if labels.dtype.kind == "f":
         if not (np.isfinite(labels).all() and (labels == labels.round()).all()):
             raise ValueError(f"The labels of {name} include fractions or NaN. Give whole numbers or class names.")
         labels = labels.astype(int)
-    labels = labels.ravel()
     if classes is not None and labels.dtype.kind in "iu":
         if ((labels < 0) | (labels >= len(classes))).any():
             raise ValueError(f"The labels of {name} must run from 0 to {len(classes) - 1}, to match `classes`.")
         labels = np.array(classes)[labels]
-    names, groups = labels.astype(str).tolist(), [None] * len(images) if groups is None else [*map(str, groups)]
+    return labels.astype(str).tolist()
+
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #b17dcf46
+def array_examples(
+    images: Any,  # an array, or a sequence of images
+    labels: Any,  # one for each image
+    name: str,  # what ids and errors call these images
+    classes: list[str] | None,  # the names of the labels 0, 1, 2, …
+    groups: Any,  # one for each image, or `None`
+) -> list[Example]:
+    "An example for each of `images`."
+    if groups is not None and np.shape(groups) != (len(images),):
+        raise ValueError(f"{name} has {len(images)} images but groups of shape {np.shape(groups)}. Give one an image.")
+    if isinstance(images, pd.Series):
+        images = images.tolist()
+    labels = np.asarray(labels)
+    _check_arrays(images, labels, name)
+    names = _label_names(labels.ravel(), name, classes)
+    groups = [None] * len(images) if groups is None else [str(group) for group in groups]
     return [Example(images[i], names[i], f"{name}[{i}]", groups[i]) for i in range(len(images))]
 
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #222ca600
+def _array_names() -> Iterator[tuple[str, str, str]]:
+    "Each split, with a name for its images and the matching one for its labels."
+    yield "train", "x", "y"
+    yield "train", "images", "labels"
+    for word, split in SPLITS.items():
+        yield split, f"x_{word}", f"y_{word}"
+        yield split, f"{word}_x", f"{word}_y"
+        yield split, f"{word}_images", f"{word}_labels"
 
-def list_npz(path: Path) -> Listing:
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #a78eeb89
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as npz:
-            arrays = {key.lower(): npz[key] for key in npz.files}
+            return {key.lower(): npz[key] for key in npz.files}
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot read {path}: {error}. Save plain number or text arrays with np.savez.") from error
+
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #2a2da621
+def list_npz(path: Path) -> Listing:
+    "The examples in the `.npz` file `path`."
+    arrays = _read_npz(path)
     classes = arrays["classes"].astype(str).tolist() if "classes" in arrays else None
-    pairs = [("train", "x", "y"), ("train", "images", "labels")]
-    for word, split in SPLITS.items():
-        pairs += [
-            (split, f"x_{word}", f"y_{word}"),
-            (split, f"{word}_x", f"{word}_y"),
-            (split, f"{word}_images", f"{word}_labels"),
-        ]
     splits = {}
-    for split, x, y in pairs:
+    for split, x, y in _array_names():
         if x in arrays and y not in arrays:
             warn(f"Left out {x} of {path}, which has no labels in {y}.", stacklevel=2)
         elif x in arrays and len(arrays[x]):

@@ -6,7 +6,8 @@
 __all__ = ['Finder', 'NotLabels', 'is_header', 'named_column', 'file_column', 'group_column', 'split_values', 'split_column',
            'is_label', 'label_column']
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #e05a7a8e
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #8f7c9006
+import math
 import os
 import re
 import unicodedata
@@ -21,11 +22,34 @@ from ...checks import check_choice
 from ..examples import SPLITS, split_named, words
 from .folders import EXTENSIONS, is_image, walk
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #1773d989
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #2c9a5804
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _index_images(root: Path) -> dict[str | int, list[Path]]:
+    index: dict[str | int, list[Path]] = defaultdict(list)
+    for path in filter(is_image, walk(root)):
+        index[_fold(path.name)].append(path)
+        index[_fold(path.stem)].append(path)
+        if path.stem.isdecimal():
+            index[int(path.stem)].append(path)
+    return dict(index)
+
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #27f38662
+def _folders_match(path: Path, folders: list[str], root: Path) -> bool:
+    "Whether the folders of `path` below `root` end as the `folders` of a cell do."
+    own = path.parts[len(root.parts) : -1]
+    named = [folder for folder in folders if folder != "."]
+    return all(_fold(a) == _fold(b) for a, b in zip(reversed(own), reversed(named), strict=False))
+
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #d5e4c9bd
+def _in_split(paths: list[Path], split: str, root: Path) -> list[Path]:
+    homes = {p: {split_named(part) for part in p.relative_to(root).parts[:-1]} for p in paths}
+    at_home = [p for p in paths if split in homes[p]]
+    return at_home or [p for p in paths if split == "test" or "test" not in homes[p]]
+
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #ffe379e4
 class Finder:
     "Finds the images below `root` that a cell could mean."
 
@@ -34,107 +58,125 @@ class Finder:
 
     @cached_property
     def _index(self) -> dict[str | int, list[Path]]:
-        index: dict[str | int, list[Path]] = defaultdict(list)
-        for path in filter(is_image, walk(self.root)):
-            index[_fold(path.name)].append(path)
-            index[_fold(path.stem)].append(path)
-            if path.stem.isdecimal():
-                index[int(path.stem)].append(path)
-        return dict(index)
+        return _index_images(self.root)
 
     def __call__(self, cell: str, split: str | None = None) -> list[Path]:
         *folders, name = cell.replace("\\", "/").split("/")
         direct = self.root / "/".join([*folders, name])
         if is_image(direct) and os.path.isfile(direct):  # noqa: PTH113  (Path raises if a name is too long)
             return [direct]
-        number = int(name) if name.isdecimal() and not name.startswith("0") or name == "0" else ""
-        found = self._index.get(_fold(name)) or self._index.get(number, [])
-        for depth, folder in enumerate(reversed([part for part in folders if part != "."]), start=2):
-            # A file in a folder of another name is another file, unless that folder is the root or above it.
-            found = [
-                p
-                for p in found
-                if len(p.parts) - len(self.root.parts) < depth or _fold(p.parts[-depth]) == _fold(folder)
-            ]
+        found = self._index.get(_fold(name), [])
+        if not found and name.isdecimal() and (name == "0" or not name.startswith("0")):
+            found = self._index.get(int(name), [])
+        found = [p for p in found if _folders_match(p, folders, self.root)]
         if split:
-            homes = {p: {split_named(part) for part in p.relative_to(self.root).parts[:-1]} for p in found}
-            found = [p for p in found if split in homes[p]] or [
-                p for p in found if split == "test" or "test" not in homes[p]
-            ]
-        return [p for p in found if name in (p.name, p.stem)] or found
+            found = _in_split(found, split, self.root)
+        exact = [p for p in found if name in (p.name, p.stem)]
+        return exact or found
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #eab7e6af
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #99fedecd
 _FILE = {"file", "filename", "fname", "filepath", "path", "image", "img", "id", "name"}
 _LABEL = {"label", "labels", "class", "diagnosis", "dx", "grade", "level", "target", "category", "species", "breed"}
-_GROUPS = [rf"{word}(id|no|nr|number|code|name)?" for word in ("patient", "subject", "participant", "person")]
-_GROUPS += [r"pat?id|pid", r"(case|lesion|group)(id|no|nr|number)"]
 
 
 class NotLabels(ValueError):
     "A table does not clearly give the classes of images."
 
-
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #4bd68894
 def is_header(cells: Iterable[str]) -> bool:
     "Whether `cells` include a usual name for the images' column and another for the classes'."
     kinds = [set(words(cell)) for cell in cells if Path(cell).suffix.lower() not in EXTENSIONS]
     return any(kind & _FILE for kind in kinds) and any(kind & _LABEL for kind in kinds)
 
-
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #9cfface5
 def named_column(table: pd.DataFrame, name: str, argument: str) -> str:
     "The column that the user called `name`, in any letter case."
     same = [column for column in table if _fold(column) == _fold(str(name).strip())]
     return check_choice(argument, same[0] if len(same) == 1 else name, list(table))
 
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #35d361c9
+def _file_rank(cells: pd.Series, files: list[Path | None], find: Finder) -> tuple[bool, bool, float] | None:
+    "How well `cells`, which found `files`, suit the images' column; `None` if not at all."
+    share = len(set(files) - {None}) / len(cells)
+    textual = not cells.str.isdecimal().all()
+    well_named = bool(set(words(str(cells.name))) & _FILE)
+    convincing = share >= 0.5
+    if convincing and not textual:
+        convincing = len(cells) >= 5 and all(len(find(cell)) < 2 for cell in cells)
+    if convincing or (share and well_named):
+        return textual, well_named, share
+    return None
 
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #d6df2778
 def file_column(table: pd.DataFrame, find: Finder) -> str:
-    sample, ranks = table.iloc[:: -(-len(table) // 200)], {}
-    files = {name: [found[0] if (found := find(cell)) else None for cell in sample[name]] for name in table}
-    for name, paths in files.items():
-        share, textual = len(set(paths) - {None}) / len(sample), not sample[name].str.isdecimal().all()
-        # Any column of small numbers would find some numbered files.
-        convincing = share >= 0.5 and (
-            textual or (len(sample) >= 5 and all(len(find(cell)) < 2 for cell in sample[name]))
-        )
-        if convincing or (share and set(words(name)) & _FILE):
-            ranks[name] = textual, bool(set(words(name)) & _FILE), share
-    best = [name for name in ranks if ranks[name] == max(ranks.values())]
-    if not best:
+    "The column that names the images, judged from up to 200 rows."
+    sample = table.iloc[:: math.ceil(len(table) / 200)]
+    files = {name: [next(iter(find(cell)), None) for cell in sample[name]] for name in table}
+    ranks = {name: _file_rank(sample[name], files[name], find) for name in table}
+    top = max(filter(None, ranks.values()), default=None)
+    if top is None:
         raise NotLabels(f"none of its columns {list(table)} names images in {find.root}. Give their folder as images=")
+    best = [name for name in ranks if ranks[name] == top]
     if any(files[name] != files[best[0]] for name in best):
         raise NotLabels(f"each of the columns {best} names images. Choose one with file_col=")
     return best[0]
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #80851dbe
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #fa7ab566
+_GROUPS = [
+    *(rf"{word}(id|no|nr|number|code|name)?" for word in ("patient", "subject", "participant", "person")),
+    r"pat?id|pid",
+    r"(case|lesion|group)(id|no|nr|number)",
+]
+
+
 def group_column(table: pd.DataFrame) -> str | None:
-    return next((name for pattern in _GROUPS for name in table if re.fullmatch(pattern, "".join(words(name)))), None)
+    "The column that names each row's patient or other group, if there is one."
+    for pattern in _GROUPS:
+        for name in table:
+            if re.fullmatch(pattern, "".join(words(name))):
+                return name
+    return None
 
-
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #6b112bc0
 def split_values(column: pd.Series) -> pd.Series:
     "`train`, `valid` or `test` for each cell, and NaN where it is none of them."
-    name, flags = str(column.name), {}
-    if (yes := split_named(name)) == "valid" or (yes and words(name)[0] == "is"):
-        no = "test" if yes == "train" else "train"
-        flags = dict.fromkeys(("true", "1", "yes"), yes) | dict.fromkeys(("false", "0", "no"), no)
-    return column.str.lower().map(SPLITS | flags)
+    name = str(column.name)
+    meanings = dict(SPLITS)
+    yes = split_named(name)
+    if yes and (yes == "valid" or words(name)[0] == "is"):
+        meanings |= dict.fromkeys(("true", "1", "yes"), yes)
+        meanings |= dict.fromkeys(("false", "0", "no"), "test" if yes == "train" else "train")
+    return column.str.lower().map(meanings)
 
-
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #091c57a8
 def split_column(table: pd.DataFrame) -> str | None:
+    "The column that gives each row's split, if there is one."
     table = table.loc[:, table.any()]
-    named = [name for name in table if "split" in words(name)]
-    return next(
-        iter(named or [name for name in table if split_values(table[name][table[name] != ""]).notna().all()]), None
-    )
+    for name in table:
+        if "split" in words(name):
+            return name
+    for name in table:
+        filled = table[name][table[name] != ""]
+        if split_values(filled).notna().all():
+            return name
+    return None
 
-
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #0a198488
 def is_label(name: str) -> bool:
+    "Whether `name` is a usual one for the classes' column."
     return bool(set(words(name)) & _LABEL)
 
 
+def _say_the_same(table: pd.DataFrame) -> bool:
+    n_kinds = len(table.drop_duplicates())
+    return all(len(table[[name]].drop_duplicates()) == n_kinds for name in table)
+
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #b7d9b959
 def label_column(table: pd.DataFrame, taken: Iterable[str | None]) -> str:
+    "The column of the classes, among those that are not `taken` by another role."
     others = [name for name in table if name not in set(taken) and table[name].any()]
     likely = [name for name in others if is_label(name)] or others
-    # A class's name and its number say the same, and the number gives the order.
-    if likely and len({len(table[names].drop_duplicates()) for names in (likely, *([name] for name in likely))}) == 1:
+    if likely and _say_the_same(table[likely]):
         return max(likely, key=lambda name: table[name].str.isdecimal().all())
     raise NotLabels(
         f"cannot tell which of the columns {likely or list(table)} holds the classes. Name it with label_col="

@@ -22,7 +22,7 @@ from ..examples import Example, Listing, as_listing
 from ..formats.pictures import load_image
 from .arrays import array_examples
 
-# %% ../../../nbs/api/data/sources/03_datasets.ipynb #f989599b
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #8f410f2d
 _ONE_AT_A_TIME = Lock()  # a data set need not be safe to read from several threads
 
 
@@ -40,9 +40,10 @@ class Item:
             except Exception as error:
                 raise ValueError(f"{type(error).__name__}: {error}") from error
 
-
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #3d907b56
 def _label(dataset: Any, index: int) -> Any:
-    item = (None, dataset.tls[-1][index]) if isinstance(dataset, Datasets) and len(dataset.tls) == 2 else dataset[index]
+    kept_apart = isinstance(dataset, Datasets) and len(dataset.tls) == 2
+    item = (None, dataset.tls[-1][index]) if kept_apart else dataset[index]
     if not (isinstance(item, tuple | list) and len(item) == 2 and np.size(np.asarray(item[1])) == 1):
         raise ValueError(
             f"Each item of a {type(dataset).__name__} must be (image, one label), and item {index} is not. "
@@ -50,14 +51,28 @@ def _label(dataset: Any, index: int) -> Any:
         )
     return np.asarray(item[1]).item()
 
-
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #99ad5922
 def _classes(dataset: Any) -> list[str] | None:
     if isinstance(dataset, Subset):
         return _classes(dataset.dataset)
     names = getattr(dataset, "vocab", getattr(dataset, "classes", None))
-    return None if names is None or getattr(dataset, "target_transform", None) else [str(name) for name in names]
+    if names is None or getattr(dataset, "target_transform", None):
+        return None
+    return [str(name) for name in names]
 
-# %% ../../../nbs/api/data/sources/03_datasets.ipynb #58e1fb73
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #77283cb3
+def _indexed_examples(dataset: Any, name: str) -> list[Example]:
+    items = [Item(dataset, i) for i in range(len(dataset))]
+    labels = [_label(dataset, i) for i in range(len(dataset))]
+    if not all(torch.equal(load_image(item), load_image(item)) for item in items[:4]):
+        warn(
+            f"This {type(dataset).__name__} augments at random, and its test images would be augmented too. "
+            "Give it without random transforms; the recipe adds its own.",
+            stacklevel=2,
+        )
+    return array_examples(items, labels, name, _classes(dataset), None)
+
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #df019284
 def _examples(dataset: Any, name: str) -> list[Example]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         raise ValueError(f"This {type(dataset).__name__} cannot be indexed. Give a data set with a length, or arrays.")
@@ -65,30 +80,26 @@ def _examples(dataset: Any, name: str) -> list[Example]:
         return dataset.items
     if type(dataset) is ImageFolder and dataset.transform is None and dataset.target_transform is None:
         return [Example(Path(file), dataset.classes[k], str(file)) for file, k in dataset.samples]
-    items, labels = [Item(dataset, i) for i in range(len(dataset))], [_label(dataset, i) for i in range(len(dataset))]
-    if not all(torch.equal(load_image(item), load_image(item)) for item in items[:4]):
-        warn(
-            f"This {type(dataset).__name__} augments at random, and its test images would be augmented too. "
-            "Give it without random transforms; the recipe adds its own.",
-            stacklevel=2,
-        )
-    examples = array_examples(items, labels, name, _classes(dataset), None)
+    examples = _indexed_examples(dataset, name)
     if isinstance(dataset, Datasets) and all(isinstance(file, Path) for file in dataset.items):
         return [replace(e, id=str(file)) for e, file in zip(examples, dataset.items, strict=True)]
     return examples
 
-
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #5708632b
 def _served(loader: Any) -> Any:
     "The part of its data set that `loader` draws from."
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     indices = sampler if isinstance(sampler, list | range) else getattr(sampler, "indices", None)
-    return loader.dataset if indices is None else Subset(loader.dataset, sorted({int(i) for i in indices}))
+    if indices is None:
+        return loader.dataset
+    return Subset(loader.dataset, sorted({int(i) for i in indices}))
 
-
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #0ba1175a
 def list_dataset(source: Any) -> Listing:
     "The examples of a `Dataset`, a `DataLoader` or fastai's `DataLoaders`."
     if not isinstance(source, DataLoaders):
         dataset = _served(source) if isinstance(source, DataLoader) else source
         return as_listing({"train": _examples(dataset, "dataset")}, _classes(dataset) or [])
-    named = zip(("train", "valid", "test"), source.loaders, strict=False)
-    return as_listing({name: _examples(_served(dl), name) for name, dl in named}, _classes(source.train.dataset) or [])
+    loaders = zip(("train", "valid", "test"), source.loaders, strict=False)
+    splits = {split: _examples(_served(loader), split) for split, loader in loaders}
+    return as_listing(splits, _classes(source.train.dataset) or [])

@@ -22,70 +22,31 @@ from .arrays import array_examples
 from .folders import list_folder
 from .tables import Options, list_table
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #9ee16449
+# %% ../../../nbs/api/data/sources/07_named.ipynb #4e4257e6
+def _torchvision_examples(ds: Any, kind: str, split: str) -> list[Example]:
+    if kind == "Food101":
+        return [Example(p, ds.classes[k], str(p)) for p, k in zip(ds._image_files, ds._labels, strict=True)]
+    labels = ds.targets if kind.startswith("CIFAR") else ds.labels
+    return array_examples(ds.data, labels, f"{kind}:{split}", ds.classes, None)
+
+# %% ../../../nbs/api/data/sources/07_named.ipynb #f45e854d
 def _from_torchvision(kind: str, root: Path, download: bool) -> Listing:
     splits = {}
     for split in ("train", "test"):
         which = {"train": split == "train"} if kind.startswith("CIFAR") else {"split": split}
         ds = getattr(datasets, kind)(root, download=download, **which)
-        if kind == "Food101":
-            splits[split] = [
-                Example(p, ds.classes[k], str(p)) for p, k in zip(ds._image_files, ds._labels, strict=True)
-            ]
-        else:
-            labels = ds.targets if kind.startswith("CIFAR") else ds.labels
-            splits[split] = array_examples(ds.data, labels, f"{kind}:{split}", ds.classes, None)
+        splits[split] = _torchvision_examples(ds, kind, split)
     return as_listing(splits, ds.classes)
 
-
+# %% ../../../nbs/api/data/sources/07_named.ipynb #4cf5e373
 def _near(root: Path, name: str) -> Path:
-    "The file or folder `name`, up to two folders below `root`. Archives differ in how they wrap it."
-    found = next((p for pattern in (name, f"*/{name}", f"*/*/{name}") for p in sorted(root.glob(pattern))), None)
-    if found is None:
-        raise FileNotFoundError(f"{root} has no {name}")
-    return found
+    "The file or folder `name`, up to two folders below `root`."
+    for pattern in (name, f"*/{name}", f"*/*/{name}"):
+        if found := sorted(root.glob(pattern)):
+            return found[0]
+    raise FileNotFoundError(f"{root} has no {name}")
 
-
-def _cub(root: Path, download: bool) -> Listing:
-    folder = _near(untar_data(URLs.CUB_200_2011) if download else root, "train_test_split.txt").parent
-    files, is_train = (
-        pd.read_csv(folder / name, sep=" ", header=None, index_col=0)[1]
-        for name in ("images.txt", "train_test_split.txt")
-    )
-    splits: dict[str, list[Example]] = {"train": [], "test": []}
-    for number, name in files.items():
-        path = folder / "images" / name
-        splits["train" if is_train[number] else "test"].append(Example(path, path.parent.name, str(path)))
-    return as_listing(splits)
-
-# %% ../../../nbs/api/data/sources/07_named.ipynb #1013b2f0
-def _cars(root: Path, download: bool) -> Listing:
-    root = untar_data(URLs.CARS) if download else root
-
-    def read(name: str, key: str) -> Any:
-        return (
-            loadmat(_near(root, name), squeeze_me=True)[key].tolist()
-            if key == "class_names"
-            else loadmat(_near(root, name))[key].ravel()
-        )
-
-    def example(folder: Path, row: Any, field: str) -> Example:
-        path = folder / row[field].item()
-        return Example(path, classes[row["class"].item() - 1], str(path))
-
-    splits: dict[str, list[Example]] = {"train": [], "test": []}
-    if any(root.glob("car_ims")):
-        classes = read("cars_annos.mat", "class_names")
-        for row in read("cars_annos.mat", "annotations"):
-            splits["test" if row["test"].item() else "train"].append(example(root, row, "relative_im_path"))
-    else:
-        classes = read("cars_meta.mat", "class_names")
-        for split, name in [("train", "cars_train_annos.mat"), ("test", "cars_test_annos_withlabels.mat")]:
-            folder = _near(root, f"cars_{split}")
-            splits[split] = [example(folder, row, "fname") for row in read(name, "annotations")]
-    return as_listing(splits, classes)
-
-
+# %% ../../../nbs/api/data/sources/07_named.ipynb #22776265
 def _imagenette(root: Path, download: bool) -> Listing:
     return list_folder(untar_data(URLs.IMAGENETTE_320) if download else root)
 
@@ -97,7 +58,55 @@ def _imagenet(root: Path, download: bool) -> Listing:
 def _aptos(root: Path, download: bool) -> Listing:
     return list_table(_near(root, "train.csv"), _near(root, "train_images"), Options(label_col="diagnosis"))
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #ff3eee67
+# %% ../../../nbs/api/data/sources/07_named.ipynb #d1c492a1
+def _numbered(path: Path) -> pd.Series:
+    return pd.read_csv(path, sep=" ", header=None, index_col=0)[1]
+
+
+def _cub(root: Path, download: bool) -> Listing:
+    if download:
+        root = untar_data(URLs.CUB_200_2011)
+    folder = _near(root, "train_test_split.txt").parent
+    files = _numbered(folder / "images.txt")
+    is_train = _numbered(folder / "train_test_split.txt")
+    splits: dict[str, list[Example]] = {"train": [], "test": []}
+    for number, name in files.items():
+        path = folder / "images" / name
+        splits["train" if is_train[number] else "test"].append(Example(path, path.parent.name, str(path)))
+    return as_listing(splits)
+
+# %% ../../../nbs/api/data/sources/07_named.ipynb #4e567056
+def _car_classes(path: Path) -> list[str]:
+    return loadmat(path, squeeze_me=True)["class_names"].tolist()
+
+
+def _car_rows(path: Path) -> Any:
+    return loadmat(path)["annotations"].ravel()
+
+
+def _car(folder: Path, row: Any, field: str, classes: list[str]) -> Example:
+    path = folder / row[field].item()
+    return Example(path, classes[row["class"].item() - 1], str(path))
+
+# %% ../../../nbs/api/data/sources/07_named.ipynb #f46294aa
+def _cars(root: Path, download: bool) -> Listing:
+    if download:
+        root = untar_data(URLs.CARS)
+    splits: dict[str, list[Example]] = {"train": [], "test": []}
+    if any(root.glob("car_ims")):
+        labels = _near(root, "cars_annos.mat")
+        classes = _car_classes(labels)
+        for row in _car_rows(labels):
+            split = "test" if row["test"].item() else "train"
+            splits[split].append(_car(root, row, "relative_im_path", classes))
+    else:
+        classes = _car_classes(_near(root, "cars_meta.mat"))
+        for split, name in [("train", "cars_train_annos.mat"), ("test", "cars_test_annos_withlabels.mat")]:
+            folder = _near(root, f"cars_{split}")
+            splits[split] = [_car(folder, row, "fname", classes) for row in _car_rows(_near(root, name))]
+    return as_listing(splits, classes)
+
+# %% ../../../nbs/api/data/sources/07_named.ipynb #30cd0c42
 NAMED: dict[str, Callable[[Path, bool], Listing]] = {
     "cifar10": partial(_from_torchvision, "CIFAR10"),
     "cifar100": partial(_from_torchvision, "CIFAR100"),
@@ -109,13 +118,15 @@ NAMED: dict[str, Callable[[Path, bool], Listing]] = {
     "imagenet": _imagenet,
     "aptos": _aptos,
 }
+
+# %% ../../../nbs/api/data/sources/07_named.ipynb #740e72be
 _BY_HAND = {
     "imagenet": "Register at image-net.org, download ILSVRC 2012, and sort both train/ and val/ into class folders",
     "aptos": "Accept the rules at kaggle.com/c/aptos2019-blindness-detection, then download and unzip its data",
 }
 _CARS_LABELS = "It needs cars_meta.mat, cars_train_annos.mat and cars_test_annos_withlabels.mat beside cars_train/"
 
-
+# %% ../../../nbs/api/data/sources/07_named.ipynb #a4bdd020
 def list_named(name: str, folder: Path | None = None) -> Listing:
     "The set `name`, downloaded if need be, or read from `folder`."
     if folder is None and name in _BY_HAND:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parts', 'name_patients', 'split_patients', 'patient_folds']
 
-# %% ../../../nbs/api/data/sources/09_patients.ipynb #42733fd8
+# %% ../../../nbs/api/data/sources/09_patients.ipynb #99b78b19
 import re
 from collections.abc import Iterator
 from warnings import warn
@@ -14,7 +14,7 @@ import numpy as np
 
 from ...checks import check_float, check_int
 from ..examples import split_named
-from ..formats.scans import dicom_header, is_dicom
+from ..formats.dicom import dicom_header, is_dicom
 from .layouts import Groups, find_group
 from .pairs import Case
 

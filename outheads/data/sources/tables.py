@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Options', 'list_table', 'tables_in', 'list_tables']
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #7067c213
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #50282cb7
 import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 import pandas as pd
@@ -24,7 +25,7 @@ from .columns import Finder, NotLabels, named_column
 from .folders import entries
 from .sheets import SHEET_TYPES, as_text, read_sheets
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #b6c50a02
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #c8a960d1
 @dataclass(frozen=True)
 class Options:
     "How to read a source; `image_dls` explains each."
@@ -36,85 +37,176 @@ class Options:
     split_col: str | bool | None = None
     skip_broken: bool = False
 
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #b4863b51
+def _roles(table: pd.DataFrame, find: Finder, options: Options) -> dict[str, str]:
+    "The column for each role that has one."
+    file = named_column(table, options.file_col, "file_col") if options.file_col else columns.file_column(table, find)
+    label = named_column(table, options.label_col, "label_col") if options.label_col else None
+    group = columns.group_column(table)
+    split = columns.split_column(table.drop(columns=[file, label or file]))
+    if isinstance(options.groups, str) and re.fullmatch(r"[\w -]+", options.groups):  # else it is a pattern
+        group = named_column(table, options.groups, "groups column")
+    if isinstance(options.split_col, str):
+        split = named_column(table, options.split_col, "split_col")
+    roles = {"image": file, "class": label or columns.label_column(table, [file, group, split])}
+    if group and options.groups is not False and (group != label or options.groups):
+        roles["group"] = group
+    if split and options.split_col is not False:
+        roles["split"] = split
+    return roles
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #78adace2
+def _frame_tables(frame: pd.DataFrame) -> list[pd.DataFrame]:
+    adds_nothing = all(name is None or name in frame for name in frame.index.names)
+    frame = frame.reset_index(drop=adds_nothing)
+    table = frame.astype(object).map(as_text).astype(object).rename(columns=as_text)
+    return [table[table.any(axis=1)]] if len(table) else []
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #97eb4adb
+def _file_tables(path: Path, find: Finder, options: Options) -> list[pd.DataFrame]:
+    named = {str(name).lower() for name in (options.file_col, options.label_col) if name}
+
+    def is_header(row: list[str]) -> bool:
+        return columns.is_header(row) or any(cell.lower() in named for cell in row)
+
+    def is_data(row: list[str]) -> bool:
+        return not columns.is_header(row) and any(map(find, row))
+
+    return read_sheets(path, is_header, is_data)
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #9aad1aab
+class _Sheet(NamedTuple):
+    table: pd.DataFrame
+    roles: dict[str, str]
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #cb56e3e7
+def _sheet(source: Path | pd.DataFrame, find: Finder, options: Options) -> _Sheet:
+    "The table in `source` that labels images, and its columns' roles."
+    tables = _frame_tables(source) if isinstance(source, pd.DataFrame) else _file_tables(source, find, options)
+    usable, errors = [], []
+    for table in tables:
+        try:
+            usable.append(_Sheet(table, _roles(table, find, options)))
+        except ValueError as error:
+            errors.append(str(error).rstrip("."))
+    if len(usable) == 1:
+        return usable[0]
+    if usable:
+        cause = "several of its sheets label images. Keep one"
+    elif errors:
+        cause = errors[0]
+    else:
+        cause = "it has no rows"
+    raise NotLabels(f"Cannot take labels from {source if isinstance(source, Path) else 'the DataFrame'}: {cause}.")
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #cdd8edde
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+|,\d{1,2}|(\.\d+)?E[+-]\d+)")
+_NOTHING = re.compile(r"|n/?a|nan|<na>|null|-?inf|\?|-|\\n|#n/a|#[a-z/0]+[!?]")
+
 
 def _value(cell: str) -> str | None:
     "`cell` with a number in its plainest form, and `None` for the ways of writing that there is no value."
     plain = unicodedata.normalize("NFKC", cell)
-    if re.fullmatch(r"[+-]?\d+(\.\d+|,\d{1,2}|(\.\d+)?E[+-]\d+)", plain):
+    if _NUMBER.fullmatch(plain):
         return format(Decimal(plain.replace(",", ".")).normalize(), "f")
-    nothing = re.fullmatch(r"|n/?a|nan|<na>|null|-?inf|\?|-|\\n|#n/a|#[a-z/0]+[!?]", cell.lower())
-    return None if nothing else plain if plain.isdecimal() else cell
+    if _NOTHING.fullmatch(cell.lower()):
+        return None
+    return plain if plain.isdecimal() else cell
 
-
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #7c867cac
 def _class_names(labels: pd.Series, table: str) -> dict[str, str | None]:
     "The class that each spelling stands for."
     names = {cell: _value(cell) for cell in labels.unique()}
     fractions = [cell for cell, name in names.items() if name and "." in name and cell != name and name in names]
     if fractions:
         warn(f"{table} has {fractions[0]} and {names[fractions[0]]}, which are read as one class.", stacklevel=2)
-    return names | ({"-": "-"} if "+" in names else {})
+    if "+" in names:
+        names["-"] = "-"
+    return names
 
-
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #07047126
 def _strays(labels: pd.Series) -> set[str]:
     "The odd few labels that are not numbers, where nearly all are."
     counts = labels.map(_value).value_counts()
     words = counts[[not re.fullmatch(r"[+-]?[\d.]+", name) for name in counts.index]]
-    return set(words.index[words < 3]) if words.sum() <= 0.1 * counts.sum() else set()
+    if words.sum() <= 0.1 * counts.sum():
+        return set(words.index[words < 3])
+    return set()
 
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #aa477916
+class _Row(NamedTuple):
+    number: int
+    cells: dict[str, str]  # by role, as they were written
+    values: dict[str, str | None]  # by role, in their plainest form
+    split: str | None
+    files: list[Path]  # those that its image could be
 
-def _roles(table: pd.DataFrame, find: Finder, options: Options) -> dict[str, str]:
-    "The column for each role that has one."
-    file = named_column(table, options.file_col, "file_col") if options.file_col else columns.file_column(table, find)
-    label = named_column(table, options.label_col, "label_col") if options.label_col else None
-    group, split = columns.group_column(table), columns.split_column(table.drop(columns=[file, label or file]))
-    if isinstance(options.groups, str) and re.fullmatch(r"[\w -]+", options.groups):  # else it is a pattern
-        group = named_column(table, options.groups, "groups column")
-    if isinstance(options.split_col, str):
-        split = named_column(table, options.split_col, "split_col")
-    roles = {"image": file, "class": label or columns.label_column(table, [file, group, split])}
-    roles |= {"group": group} if group and options.groups is not False and (group != label or options.groups) else {}
-    return roles | ({"split": split} if split and options.split_col is not False else {})
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #276f5c8c
+def _rows(sheet: _Sheet, find: Finder, name: str) -> Iterator[_Row]:
+    table = pd.DataFrame({role: sheet.table[column] for role, column in sheet.roles.items()})
+    classes = _class_names(table["class"], name)
+    splits = {}
+    if "split" in sheet.roles:
+        splits = columns.split_values(sheet.table[sheet.roles["split"]]).dropna().to_dict()
+    for number, cells in zip(table.index, table.to_dict("records"), strict=True):
+        values = {role: _value(cell) for role, cell in cells.items()}
+        values |= {"image": cells["image"], "class": classes[cells["class"]]}
+        split = splits.get(number)
+        files = find(cells["image"], split or split_named(Path(name).stem))
+        yield _Row(number, cells, values, split, files)
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #9192af0a
-def _examples(
-    table: pd.DataFrame, roles: dict[str, str], find: Finder, name: str, problems: list[str]
-) -> list[tuple[str | None, Example]]:
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #c7cad77d
+def _problem(row: _Row, roles: dict[str, str], strays: set[str]) -> str | None:
+    empty = [roles[role] for role, value in row.values.items() if not value]
+    if empty:
+        return f"it has no value for {' or '.join(empty)}"
+    if row.values["class"] in strays:
+        return f"its class is {row.values['class']!r}, where the others are numbers"
+    if "split" in roles and row.split is None:
+        return f"{roles['split']} is {row.cells['split']!r}, not train, valid or test; split_col=False splits afresh"
+    if len(row.files) > 1:
+        return f"{row.cells['image']} could be {row.files[0]} or {row.files[1]}; give the folder as images="
+    return None
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #9e256ced
+def _examples(sheet: _Sheet, find: Finder, name: str, problems: list[str]) -> list[tuple[str | None, Example]]:
     "Each usable row's split and example. What is wrong with the others goes into `problems`."
-    cells = pd.DataFrame({role: table[column] for role, column in roles.items()})
-    splits = columns.split_values(table[roles["split"]]).dropna().to_dict() if "split" in roles else {}
-    rows, strays, classes = [], _strays(cells["class"]), _class_names(cells["class"], name)
-    for number, row in zip(cells.index, cells.to_dict("records"), strict=True):
-        values = {role: _value(cell) for role, cell in row.items()} | {
-            "image": row["image"],
-            "class": classes[row["class"]],
-        }
-        found = find(row["image"], splits.get(number) or split_named(Path(name).stem))
-        if empty := [roles[role] for role, value in values.items() if not value]:
-            if not found:  # a total, a note or units
-                warn(f"Passed over row {number} of {name}, which names no image: {[*row.values()]}.", stacklevel=2)
-                continue
-            problem = f"it has no value for {' or '.join(empty)}"
-        elif values["class"] in strays:
-            problem = f"its class is {values['class']!r}, where the others are numbers"
-        elif "split" in roles and number not in splits:
-            problem = f"{roles['split']} is {row['split']!r}, not train, valid or test; split_col=False splits afresh"
-        elif len(found) > 1:
-            problem = f"{row['image']} could be {found[0]} or {found[1]}; give the folder as images="
-        else:  # a missing file is reported along with the broken ones
-            path = found[0] if found else find.root / row["image"].replace("\\", "/")
-            rows.append((splits.get(number), Example(path, values["class"], str(path), values.get("group"))))
-            continue
-        problems.append(f"{name}, row {number}: {problem}")
-    return rows
+    strays = _strays(sheet.table[sheet.roles["class"]])
+    examples = []
+    for row in _rows(sheet, find, name):
+        problem = _problem(row, sheet.roles, strays)
+        if not row.files and not all(row.values.values()):
+            warn(
+                f"Passed over row {row.number} of {name}, which names no image: {[*row.cells.values()]}.", stacklevel=2
+            )
+        elif problem:
+            problems.append(f"{name}, row {row.number}: {problem}")
+        else:
+            path = row.files[0] if row.files else find.root / row.cells["image"].replace("\\", "/")
+            examples.append((row.split, Example(path, row.values["class"], str(path), row.values.get("group"))))
+    return examples
 
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #de9aef71
+def _fill_splits(
+    rows: list[tuple[str | None, Example]], table_split: str | None, root: Path, options: Options
+) -> list[tuple[str, Example]]:
+    top_folders = [Path(os.path.relpath(e.image, root)).parts[0] for _, e in rows]
+    homes = [SPLITS.get(folder.lower()) for folder in top_folders]
+    if "train" not in homes or options.split_col is False:
+        homes = [None] * len(rows)
+    return [(split or table_split or home or "train", e) for (split, e), home in zip(rows, homes, strict=True)]
 
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #d69b372c
 def _one_spelling(rows: list[tuple[str, Example]]) -> list[tuple[str, Example]]:
     "`rows` with each class in its commonest letter case. Single letters may well be classes of their own."
-    labels = [str(label) for label, _ in reversed(Counter(e.label for _, e in rows).most_common())]
-    usual = {label.casefold(): label for label in labels if len(label) > 1}
+    counts = Counter(str(e.label) for _, e in rows)
+    usual: dict[str, str] = {}
+    for label, _ in counts.most_common():
+        if len(label) > 1:
+            usual.setdefault(label.casefold(), label)
     return [(split, replace(e, label=usual.get(str(e.label).casefold(), e.label))) for split, e in rows]
 
-
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #fbb50ee3
 def _once_each(rows: list[tuple[str, Example]], problems: list[str]) -> dict[str, list[Example]]:
     "The examples by split, without repeats, and without images whose rows disagree."
     versions: dict[str, dict[tuple[Any, ...], Example]] = {}
@@ -123,93 +215,76 @@ def _once_each(rows: list[tuple[str, Example]], problems: list[str]) -> dict[str
     splits: dict[str, list[Example]] = {}
     for name, each in versions.items():
         if len(each) > 1:
-            problems.append(f"{name}: its rows disagree, {' against '.join(str([*filter(None, k)]) for k in each)}")
+            claims = [str([part for part in version if part]) for version in each]
+            problems.append(f"{name}: its rows disagree, {' against '.join(claims)}")
         else:
             [((split, *_), e)] = each.items()
             splits.setdefault(split, []).append(e)
     return splits
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #b189fda2
-def _sheet(source: Path | pd.DataFrame, find: Finder, options: Options) -> tuple[pd.DataFrame, dict[str, str]]:
-    "The table in `source` that labels images, and its columns' roles."
-    if isinstance(source, pd.DataFrame):
-        frame = source.reset_index(drop=all(name is None or name in source for name in source.index.names))
-        tables = [frame.astype(object).map(as_text).astype(object).rename(columns=as_text)]
-        tables = [table[table.any(axis=1)] for table in tables if len(table)]
-    else:
-        names = {str(name).lower() for name in (options.file_col, options.label_col) if name}
-        tables = read_sheets(
-            source,
-            lambda row: columns.is_header(row) or any(cell.lower() in names for cell in row),
-            lambda row: not columns.is_header(row) and any(map(find, row)),
-        )
-    usable, errors = [], []
-    for table in tables:
-        try:
-            usable.append((table, _roles(table, find, options)))
-        except ValueError as error:
-            errors.append(str(error).rstrip("."))
-    if len(usable) == 1:
-        return usable[0]
-    cause = "several of its sheets label images. Keep one" if usable else errors[0] if errors else "it has no rows"
-    raise NotLabels(f"Cannot take labels from {source if isinstance(source, Path) else 'the DataFrame'}: {cause}.")
-
-
-def _listing(
-    sheets: dict[str, tuple[pd.DataFrame, dict[str, str]]], find: Finder, options: Options, order: list[str]
-) -> Listing:
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #cf8237c5
+def _listing(sheets: dict[str, _Sheet], find: Finder, options: Options, order: list[str]) -> Listing:
     problems: list[str] = []
     rows: list[tuple[str, Example]] = []
-    for name, (table, roles) in sheets.items():
-        found, own = (
-            _examples(table, roles, find, name, problems),
-            split_named(Path(name).stem) if len(sheets) > 1 else None,
-        )
-        homes = [SPLITS.get(Path(os.path.relpath(e.image, find.root)).parts[0].lower()) for _, e in found]
-        by_folder = "train" in homes and options.split_col is not False
-        rows += [
-            (split or own or (by_folder and home) or "train", e) for (split, e), home in zip(found, homes, strict=True)
-        ]
-    listing = as_listing(_once_each(_one_spelling(rows), problems), order)
+    for name, sheet in sheets.items():
+        table_split = split_named(Path(name).stem) if len(sheets) > 1 else None
+        rows += _fill_splits(_examples(sheet, find, name, problems), table_split, find.root, options)
+    splits = _once_each(_one_spelling(rows), problems)
+    listing = as_listing(splits, order)
     report(problems, "rows", skip=options.skip_broken)
-    listing.note = f"Columns of {', '.join(sheets)}: {', '.join(f'{role} {name!r}' for role, name in roles.items())}."
+    used = ", ".join(f"{role} {column!r}" for role, column in sheet.roles.items())
+    listing.note = f"Columns of {', '.join(sheets)}: {used}."
     return listing
 
-
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #cfdbbae4
 def list_table(source: Path | pd.DataFrame, root: Path, options: Options) -> Listing:
     "The examples in one table, whose images are below `root`."
-    table, roles = _sheet(source, find := Finder(root), options)
+    find = Finder(root)
+    sheet = _sheet(source, find, options)
     if isinstance(source, Path):
-        return _listing({source.name: (table, roles)}, find, options, [])
-    kind = source.rename(columns=as_text).dtypes.get(roles["class"])
+        return _listing({source.name: sheet}, find, options, [])
+    kind = source.rename(columns=as_text).dtypes.get(sheet.roles["class"])
     order = [as_text(name) for name in kind.categories] if getattr(kind, "ordered", False) else []
-    return _listing({"the DataFrame": (table, roles)}, find, options, order)
+    return _listing({"the DataFrame": sheet}, find, options, order)
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #ae944388
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #8e480a5e
 def tables_in(folder: Path) -> list[Path]:
     "The files at the top of `folder` that could be tables of labels."
     files = [p for p in entries(folder) if p.suffix.lower() in SHEET_TYPES[:-1] and p.is_file()]
     return [p for p in files if "submission" not in p.name.lower()]
 
-
-def list_tables(paths: list[Path], root: Path, options: Options, *, guess: bool = True) -> Listing:
-    "The examples in those of `paths` that label images below `root`. `guess` allows any name for the classes."
-    find, sheets, errors = Finder(root), dict[str, tuple[pd.DataFrame, dict[str, str]]](), []
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #d77e0e1f
+def _labelled_sheets(
+    paths: list[Path], find: Finder, options: Options, guess: bool
+) -> tuple[dict[str, _Sheet], list[str]]:
+    "The tables among `paths` that label images, by name, and why the others do not."
+    sheets: dict[str, _Sheet] = {}
+    errors = []
     for path in sorted(paths, key=lambda p: split_named(p.stem) != "train"):
         try:
-            table, roles = _sheet(path, find, options)
-            if not (guess or columns.is_label(roles["class"])):
-                raise NotLabels(f"For the classes in column {roles['class']!r} of {path}, name it with label_col=.")
-            first = next(iter(sheets.values()), (table, roles))[1]["class"]
-            if split_named(path.stem) == "test" and first not in table:
-                raise NotLabels(f"{path} has no column {first!r}.")
-            sheets[path.name] = table, roles
+            sheet = _sheet(path, find, options)
+            column = sheet.roles["class"]
+            if not (guess or columns.is_label(column)):
+                raise NotLabels(f"For the classes in column {column!r} of {path}, name it with label_col=.")
+            first = next(iter(sheets.values()), sheet)
+            if split_named(path.stem) == "test" and first.roles["class"] not in sheet.table:
+                raise NotLabels(f"{path} has no column {first.roles['class']!r}.")
+            sheets[path.name] = sheet
         except ValueError as error:
             errors.append(str(error))
-    named = [split_named(Path(name).stem) for name in sheets]
-    if not sheets or ("train" in {split_named(path.stem) for path in paths} and not {"train", None} & set(named)):
+    return sheets, errors
+
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #6e4fdc31
+def list_tables(paths: list[Path], root: Path, options: Options, *, guess: bool = True) -> Listing:
+    "The examples in those of `paths` that label images below `root`. `guess` allows any name for the classes."
+    find = Finder(root)
+    sheets, errors = _labelled_sheets(paths, find, options, guess)
+    offered = {split_named(path.stem) for path in paths}
+    usable = {split_named(Path(name).stem) for name in sheets}
+    if not sheets or ("train" in offered and not usable & {"train", None}):
         raise NotLabels(" ".join(errors))
-    if len(sheets) > 1 and (None in named or len({(roles["class"]) for _, roles in sheets.values()}) > 1):
+    class_columns = {sheet.roles["class"] for sheet in sheets.values()}
+    if len(sheets) > 1 and (None in usable or len(class_columns) > 1):
         raise ValueError(f"{paths[0].parent} has several tables: {natural_order(sheets)}. Give the one to use.")
     if left := [p.name for p in paths if p.name not in sheets and split_named(p.stem)]:
         warn(f"Left out {', '.join(left)}. {' '.join(errors)}", stacklevel=2)
