@@ -8,21 +8,20 @@ A set's rows replace its old ones in default_check_runs.csv and default_check.cs
 """
 
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
+from fitting import read_sets, train_small
 from joblib import Parallel, delayed
 
 from outheads import Recipe
 from outheads.data.demo import digits
-from outheads.data.reading import read_sets
+from outheads.data.sets import ImageSet
 from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
-from outheads.engine.plan import TUNING_SEED, Job, rates_and_decays
-from outheads.study.metrics import accuracy
-from outheads.study.runs import Outcome, Setup, advance
+from outheads.engine.plan import TUNING_SEED, rates_and_decays
+from outheads.engine.runs import Job, Outcome
 from outheads.study.stats import difference, resampled, resamples
+from outheads.tasks.classes import Classes
 
 SETS = {"digits": (16, 10), "imagenette": (48, None), "cub20": (48, None)}  # the size, and training images a class
 UNTUNED = {
@@ -34,18 +33,17 @@ UNTUNED = {
 SEEDS, EPOCHS = range(100, 108), 40
 
 
-def train(setup: Setup, jobs: list[Job]) -> list[Outcome]:
-    calls = (delayed(advance)(setup.for_job(job), job, seconds=float("inf")) for job in jobs)
+def train(sets: list[ImageSet], recipe: Recipe, jobs: list[Job]) -> list[Outcome]:
+    calls = (delayed(train_small)(job, sets, recipe) for job in jobs)
     outcomes = Parallel(-1, batch_size=1)(calls)
-    if unscored := [outcome for outcome in outcomes if outcome.record["status"] != "ok"]:
-        raise RuntimeError(f"{unscored[0].job}: {unscored[0].record.get('error', 'diverged')}")
+    if unscored := [outcome.run for outcome in outcomes if outcome.run.status != "ok"]:
+        raise RuntimeError(f"{unscored[0].job}: {unscored[0].error or 'diverged'}")
     return outcomes
 
 
 def table(outcomes: list[Outcome]) -> pd.DataFrame:
     rows = [
-        asdict(o.job) | {"valid_accuracy": o.record["valid"]["accuracy"], "seconds": o.record["seconds"]}
-        for o in outcomes
+        o.run.job.as_json() | {"valid_accuracy": o.run.valid["accuracy"], "seconds": o.run.seconds} for o in outcomes
     ]
     return pd.DataFrame(rows).drop(columns=["fold", "final"])
 
@@ -54,18 +52,18 @@ def check(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     "Every fit on the set `name`, and each candidate's difference from the tuned plain head."
     (size, per_class), recipe = SETS[name], Recipe(flip=name != "digits")
     listing = list_source(digits() if name == "digits" else data / name)
-    sets = read_sets(split(listing, per_class=per_class, need_test=True), listing.classes, size, recipe)
-    setup, test = Setup(sets, "small", False, False, recipe), sets[2]
+    sets = read_sets(listing, size, recipe, per_class=per_class, need_test=True)
+    test = sets[2]
     jobs = [
         Job("trained", *each, EPOCHS, TUNING_SEED + i, 0, False) for each in rates_and_decays(recipe, 9) for i in (0, 1)
     ]
-    runs = {"trial": table(train(setup, jobs))}
+    runs = {"trial": table(train(sets, recipe, jobs))}
     best = runs["trial"].groupby(["lr", "wd"], sort=False)["valid_accuracy"].mean().idxmax()
     rows, scores, weights = [], {}, resamples(test.ids)
     for candidate, settings in ({"plain, tuned": ("trained", *map(float, best))} | UNTUNED).items():
-        outcomes = train(setup, [Job(*settings, EPOCHS, seed, 0, True) for seed in SEEDS])
+        outcomes = train(sets, recipe, [Job(*settings, EPOCHS, seed, 0, True) for seed in SEEDS])
         predictions = [outcome.tensors["test"].numpy() for outcome in outcomes]
-        scores[candidate] = resampled(accuracy, predictions, test.labels.numpy(), weights)
+        scores[candidate] = resampled(Classes.metric("accuracy"), predictions, test.labels.numpy(), weights)
         runs[candidate] = table(outcomes).assign(accuracy=scores[candidate][:, 0])
         gap = difference(scores[candidate], scores["plain, tuned"], n_groups=len(test), n_rivals=1)
         rows.append({"candidate": candidate, "difference": gap.mean, "margin": gap.margin, "test_images": len(test)})

@@ -13,16 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from fitting import read_sets, train_small
 from joblib import Parallel, delayed
 from torch import Tensor
 
 from outheads import EnsembleHead, RandomHead, Recipe
 from outheads.data.examples import Listing
-from outheads.data.reading import read_sets
 from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
-from outheads.engine.plan import Job
-from outheads.study.runs import Setup, advance
+from outheads.engine.runs import Job
 
 SETS = {  # the source, the image size, the share for validation, and training images a class
     "cifar10": ("cifar10.npz", 32, 0.8, 50),
@@ -107,16 +105,15 @@ ROUNDS = {
 def run(data: Path, fit: Fit) -> dict:
     source, size, share, per_class = SETS[fit.set]
     listing = list_source(data / source)
-    pool = Listing({"train": listing.splits["train"]}, listing.classes)
-    parts = split(pool, valid_pct=share, per_class=per_class, seed=fit.seed)
+    pool = Listing(listing.splits["train"], listing.classes)
     recipe = Recipe(schedule=fit.schedule)
-    setup = Setup(read_sets(parts, listing.classes, (size, size), recipe), "small", False, False, recipe, CALLABLES)
-    job = Job(fit.head, fit.lr, fit.wd, fit.epochs, fit.seed, 0, False)
-    record = advance(setup.for_job(job), job, seconds=float("inf")).record
-    if record["status"] == "failed":
-        raise RuntimeError(f"{fit}: {record['error']}")
-    scores = {f"valid_{name}": record.get("valid", {}).get(name) for name in ("accuracy", "kappa", "log_loss")}
-    return fit._asdict() | scores | {"seconds": round(record["seconds"], 1)}
+    sets = read_sets(pool, size, recipe, valid_pct=share, per_class=per_class, seed=fit.seed)
+    job = Job(fit.head, fit.lr, fit.wd, fit.epochs, fit.seed)
+    done = train_small(job, sets, recipe, CALLABLES.get(fit.head)).run
+    if done.status == "failed":
+        raise RuntimeError(f"{fit}: {done.error}")
+    scores = {f"valid_{name}": done.valid.get(name) for name in ("accuracy", "kappa", "log_loss")}
+    return fit._asdict() | scores | {"seconds": round(done.seconds, 1)}
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import pandas as pd
 from scipy.stats import norm
 
 from outheads.study import stats
-from outheads.study.metrics import accuracy
+from outheads.tasks.classes import Classes
 
 
 def simulate(
@@ -28,7 +28,9 @@ def simulate(
         by_head = rng.normal(0, 0.3, (6, 1, patients)).repeat(images_each, 2) + rng.normal(0, 0.3, (6, 1, n))
         by_run = rng.normal(0, seed_sd, (6, seeds, 1)) + rng.normal(0, 0.5, (6, seeds, n))
         right = (skill + rng.normal(size=n) + by_head + by_run > 0).astype(int)
-        baseline, *heads = (stats.resampled(accuracy, list(np.eye(2)[head]), labels, weights) for head in right)
+        baseline, *heads = (
+            stats.resampled(Classes.metric("accuracy"), list(np.eye(2)[head]), labels, weights) for head in right
+        )
         gaps = [stats.difference(head, baseline, n_groups=patients, n_rivals=5) for head in heads]
         false = [d for d in gaps[bool(gain) :] if d.clear]
         counts += any(d.mean > 0 for d in false), bool(false), bool(gain) and gaps[0].clear and gaps[0].mean > 0

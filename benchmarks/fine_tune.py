@@ -15,19 +15,21 @@ import pandas as pd
 import torch
 from fastai.callback.core import Callback
 from fastai.vision.learner import vision_learner
+from fitting import read_sets
 from joblib import Parallel, delayed
 
-from outheads import compare
-from outheads.data.reading import choose_recipe, read_sets
+from outheads import Recipe, compare
+from outheads.data.sets import ImageSet
 from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
-from outheads.study.runs import Setup
+from outheads.engine.arms import Arm
+from outheads.models.backbones import as_backbone
+from outheads.recipes import choose_recipe, suggest_recipe
 
 ARCH, SIZE, SEEDS = "resnet18.a1_in1k", 128, 3
 
 
-def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
-    dls = setup.learner("trained", seed).dls
+def stock(sets: list[ImageSet], recipe: Recipe, name: str, seed: int) -> dict[str, Any]:
+    dls = Arm(as_backbone(ARCH), "trained").learner(sets, recipe, seed).dls
     learn = vision_learner(dls, ARCH)
     learn.model.to(memory_format=torch.channels_last)
     cbs = [Callback(before_train=lambda cb: cb.model[0].eval())] if "kept" in name else []
@@ -39,10 +41,13 @@ def stock(setup: Setup, name: str, seed: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     listing = list_source(sys.argv[1])
-    recipe, size = choose_recipe(listing, None, size=SIZE, pretrained=True)
-    sets = read_sets(split(listing, need_test=True), listing.classes, size, recipe)
-    setup = Setup(sets, ARCH, pretrained=True, warm_start=False, recipe=recipe)
+    recipe = choose_recipe(None, suggest_recipe(listing.recipe, SIZE), pretrained=True)
+    sets = read_sets(listing, SIZE, recipe, need_test=True)
     ours = compare(sys.argv[1], arch=ARCH, size=SIZE, seeds=SEEDS, trials=0, out=sys.argv[2]).runs
-    jobs = [delayed(stock)(setup, name, seed) for name in ("stock", "stock, statistics kept") for seed in range(SEEDS)]
+    jobs = [
+        delayed(stock)(sets, recipe, name, seed)
+        for name in ("stock", "stock, statistics kept")
+        for seed in range(SEEDS)
+    ]
     runs = pd.concat([ours, pd.DataFrame(Parallel(-1)(jobs))])
     print(runs[["head", "seed", "status", "accuracy", "valid_accuracy"]].to_csv(index=False), end="")

@@ -24,15 +24,13 @@ from fastai.vision.augment import FlipItem, RandomCrop
 from fastai.vision.core import PILImage, cifar_stats
 from fastai.vision.data import ImageDataLoaders
 from fasttransform import Transform
+from fitting import read_sets, train_small
 from joblib.externals.loky import get_reusable_executor
 from PIL import Image, ImageOps
 
 from outheads import Recipe, compare, swap_head
-from outheads.data.reading import read_sets
 from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
-from outheads.engine.plan import Job
-from outheads.study.runs import Setup, advance
+from outheads.engine.runs import Job
 from outheads.training.optimizers import torch_sgd
 
 EPOCHS, HEADS = 12, ["trained", "random"]
@@ -93,11 +91,11 @@ if __name__ == "__main__":
         same = seconds(lambda: compare(root, seeds=3, trials=0, **options))
         tuned = seconds(lambda: compare(root, seeds=5, trials=9, **options))
         listing = list_source(root)
-        sets = read_sets(split(listing), listing.classes, None)
+        sets = read_sets(listing, None, Recipe())
     torch.set_num_threads(1)
     job = Job("trained", 0.1, 1e-4, EPOCHS, 0, 0, False)
-    setup, x = Setup(sets, "small", False, False, Recipe()).for_job(job), (sets[0].images / 255 - 0.5) / 0.25
-    pairs = [(seconds(lambda: bare_loop(x, sets[0].labels)), seconds(lambda: advance(setup, job))) for _ in range(3)]
+    x, y = (sets[0].images / 255 - 0.5) / 0.25, sets[0].labels
+    pairs = [(seconds(lambda: bare_loop(x, y)), seconds(lambda: train_small(job, sets, Recipe()))) for _ in range(3)]
     rows = [
         ("the same 6 runs, against the fastai loop", loop, same),
         # Nine full trials, and five seeds each untuned and tuned, for each head.

@@ -13,14 +13,20 @@ website:
             contents: api/heads/*.ipynb
           - section: Models
             contents: api/models/*.ipynb
+          - section: Tasks
+            contents: api/tasks/*.ipynb
+          - section: Sources
+            contents: api/data/sources/*.ipynb
+          - section: Formats
+            contents: api/data/formats/*.ipynb
           - section: Data
             contents: api/data/*.ipynb
-          - section: Scans
-            contents: api/scans/*.ipynb
           - section: Training
             contents: api/training/*.ipynb
           - section: Analysis
             contents: api/analysis/*.ipynb
+          - section: The engine
+            contents: api/engine/*.ipynb
           - section: Studies
             contents: api/study/*.ipynb
           - section: The paper
@@ -28,4 +34,4 @@ website:
           - section: Widgets
             contents: api/widgets/*.ipynb
           - section: Helpers
-            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb]
+            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb, api/98_legacy.ipynb]

@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #b9d757a5
+# %% ../nbs/api/99_init.ipynb #14ce3f15
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.classes import class_report
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     )
     from outheads.analysis.segmentation import mask_report, plot_masks, segment
     from outheads.analysis.votes import Votes
-    from outheads.data.loaders import image_dls
+    from outheads.data.dls import image_dls, mask_dls
     from outheads.heads.base import Head
     from outheads.heads.ensemble import EnsembleHead, OneToOneHead
     from outheads.heads.linear import RandomHead, ScaledHead, SparseHead, TrainedHead
@@ -39,13 +39,13 @@ if TYPE_CHECKING:
     from outheads.models.fold import fold
     from outheads.models.swap import get_head, swap_head
     from outheads.recipes import RECIPES, Recipe
-    from outheads.scans.loaders import mask_dls
     from outheads.study.compare import compare
     from outheads.study.results import Study
     from outheads.study.sweep import sweep
     from outheads.tasks.loss import MaskLoss
     from outheads.training.ensemble import EnsembleLossCallback
-    from outheads.training.learner import head_learner, set_head
+    from outheads.training.install import set_head
+    from outheads.training.learner import head_learner
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback
     from outheads.widgets.ablation import ablation_explorer
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #4ea4e434
+# %% ../nbs/api/99_init.ipynb #4523a57c
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -67,13 +67,13 @@ _MODULES = {
     "models.swap": "swap_head get_head",
     "models.blocks": "fix_block scale_block scale_network drop_block",
     "models.fold": "fold",
-    "data.loaders": "image_dls",
-    "scans.loaders": "mask_dls",
+    "data.dls": "image_dls mask_dls",
     "tasks.loss": "MaskLoss",
     "analysis.segmentation": "mask_report plot_masks segment",
     "training.ensemble": "EnsembleLossCallback",
     "training.schedules": "PlateauCallback",
-    "training.learner": "head_learner set_head",
+    "training.install": "set_head",
+    "training.learner": "head_learner",
     "analysis.neurons": "Neurons",
     "analysis.classes": "class_report",
     "analysis.votes": "Votes",
@@ -93,6 +93,9 @@ _MODULES = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)
+
+# %% ../nbs/api/99_init.ipynb #4c6e3a22
+import_module("outheads.legacy").install()  # the old paths that exported learners refer to
 
 
 def __getattr__(name: str) -> Any:

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/90_cli.ipynb #bcea1ea1
+# %% ../nbs/api/90_cli.ipynb #308491ad
 import hashlib
 import os
 import re
 import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,13 @@ from . import __version__
 from .paper.experiments import EXPERIMENTS
 from .recipes import RECIPES, get_recipe
 
-# %% ../nbs/api/90_cli.ipynb #178ed5fa
+# %% ../nbs/api/90_cli.ipynb #2d3af1bf
 def _default_folder(options: dict[str, Any]) -> str:
-    "A name that depends on the options which make a study what it is, so that the same command carries on."
-    fixed = {
-        k: v
-        for k, v in sorted(options.items())
-        if k not in ("heads", "baseline", "seeds", "n_jobs", "progress", "memory")
-    }
+    free = ("heads", "baseline", "seeds", "n_jobs", "progress", "memory")
+    fixed = {name: value for name, value in sorted(options.items()) if name not in free}
     return f"outheads-study-{hashlib.sha256(repr(fixed).encode()).hexdigest()[:6]}"
 
-
+# %% ../nbs/api/90_cli.ipynb #e44951a1
 def _compare(**options: Any) -> int:
     from outheads.study.compare import compare
 
@@ -43,56 +40,51 @@ def _compare(**options: Any) -> int:
     print(f"\n{study}\n\nThe report, with plots, is {Path(out, 'report.html')}")
     return int((study.runs["status"] != "ok").any())
 
-
+# %% ../nbs/api/90_cli.ipynb #ba1d9b41
 def _train(**options: Any) -> int:
     from outheads.study.single import train_model
 
-    valid = train_model(**options)
-    score = f"Dice is {valid['dice']:.3f}" if "dice" in valid else f"accuracy is {valid['accuracy']:.1%}"
-    print(f"Validation {score}. The model is in {options['out']}")
+    trained = train_model(**options)
+    metric = trained.task.metrics[0]
+    score = metric.show(trained.valid[metric.name]) + ("%" if metric.percent else "")
+    print(f"Validation {metric.title} is {score}. The model is in {options['out']}")
     return 0
 
 
 def _predict(model: str, images: list[str], head: str | None = None, out: str | None = None, **options: Any) -> int:
-    from outheads.files import csv_text, write_text
-    from outheads.scans.sets import MaskSet
-    from outheads.study.single import check_new_file, predict_images, predict_masks, stored_learner
+    from outheads.study.predicting import predict_files, stored_learner
 
     learn = stored_learner(Path(model).expanduser(), head)
-    if isinstance(learn.dls.train_ds, MaskSet):
-        if out is None:
-            raise ValueError("This model makes masks. Name a new folder for them with --out.")
-        print(f"Wrote {predict_masks(learn, images, Path(out).expanduser(), **options)} mask(s) into {out}")
-    elif out is None:
-        print(csv_text(predict_images(learn, images, **options)), end="")
-    else:
-        check_new_file(Path(out))
-        write_text(Path(out), csv_text(predict_images(learn, images, **options)))
+    print(predict_files(learn, images, None if out is None else Path(out).expanduser(), **options), end="")
     return 0
 
-
+# %% ../nbs/api/90_cli.ipynb #e4573b66
 def _paper(name: str | None, full: bool = False, out: str | None = None, **changes: Any) -> int:
     if name is None:
-        print("\n".join(f"{key:17}{experiment.about}" for key, experiment in EXPERIMENTS.items()))
+        for key, experiment in EXPERIMENTS.items():
+            print(f"{key:17}{experiment.about}")
         return 0
     from outheads.paper.running import run_experiment
 
-    folder = Path(out or f"outheads-study-{name}{'-full' * full}").expanduser()
+    default = f"outheads-study-{name}-full" if full else f"outheads-study-{name}"
+    folder = Path(out or default).expanduser()
     summary = run_experiment(name, folder, full=full, **changes)
     print(summary.round(4).to_string(index=False, na_rep=""), f"The files are in {folder}", sep="\n\n")
     if not full or "source" in changes:
         print("Ours are at a reduced scale or on your data, so only their order compares with the paper's.")
     return 0
 
-
+# %% ../nbs/api/90_cli.ipynb #705df192
 def _recipes(name: str | None) -> int:
-    if name is not None:
-        print("\n".join(f"{field} = {value}" for field, value in vars(get_recipe(name)).items()))
-    for key, r in RECIPES.items() if name is None else ():
-        print(f"{key:16}{r.optimizer} at {r.lr:g}, {r.epochs} epochs, batch {r.bs}; {r.augmentation}")
+    if name is None:
+        for key, r in RECIPES.items():
+            print(f"{key:16}{r.optimizer} at {r.lr:g}, {r.epochs} epochs, batch {r.bs}; {r.augmentation}")
+    else:
+        for field, value in vars(get_recipe(name)).items():
+            print(f"{field} = {value}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #a277679a
+# %% ../nbs/api/90_cli.ipynb #c09bce77
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 
@@ -102,10 +94,11 @@ def _classes(text: str) -> dict[str, str]:
         raise ArgumentTypeError("write it as 0=background,255=liver")
     return {value.strip(): name.strip() for value, _, name in pairs}
 
-
+# %% ../nbs/api/90_cli.ipynb #c04b08f6
 def _data_flags(add: Callable[..., Any]) -> None:
     add("--masks", metavar="DIR", help="to segment: the folder of masks, which may be SOURCE itself")
     add("--classes", type=_classes, metavar="VALUE=NAME,...", help="the masks' classes, the background first")
+    add("--task", metavar="NAME", help="the kind of target (default: classes, or masks with --masks)")
     add("--images", metavar="DIR", help="the folder of a table's images, or of a named set")
     add("--file-col", metavar="NAME", help="the table's column of file names (default: found)")
     add("--label-col", metavar="NAME", help="its column of classes (default: found)")
@@ -119,7 +112,7 @@ def _data_flags(add: Callable[..., Any]) -> None:
         "--memory", type=float, metavar="GIB", help="for decoded images in each process; more are streamed (default: 2)"
     )
 
-
+# %% ../nbs/api/90_cli.ipynb #f66d9ef7
 def _training_flags(add: Callable[..., Any]) -> None:
     _data_flags(add)
     add("--arch", help="small (default), unet, unet:width=32,depth=4, or a torchvision or timm name")
@@ -133,18 +126,8 @@ def _training_flags(add: Callable[..., Any]) -> None:
     add("--epochs", type=int, metavar="N", help="default: the recipe's")
     add("--progress", action=BooleanOptionalAction, help="show a progress bar (default)")
 
-# %% ../nbs/api/90_cli.ipynb #f620c71a
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="outheads", description="Swap a network's output layer, and see whether it helped.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, run: Callable[..., int], about: str) -> Callable[..., Any]:
-        sub = commands.add_parser(name, help=about, description=about, argument_default=SUPPRESS)
-        sub.set_defaults(run=run, usage=sub.format_usage)
-        return sub.add_argument
-
-    add = command("compare", _compare, "Tune and train several heads, and say whether any beats a plain one.")
+# %% ../nbs/api/90_cli.ipynb #6024b26e
+def _compare_flags(add: Callable[..., Any]) -> None:
     add("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
     add("--test", metavar="SOURCE", help="test images, in place of the source's own")
     add("--test-masks", metavar="DIR", help="their masks, if those are in another folder")
@@ -162,21 +145,24 @@ def _parser() -> ArgumentParser:
     add("--n-jobs", type=int, metavar="N", help="runs at once (default: one a core, or one a GPU)")
     _training_flags(add)
 
-    add = command("train", _train, "Train one model, and save it.")
+# %% ../nbs/api/90_cli.ipynb #fdaff97c
+def _train_flags(add: Callable[..., Any]) -> None:
     add("source", metavar="SOURCE", help=_SOURCES)
     add("--head", metavar="SPEC", help="default: trained")
     add("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
     add("--seed", type=int, metavar="N", help="default: 0")
     _training_flags(add)
 
-    add = command("predict", _predict, "Label images, as CSV; or segment scans, into a folder of masks.")
+# %% ../nbs/api/90_cli.ipynb #6223d20a
+def _predict_flags(add: Callable[..., Any]) -> None:
     add("model", metavar="MODEL", help="a file from train, or a study's folder")
     add("images", nargs="+", metavar="IMAGES", help="files or folders")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
     add("--out", metavar="PATH", help="the CSV file (default: standard output), or a new folder for masks")
     add("--skip-broken", action="store_true", help="leave out unreadable images")
 
-    add = command("paper", _paper, "List the paper's experiments, or run one.")
+# %% ../nbs/api/90_cli.ipynb #32187eba
+def _paper_flags(add: Callable[..., Any]) -> None:
     add("name", nargs="?", default=None, metavar="NAME")
     add("--full", action="store_true", help="at the paper's scale, for a GPU (default: reduced, for a CPU)")
     add("--source", help="data to use in place of the paper's set; for chaos and sliver, your copy of CHAOS")
@@ -187,37 +173,65 @@ def _parser() -> ArgumentParser:
     add("--out", metavar="DIR", help="default: outheads-study-NAME; repeat a command to carry on")
     add("--n-jobs", type=int, metavar="N", help="runs at once")
 
-    add = command("recipes", _recipes, "List the training recipes, or show all of one.")
+# %% ../nbs/api/90_cli.ipynb #edfd938f
+def _recipes_flags(add: Callable[..., Any]) -> None:
     add("name", nargs="?", default=None, metavar="NAME")
+
+# %% ../nbs/api/90_cli.ipynb #16ff07b4
+_COMMANDS: dict[str, tuple[Callable[..., int], Callable[..., None], str]] = {
+    "compare": (_compare, _compare_flags, "Tune and train several heads, and say whether any beats a plain one."),
+    "train": (_train, _train_flags, "Train one model, and save it."),
+    "predict": (_predict, _predict_flags, "Label images, as CSV; or segment scans, into a folder of masks."),
+    "paper": (_paper, _paper_flags, "List the paper's experiments, or run one."),
+    "recipes": (_recipes, _recipes_flags, "List the training recipes, or show all of one."),
+}
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="outheads", description="Swap a network's output layer, and see whether it helped.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (run, add_flags, about) in _COMMANDS.items():
+        command = commands.add_parser(name, help=about, description=about, argument_default=SUPPRESS)
+        command.set_defaults(run=run, usage=command.format_usage)
+        add_flags(command.add_argument)
     return parser
 
-# %% ../nbs/api/90_cli.ipynb #bc12dc24
+# %% ../nbs/api/90_cli.ipynb #b04f1e95
 def _with_flags(message: object, usage: str) -> str:
     "`message`, followed by the flag in `usage` for each Python argument that it advises."
     known, hints = re.findall(r"--[\w-]+", usage), {}
     for argument in re.finditer(r"\b(\w+)=(False)?(?=[\s.,;]|$)", str(message)):
-        if (flag := f"--{'no-' * bool(argument[2])}{argument[1].replace('_', '-')}") in known:
+        name, negated = argument[1].replace("_", "-"), argument[2]
+        flag = f"--no-{name}" if negated else f"--{name}"
+        if flag in known:
             hints[flag] = f"{argument[0]} is {flag}"
     return f"{message}\n(In the shell, {' and '.join(hints.values())}.)" if hints else str(message)
 
+# %% ../nbs/api/90_cli.ipynb #bb69d841
+@contextmanager
+def _plain_warnings(usage: str) -> Iterator[None]:
+    def show(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        print(f"warning: {_with_flags(message, usage)}", file=sys.stderr)
 
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")  # the filter below, for worker processes
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        warnings.filterwarnings("ignore", category=FutureWarning)  # they are for the libraries' authors
+        yield
+
+# %% ../nbs/api/90_cli.ipynb #fb139547
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command line, and return its exit status."
     options = vars(_parser().parse_args(argv))
     run, usage = options.pop("run"), options.pop("usage")()
-    os.environ.setdefault("PYTHONWARNINGS", "ignore::FutureWarning")  # the filter below, for worker processes
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"warning: {_with_flags(message, usage)}", file=sys.stderr
-            )
-            warnings.filterwarnings("ignore", category=FutureWarning)  # they are for the libraries' authors
+        with _plain_warnings(usage):
             return run(**options)
     except (ValueError, OSError, ImportError) as error:
         print(f"outheads: {_with_flags(error, usage)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(
-            "outheads: interrupted." + " Repeat the command to carry on." * (run in (_compare, _paper)), file=sys.stderr
-        )
+        advice = " Repeat the command to carry on." if run in (_compare, _paper) else ""
+        print(f"outheads: interrupted.{advice}", file=sys.stderr)
         return 130

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 from collections import OrderedDict
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,8 @@ from torch import nn
 
 from outheads import compare
 from outheads.data.demo import digits
+from outheads.engine import pool
+from outheads.engine.store import Store
 
 IMAGES, LABELS = digits()
 
@@ -64,6 +69,23 @@ def quick(source=(IMAGES[:300], LABELS[:300]), **kwargs):
     """A study that takes a second or two."""
     settings = {"arch": tiny_net, "heads": ["ensemble"], "per_class": 10, "epochs": 3, "seeds": 2, "trials": 0}
     return compare(source, **settings | {"n_jobs": 1, "progress": False} | kwargs)
+
+
+def killed_at_every_checkpoint(call, **kwargs):
+    """The study that `call` arrives at if it is interrupted after each epoch, and repeated until it is done."""
+    save = Store.save
+
+    def save_and_stop(store, outcome):
+        save(store, outcome)
+        if outcome.run.status == "running":
+            raise KeyboardInterrupt
+
+    with patch.object(Store, "save", save_and_stop), patch.object(pool, "CHECKPOINT_SECONDS", 0):
+        for kills in count():
+            with suppress(KeyboardInterrupt):
+                study = call(out="killed", **kwargs)
+                assert kills, "nothing was resumed"
+                return study
 
 
 def assert_same_numbers(study, other):

@@ -1,5 +1,6 @@
 """The protocol: equal tuning on validation data, paired runs, and honest tables."""
 
+from collections import Counter
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -9,17 +10,24 @@ import numpy as np
 import pytest
 import torch
 from false_wins import simulate
-from helpers import IMAGES, LABELS, changed, quick, snapshot, tiny_net
+from helpers import IMAGES, LABELS, changed, folders, quick, snapshot, tiny_net
+from PIL import Image
+from scipy.stats import ttest_rel
 from sklearn.metrics import cohen_kappa_score
 from torch import nn
 from torchvision.models import resnet18
 
-from outheads import RECIPES, Recipe, Study, sweep
-from outheads.data.reading import read_sets
-from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
-from outheads.engine.plan import Job, Plan, default_search
-from outheads.study.runs import Setup, advance
+from outheads import RECIPES, Recipe, Study, image_dls, sweep
+from outheads.engine.arms import Arm
+from outheads.engine.plan import Final, Plan, Search
+from outheads.engine.runs import Job, Run, Status
+from outheads.engine.trainer import Fit, train
+from outheads.models.backbones import as_backbone
+from outheads.tasks.classes import Classes
+
+
+def sets_of(n, size=None):
+    return [dl.dataset for dl in image_dls((IMAGES[:n], LABELS[:n]), size=size).loaders]
 
 
 def test_the_table_sums_up_the_runs():
@@ -32,7 +40,10 @@ def test_the_table_sums_up_the_runs():
     np.testing.assert_allclose(study.table[["accuracy", "sd"]].T, [scores.mean(1), scores.std(1, ddof=1)], atol=1e-9)
     rivals = study.table[1:]
     np.testing.assert_allclose(rivals["difference"], (scores[1:] - scores[0]).mean(1), atol=1e-9)
-    assert ((rivals["low"] < rivals["difference"]) & (rivals["difference"] < rivals["high"])).all()
+    # The seeds' part of the margin is SciPy's paired t interval; the test set's size widens it, but not without bound.
+    by_seeds = np.array([np.ptp(ttest_rel(each, scores[0]).confidence_interval(1 - 0.05 / 3)) for each in scores[1:]])
+    widths = rivals["high"] - rivals["low"]
+    assert (by_seeds < widths).all() and (widths < np.hypot(by_seeds, 2 * 2.5 / 60**0.5)).all()
     assert set(rivals["outcome"]) == {"no verdict"} and "nothing was tuned" in study.verdict
 
 
@@ -82,12 +93,12 @@ def test_scrambled_test_labels_change_no_choice():
 
 def test_the_order_in_which_runs_finish_does_not_matter():
     heads, outcomes = ("trained", "ensemble:alpha=1.0"), []
-    plan = Plan(heads, 2, 12, 2, "accuracy", Recipe(), default_search(heads, 12, Recipe()))
+    plan = Plan(Search.default(12, Recipe()).including(heads), Classes.metric("accuracy"), heads, 2, 2, Recipe())
     for seed in range(3):
         rng, results = np.random.default_rng(seed), {}
         while jobs := plan.ready(results):
-            key = jobs[rng.integers(len(jobs))].key
-            results[key] = {"valid": {"accuracy": int(key, 16) % 3, "log_loss": 0}}  # many ties
+            job = jobs[rng.integers(len(jobs))]
+            results[job.key] = Run(job, Status.OK, valid={"accuracy": int(job.key, 16) % 3})  # many ties
         outcomes.append((set(results), list(plan.finals(results))))
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
@@ -96,15 +107,40 @@ def test_grouped_folds_tune_inside_each_fold_and_test_every_image_once():
     source = (IMAGES[:300], LABELS[:300], np.arange(300) // 5)
     study = quick(source, folds=3, trials=2, per_class=None, epochs=2, seeds=1, metric="kappa", heads=["trained"])
     assert study.trials.query("chosen")["fold"].tolist() == [0, 1, 2]
-    assert sorted(name for fold in study._test for name in fold["ids"]) == sorted(f"images[{i}]" for i in range(300))
-    for setup in study._setups:
-        patients = [{int(name[7:-1]) // 5 for name in ds.ids} for ds in setup.sets]
+    assert sorted(name for fold in study._manifest.test for name in fold.ids) == sorted(
+        f"images[{i}]" for i in range(300)
+    )
+    for sets in study._bench.folds:
+        patients = [{int(name[7:-1]) // 5 for name in ds.ids} for ds in sets]
         assert sum(map(len, patients)) == len(set.union(*patients)) == 60
     guesses = np.concatenate(
-        [study._store.predictions(study._finals["trained", "tuned", 0, k]).argmax(1) for k in range(3)]
+        [study._store.evidence(study._finals[Final("trained", "tuned", 0, k)]).argmax(1) for k in range(3)]
     )
-    labels = np.concatenate([fold["labels"] for fold in study._test])
+    labels = np.concatenate([fold.labels for fold in study._manifest.test])
     assert study.table["kappa"].iloc[-1] == pytest.approx(cohen_kappa_score(labels, guesses, weights="quadratic"))
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "cub200"])
+def test_each_image_is_decoded_once_and_kept_once_for_all_folds_and_heads(recipe, monkeypatch):
+    opened, open_image = Counter(), Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.update([path]) or open_image(path))
+    root, options = folders("data", ["a", "b"], n=15), {"size": 7, "per_class": None, "seeds": 1, "epochs": 1}
+    just_enough = 30 * 3 * 2 * 8 * 8 / 2**30  # whole and framed; three folds with a copy each would need more
+    study = quick(root, folds=3, recipe=recipe, memory=just_enough, **options)
+    assert len(opened) == 30 and set(opened.values()) == {1}
+    assert set(study.runs["status"]) == {"ok"} and "streamed" not in study.description
+
+
+def test_training_images_have_first_call_on_the_memory():
+    dls = image_dls(folders("data", ["a", "b"], n=20), per_class=4, memory=10 * 3 * 8 * 8 / 2**30)
+    assert [sum(not callable(row) for row in dl.dataset.rows) for dl in dls.loaders] == [8, 2]
+
+
+def test_no_fit_is_given_test_labels():
+    sets, arm = [*sets_of(100), sets_of(150)[1]], Arm(as_backbone("small"), "trained")
+    trial, final = (Fit.of(Job("trained", 0.1, 0, 1, final=each), arm, sets, Recipe()) for each in (False, True))
+    assert len(trial.sets) == 2 and final.sets[2].targets is None
+    assert {(case.label, case.truth) for case in final.sets[2].cases} == {(None, None)}
 
 
 def test_leaks_into_the_test_set_are_refused():
@@ -120,9 +156,8 @@ def test_leaks_into_the_test_set_are_refused():
 
 @pytest.mark.parametrize("arch", ["resnet18", resnet18(num_classes=10)], ids=["name", "module"])
 def test_the_fastai_baseline_has_the_same_body(arch):
-    listing = list_source((IMAGES[:100], LABELS[:100]))
-    setup = Setup(read_sets(split(listing), listing.classes, None), arch, False, False, Recipe())
-    plain, stock = (setup.learner(head, 0).model for head in ("trained", "fastai"))
+    arms = [Arm(as_backbone(arch, pretrained=False), head) for head in ("trained", "fastai")]
+    plain, stock = (arm.learner(sets_of(100), Recipe(), 0).model for arm in arms)
     assert torch.equal(plain.conv1.weight, stock.conv1.weight) and stock.fc[2].in_features == 1024
 
 
@@ -150,12 +185,13 @@ def test_runs_without_a_score_are_reported_and_the_rest_go_on():
 
 
 def test_a_pretrained_run_is_fastais_fine_tune():
-    listing, recipe = list_source((IMAGES[:200], LABELS[:200])), replace(RECIPES["finetune"], epochs=2)
-    setup = Setup(read_sets(split(listing), listing.classes, None), tiny_net(), True, True, recipe)
-    job = Job("sparse:q=0.9", recipe.lr, recipe.wd, 2, 0, 0, False)
-    learn = deepcopy(setup).learner(job.spec, 0)
+    sets, recipe = sets_of(200), replace(RECIPES["finetune"], epochs=2)
+    arm = Arm(as_backbone(tiny_net(), pretrained=True), "sparse:q=0.9", warm_start=True)
+    learn = arm.learner(sets, recipe, 0)
     learn.fine_tune(2)
-    assert not changed(learn.model, advance(setup, job, keep_model=True).model[0])
+    assert not changed(
+        learn.model, train(Fit.of(Job(arm.name, recipe.lr, recipe.wd, 2), arm, sets, recipe, keep_model=True)).model[0]
+    )
 
 
 @pytest.mark.parametrize("over", [{"n_heads": [1, 2]}, {"per_class": [4, 8]}, {"lr": [0.01, 0.1], "wd": [0, 0.1]}])
@@ -168,10 +204,7 @@ def test_sweeps(over):
 
 @pytest.mark.parametrize("recipe", ["sgd", "adam"])
 def test_a_studys_faster_learner_takes_the_steps_of_torch_optim(recipe):
-    listing = list_source((IMAGES[:100], LABELS[:100]))
-    learn = Setup(read_sets(split(listing), listing.classes, 16), "small", False, False, RECIPES[recipe]).learner(
-        "trained", 0
-    )
+    learn = Arm(as_backbone("small"), "trained").learner(sets_of(100, size=16), RECIPES[recipe], 0)
     plain = deepcopy(learn.model).to(memory_format=torch.contiguous_format)
     kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True) if recipe == "sgd" else torch.optim.Adam
     oracle, (x, y) = kind(plain.parameters(), lr=learn.lr), learn.dls.one_batch()

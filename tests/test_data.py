@@ -13,8 +13,7 @@ from torch.testing import assert_close
 
 from outheads import head_learner, image_dls
 from outheads.data.demo import digits
-from outheads.data.sources.layouts import list_source
-from outheads.data.splits import split
+from outheads.data.splits import Member, Splitting, draw_folds
 
 IMAGES, LABELS = digits()
 
@@ -146,16 +145,30 @@ def test_splits_are_seeded_stratified_and_disjoint():
     rng = random.Random(0)
     for seed in range(20):
         counts = [rng.randint(3, 60) for _ in range(rng.randint(2, 6))]
-        listing = list_source((np.zeros((sum(counts), 2, 2)), np.repeat(range(len(counts)), counts)))
-        parts = split(listing, seed=seed, need_test=True)
-        assert parts == split(listing, seed=seed, need_test=True)
-        assert sorted(e.id for part in parts.values() for e in part) == sorted(e.id for e in listing.splits["train"])
-        for name, share in [("test", 0.2), ("valid", 0.16)]:
-            found = Counter(e.label for e in parts[name])
-            assert all(found[str(k)] and abs(found[str(k)] - share * n) <= 1 for k, n in enumerate(counts))
-        few, more = (split(listing, seed=seed, need_test=True, per_class=n) for n in (2, 5))
-        assert set(few["train"]) <= set(more["train"]) <= set(parts["train"])
-        assert (few["valid"], few["test"]) == (parts["valid"], parts["test"])
+        labels = np.repeat(range(len(counts)), counts)
+        members = [Member(i, str(i), label) for i, label in enumerate(labels)]
+        [fold] = draw_folds(members, Splitting(seed=seed, need_test=True))
+        assert [fold] == draw_folds(members, Splitting(seed=seed, need_test=True))
+        assert sorted(i for part in fold for i in part) == list(range(len(labels)))
+        for part, share in [(fold.test, 0.2), (fold.valid, 0.16)]:
+            found = Counter(labels[part])
+            assert all(found[k] and abs(found[k] - share * n) <= 1 for k, n in enumerate(counts))
+        [few], [more] = (draw_folds(members, Splitting(seed=seed, need_test=True, per_class=n)) for n in (2, 5))
+        assert set(few.train) <= set(more.train) <= set(fold.train)
+        assert (few.valid, few.test) == (fold.valid, fold.test)
+
+
+@pytest.mark.filterwarnings("ignore:The .* set has no image", "ignore:The split leaves", "ignore:The least populated")
+@pytest.mark.parametrize("strata", [[None], ["a", "b", "c"]], ids=["no strata", "classes"])
+def test_folds_test_everything_once_and_never_split_a_group(strata):
+    rng = random.Random(0)
+    for _ in range(20):
+        groups, k = [f"p{rng.randrange(25)}" for _ in range(rng.randint(60, 120))], rng.randint(2, 5)
+        members = [Member(i, str(i), rng.choice(strata), group) for i, group in enumerate(groups)]
+        folds = draw_folds(members, Splitting(folds=k))
+        assert sorted(i for fold in folds for i in fold.test) == list(range(len(groups))) and len(folds) == k
+        for fold in folds:
+            assert sum(len({groups[i] for i in part}) for part in fold) == len(set(groups))
 
 
 def test_batches_depend_on_the_seed_alone():

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 from helpers import IMAGES, LABELS, tiny_net
 
-from outheads import get_head, swap_head
+from outheads import cost, get_head, swap_head
 from outheads.cli import main
 from outheads.data.demo import write_shapes
+from outheads.engine.arms import head_name
 from outheads.paper import running
 from outheads.paper.experiments import EXPERIMENTS
-from outheads.study.runs import head_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:per_class is")
 ROWS = np.concatenate([np.flatnonzero(k == LABELS)[:6] for k in range(5)])
@@ -21,7 +21,7 @@ TINY = {"source": (IMAGES[ROWS], LABELS[ROWS]), "size": 16, "epochs": 1, "seeds"
 
 @pytest.mark.parametrize("name", [name for name, each in EXPERIMENTS.items() if each.show == "scores"])
 def test_a_full_scale_experiment_takes_a_step(name):
-    """With its own network and recipe, for one of its heads. Only the download of weights is left out."""
+    """With its own recipe, for one of its heads; and with its own network, if it is the first to have that."""
     experiment = EXPERIMENTS[name]
     heads = [head_name(head) for head in experiment.full["heads"]]
     head = heads[list(EXPERIMENTS).index(name) * 5 % len(heads)]
@@ -33,7 +33,8 @@ def test_a_full_scale_experiment_takes_a_step(name):
         }
     if experiment.over:
         del changes["baseline"]
-        changes["arch"] = "small"  # they all have the network and recipe of stl10 or of tuned
+    if name != next(key for key, each in EXPERIMENTS.items() if each.full.get("arch") == experiment.full["arch"]):
+        changes["arch"] = "small"
     summary = running.run_experiment(name, Path("out"), full=True, **changes)
     assert summary[experiment.full.get("metric", "accuracy")].notna().all()
     assert any("paper's" in column for column in summary) == (not experiment.over and name != "tuned")
@@ -52,7 +53,8 @@ def test_the_class_report_and_the_pictures():
     assert Path("pictures/figure.png").stat().st_size > 5000
 
 
-def test_from_the_shell(capsys):
+def test_from_the_shell(capsys, monkeypatch):
+    monkeypatch.setattr(running, "cost", lambda *args, **kwargs: cost(*args, **kwargs | {"steps": 1, "size": 32}))
     assert main(["paper"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == len(EXPERIMENTS)
     assert main(["paper", "stl"]) == main(["paper", "chaos"]) == 2

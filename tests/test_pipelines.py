@@ -7,15 +7,14 @@ import pytest
 import torch
 from fastai.learner import load_learner
 from fastai.vision.core import imagenet_stats
-from helpers import assert_same_numbers, quick, tiny_net
+from helpers import assert_same_numbers, killed_at_every_checkpoint, quick, tiny_net
 from PIL import Image
 from torch.testing import assert_close
 from torchvision.transforms import functional as TF
 
 from outheads import RECIPES, head_learner, image_dls, open_model
-from outheads.data.pixels import Streamed
-from outheads.engine import pool
-from outheads.study.single import predict_images, train_model
+from outheads.study.predicting import predict_images
+from outheads.study.single import train_model
 
 
 @pytest.fixture
@@ -35,16 +34,15 @@ def photos():
 def test_streamed_batches_equal_kept_ones(photos, recipe, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     kept, streamed = (image_dls(photos, size=28, bs=4, recipe=recipe, memory=memory) for memory in (1, 0))
-    assert isinstance(streamed.train_ds.images, Streamed) and not isinstance(kept.train_ds.images, Streamed)
+    assert all(map(callable, streamed.train_ds.rows)) and not any(map(callable, kept.train_ds.rows))
     for ours, theirs in zip(kept.loaders, streamed.loaders, strict=True):
         assert_close(list(ours), list(theirs), rtol=0, atol=0)
 
 
-def test_a_streamed_study_in_stretches_equals_a_kept_one(photos, monkeypatch):
+def test_a_streamed_and_resumed_study_equals_a_kept_one(photos):
     options = {"size": 14, "recipe": "cub200:zoom=0.1,bs=4", "per_class": None, "seeds": 1, "epochs": 2}
     kept = quick(photos, out="study", **options)
-    monkeypatch.setattr(pool, "STRETCH_SECONDS", 0)
-    assert_same_numbers(kept, quick(photos, memory=0, **options))
+    assert_same_numbers(kept, killed_at_every_checkpoint(quick, source=photos, memory=0, **options))
     assert_same_numbers(kept, quick(photos, memory=0, out="study", **options))
     with pytest.raises(ValueError, match="ten_crop was True"):
         quick(photos, out="study", **options | {"recipe": options["recipe"] + ",ten_crop=False"})
@@ -65,7 +63,7 @@ def test_ten_crop_testing_equals_torchvisions(photos):
 
 @pytest.mark.parametrize("recipe", ["cub200", "aptos", "stl10:stats=imagenet"])
 def test_a_model_file_prepares_images_as_its_training_did(photos, recipe):
-    valid = train_model(photos, "model.safetensors", head="ensemble", size=14, recipe=recipe, epochs=2, progress=False)
+    _, valid = train_model(photos, "model.safetensors", head="ensemble", size=14, recipe=recipe, epochs=2)
     ds = image_dls(photos, size=14, recipe=recipe).valid_ds
     p = predict_images(open_model("model.safetensors"), ds.ids)[["p(a)", "p(b)"]].to_numpy()
     assert -np.log(p[range(len(p)), ds.labels]).mean() == pytest.approx(valid["log_loss"], abs=1e-3)

@@ -10,18 +10,23 @@ import time
 from dataclasses import replace
 from functools import update_wrapper
 from pathlib import Path
+from uuid import uuid4
 
+import numpy as np
+import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from fastai.callback.core import Callback
 from fastai.learner import load_learner
-from helpers import IMAGES, LABELS, assert_same_numbers, quick, tiny_net
+from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, tiny_net
 from joblib import parallel_config
 from torch import nn
 
-from outheads import RECIPES, Recipe, Study
+from outheads import RECIPES, Recipe, Study, compare
 from outheads.engine import plan, pool
 from outheads.engine.store import Store, locked
+from outheads.study import request, setup
 
 STORED = Path(__file__).with_name("stored")
 TUNED = {"heads": ["dropout"], "trials": 4, "epochs": 4}
@@ -39,46 +44,125 @@ def _one_thread():
 @pytest.mark.parametrize(
     "options",
     [
-        {"epochs": 10},
+        {"epochs": 5},
         {"recipe": "adam"},
-        {"recipe": Recipe(schedule="plateau", lr=1e-30), "epochs": 19},
+        {"recipe": Recipe(schedule="plateau", lr=1e-30), "epochs": 19, "heads": ["ensemble"]},
         {"recipe": "finetune", "pretrained": True},
         {"recipe": replace(RECIPES["finetune"], optimizer="sgd")},
     ],
 )
-def test_stretches_of_one_epoch_give_the_same_numbers(options, monkeypatch):
+def test_a_study_that_is_killed_after_every_epoch_gives_the_same_numbers(options):
     options = {"heads": ["dropout"], "baseline": "ensemble", "seeds": 1} | options
     whole = quick(**options)
-    monkeypatch.setattr(pool, "STRETCH_SECONDS", 0)
     assert set(whole.runs["status"]) == {"ok"}
-    assert_same_numbers(quick(**options), whole)
+    assert_same_numbers(killed_at_every_checkpoint(quick, **options), whole)
+
+
+class Average(Callback):
+    """Ends each fit with the mean of the weights after its epochs. It starts afresh in `before_fit`."""
+
+    def before_fit(self):
+        self.sums, self.count = [torch.zeros_like(p) for p in self.model.parameters()], np.zeros(1)
+
+    def after_epoch(self):
+        self.sums = [total + p.detach() for total, p in zip(self.sums, self.model.parameters(), strict=True)]
+        self.count = self.count + 1
+
+    def after_fit(self):
+        for p, total in zip(self.model.parameters(), self.sums, strict=True):
+            p.data.copy_(total / self.count.item())
+
+    def state_dict(self):
+        return {"sums": self.sums, "count": self.count}
+
+    def load_state_dict(self, state):
+        self.sums, self.count = state["sums"], state["count"]
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "finetune", "pretrained": True}], ids=["one phase", "two"])
+def test_a_callback_with_a_state_dict_survives_a_kill(options):
+    options = {"heads": ["trained"], "seeds": 1} | options
+    whole = quick(cbs=Average(), **options)
+    assert whole.runs["log_loss"][0] != quick(**options).runs["log_loss"][0]
+    assert_same_numbers(killed_at_every_checkpoint(quick, cbs=Average(), **options), whole)
+    with pytest.raises(ValueError, match=r"callbacks was \['Average'\] and is now \[\]"):
+        quick(out="killed", **options)
+
+
+class Diary(Callback):
+    """Writes down each epoch's learner, in a file, since it may be in another process. It has no state to save."""
+
+    def __init__(self, path):
+        self.file = path
+
+    def before_fit(self):
+        self.token = uuid4().hex
+
+    def after_epoch(self):
+        with self.file.open("a") as file:
+            print(self.token, id(self.learn), len(list(self.file.parent.glob("study/checkpoints/*.s*"))), file=file)
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_a_fit_keeps_its_learner_between_checkpoints(n_jobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
+    quick(cbs=Diary(tmp_path / "diary"), heads=["trained"], seeds=1, epochs=4, n_jobs=n_jobs, out="study")
+    tokens, learners, checkpoints = zip(*map(str.split, Path("diary").read_text().splitlines()), strict=True)
+    assert len(set(tokens)) == len(set(learners)) == 1 and checkpoints == ("0", "1", "1", "1")
+
+
+def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
+    source = IMAGES[:300], LABELS[:300]
+    given = {"heads": ["1to1"], "seeds": 1, "trials": 2, "epochs": 2, "per_class": 5, "folds": 2, "metric": "kappa"}
+    first = compare(source, out="study", n_jobs=1, size=9, flip=False, **given)
+    before = Store(Path("study")).runs()
+    # As a later release might have it:
+    monkeypatch.setitem(RECIPES, "sgd", Recipe(lr=0.3, bs=8, zoom=0.2))
+    monkeypatch.setitem(request.DEFAULTS, "arch", "resnet18")
+    monkeypatch.setattr(setup, "draw_folds", None)
+    for arguments in (given, {}):
+        assert_same_numbers(compare(source, out="study", n_jobs=1, **arguments), first)
+    assert Store(Path("study")).runs() == before
+
+
+def test_a_named_recipe_stays_what_it_was(monkeypatch):
+    first = quick(out="study", recipe="digits", seeds=1)
+    monkeypatch.setitem(RECIPES, "digits", Recipe(lr=0.3))
+    assert_same_numbers(quick(out="study", recipe="digits", seeds=1), first)
+    with pytest.raises(ValueError, match="optimizer was 'sgd' and is now 'adam'"):
+        quick(out="study", recipe="adam")
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 def test_the_same_call_carries_on_after_a_failed_write(error, monkeypatch):
-    real, writes = os.fsync, iter(range(10**6))
+    real, writes, seen = os.fsync, iter(range(10**6)), []
 
     def sometimes(descriptor):
         if next(writes) % 17 == 16:
             raise error
         real(descriptor)
 
-    monkeypatch.setattr(pool, "STRETCH_SECONDS", 0)
+    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", sometimes)
     for breaks in range(30):  # noqa: B007
         try:
             study = quick(out="study", **TUNED)
             break
         except type(error):
-            assert "No verdict" not in str(Study.open("study"))  # a broken study opens too
+            broken = Study.open("study")
+            finished = broken.runs["status"] == "ok"
+            assert broken.runs["accuracy"].notna().equals(finished), "a run has a score if and only if it is done"
+            assert finished.all() or f"{(~finished).sum()} runs are not finished" in str(broken), str(broken)
+            seen.append(int(finished.sum()))
     monkeypatch.undo()
-    assert breaks > 2
+    assert breaks > 2 and seen == sorted(seen) and seen[0] < seen[-1], "what was finished stays finished"
     assert_same_numbers(study, quick(**TUNED))
 
 
 def test_the_same_call_carries_on_after_kill_9():
-    code = f"import helpers, outheads.engine.pool as p; p.STRETCH_SECONDS = 0; helpers.quick(out='study', **{TUNED})"
+    code = f"import helpers; helpers.quick(out='study', n_jobs=2, **{TUNED})"
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+    env["OUTHEADS_CHECKPOINT_SECONDS"] = "0"
     child = subprocess.Popen([sys.executable, "-c", code], env=env)
     try:
         deadline = time.monotonic() + 200
@@ -87,9 +171,14 @@ def test_the_same_call_carries_on_after_kill_9():
             time.sleep(0.01)
         with pytest.raises(BlockingIOError, match="Another process is running"), locked(Path("study")):
             pass
+        workers = [each for each in psutil.Process(child.pid).children() if "LokyProcess" in " ".join(each.cmdline())]
     finally:
         child.kill()
         child.wait()
+    assert len(workers) == 2
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in workers):
+        assert time.monotonic() < deadline, "the workers outlive their parent"
+        time.sleep(0.1)
     assert "pending" in set(Study.open("study").runs["status"])
     assert_same_numbers(quick(out="study", **TUNED), quick(**TUNED))
     assert not list(Path().glob("study/checkpoints/*.safetensors"))
@@ -97,9 +186,10 @@ def test_the_same_call_carries_on_after_kill_9():
 
 def test_more_seeds_and_heads_reuse_what_is_done():
     first = quick(out="study", trials=2, seeds=1)
-    before = Store(Path("study")).results()
+    before = Store(Path("study")).runs()
     study = quick(out="study", trials=2, seeds=2, heads=["ensemble", "sparse"])
-    assert before.items() < Store(Path("study")).results().items()  # the same wall times: none was run again
+    after = Store(Path("study")).runs()
+    assert len(after) > len(before) and all(after[key] == run for key, run in before.items())  # wall times too
     assert_same_numbers(study, quick(trials=2, seeds=2, heads=["ensemble", "sparse"]))
     assert_same_numbers(quick(out="study", trials=2, seeds=1), first)
 
@@ -135,13 +225,17 @@ def mortal(flag, *, once):
     return Mortal
 
 
-def test_a_dask_cluster_with_a_worker_that_dies(tmp_path):
+def test_a_dask_cluster_with_a_worker_that_dies(tmp_path, monkeypatch):
+    saved, save = [], Store.save
+    monkeypatch.setattr(Store, "save", lambda store, outcome: saved.append(outcome.run.status) or save(store, outcome))
+    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
     heads = [mortal(tmp_path / "died", once=True)]
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    cluster = LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, Client(cluster), parallel_config(backend="dask"):
-        study = quick(heads=heads, arch="small", trials=2, n_jobs=None)
+        study = quick(heads=heads, arch="small", seeds=1, n_jobs=None)
     assert (tmp_path / "died").exists() and set(study.runs["status"]) == {"ok"}
-    assert_same_numbers(study, quick(heads=heads, arch="small", trials=2))
+    assert "running" in saved, "checkpoints come back to this process"
+    assert_same_numbers(study, quick(heads=heads, arch="small", seeds=1))
 
 
 def test_a_run_that_always_kills_its_process_fails_alone_and_is_retried(tmp_path):

@@ -78,7 +78,7 @@ def test_mask_names(name):
 
 def test_values_map_once_for_the_whole_set(capsys):
     dls = mask_dls(with_masks(0 * BINARY, 63 * BINARY, 252 * BINARY, 63 * LABELS))
-    assert "0 → background, 63 → 63, 126 → 126, 252 → 252" in capsys.readouterr().out
+    assert "0 = background, 63 = 63, 126 = 126, 252 = 252" in capsys.readouterr().out
     found = {Path(name).stem: set(y.unique().tolist()) for dl in dls for name, y in zip(dl.ids, dl.labels, strict=True)}
     assert found == {"a": {0}, "b": {0, 1}, "c": {0, 3}, "d": {0, 1, 2}}
     named = mask_dls("data", classes={0: "rest", 63: "kidney", "252": "kidney", 126: "ignore"})

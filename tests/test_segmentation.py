@@ -14,7 +14,7 @@ from fastai.losses import CrossEntropyLossFlat, DiceLoss
 from fastai.metrics import DiceMulti
 from fastai.vision.data import SegmentationDataLoaders
 from fastai.vision.learner import unet_learner
-from helpers import assert_same_numbers, changed, snapshot
+from helpers import assert_same_numbers, changed, killed_at_every_checkpoint, snapshot
 from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 from torch import nn
@@ -37,7 +37,6 @@ from outheads import (
 )
 from outheads.cli import main
 from outheads.data.demo import write_shapes
-from outheads.engine import pool
 
 TINY = "unet:width=12,depth=1"
 
@@ -202,12 +201,11 @@ def test_a_studys_scores_equal_scikit_learns_at_the_masks_own_size():
     assert len(pd.read_csv("study/volumes.csv")) == 8
 
 
-def test_a_resumed_study_gives_the_same_numbers(monkeypatch):
+def test_a_resumed_study_gives_the_same_numbers():
     write_shapes("data")
-    whole = study_of(trials=2)
-    assert "test dice, 95% intervals" in whole.verdict
-    monkeypatch.setattr(pool, "STRETCH_SECONDS", 0)
-    assert_same_numbers(whole, study_of(trials=2))
+    whole = study_of(trials=2, epochs=2, heads=["trained", "random"])
+    assert "test Dice, 95% intervals" in whole.verdict
+    assert_same_numbers(whole, killed_at_every_checkpoint(study_of, trials=2, epochs=2, heads=["trained", "random"]))
 
 
 def test_test_masks_change_no_choice():

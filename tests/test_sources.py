@@ -22,9 +22,9 @@ from torchvision.transforms import RandomRotation, ToTensor
 
 from outheads import RECIPES, image_dls
 from outheads.data.formats.pictures import load_image
+from outheads.data.options import Options
 from outheads.data.sources import archives, named
 from outheads.data.sources.layouts import list_source
-from outheads.data.sources.tables import Options
 
 
 def assert_same(dls, other):
@@ -124,9 +124,10 @@ def test_cifar(name, home):
         (folder / file).write_bytes(pickle.dumps(batch))
     (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["ship", "bird"]}))
     with pytest.warns(UserWarning, match="also in the training"):
-        test = image_dls(name)[2].dataset
+        dls = image_dls(name)
+    test = dls[2].dataset
     assert np.array_equal(test.images, x) and [e.label for e in test.items] == ["bird", "ship", "ship", "bird"]
-    assert test.suggested == RECIPES[name]
+    assert dls.suggested == RECIPES[name]
 
 
 def test_stl10(home):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['maximize']
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #d1786ffa
+# %% ../../nbs/api/analysis/06_maximize.ipynb #faf7e16e
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -22,7 +22,7 @@ from tqdm import tqdm
 from .features import Subject, class_index, class_names, labelled_batches, model_of, output_layers
 from .maps import head_logits, standardising
 from ..checks import check_float, check_int
-from ..data.memory import ImageLoaders
+from ..data.loaders import ImageLoaders
 from ..data.reading import Size, as_shape
 from ..models.probe import probing, reference
 

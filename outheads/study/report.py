@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_text', 'as_html', 'write_report']
 
-# %% ../../nbs/api/study/09_report.ipynb #eb40bfa7
+# %% ../../nbs/api/study/09_report.ipynb #58de1870
 import base64
 import io
 from collections.abc import Callable
@@ -17,53 +17,59 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..files import csv_text, write_bytes, write_text
-from .metrics import unit
-from .verdict import interval, number
+from .verdict import interval
+from ..tasks.metrics import Metric
 
-# %% ../../nbs/api/study/09_report.ipynb #bf2549d3
+# %% ../../nbs/api/study/09_report.ipynb #dfb95d88
+_DEPENDENCY = Metric("dependency")
+
+
+def _cells(row: dict[str, Any], metric: Metric) -> dict[str, str]:
+    label = "untuned" if row["setting"] == "paper" else "tuned"
+    score = " ± ".join(filter(None, [metric.show(row[metric.name]), metric.show(row["sd"])]))
+    if row["unscored"]:
+        score += f" ({row['runs'] - row['unscored']} of {row['runs']} runs)"
+    return {label: score, f"{label}: difference": interval(row["difference"], row["low"], row["high"], metric)}
+
+
 def _summary(study: Any) -> pd.DataFrame:
-    rows: dict[str, dict[str, str]] = {}
-    for row in study.table.to_dict("records"):
-        cells, label = (
-            rows.setdefault(row["head"], {"head": row["head"]}),
-            "untuned" if row["setting"] == "paper" else "tuned",
-        )
-        score = " ± ".join(filter(None, [number(row[name], study.metric) for name in (study.metric, "sd")]))
-        cells[label] = score + (f" ({row['runs'] - row['unscored']} of {row['runs']} runs)" if row["unscored"] else "")
-        cells[f"{label}: difference"] = interval(row["difference"], row["low"], row["high"], study.metric)
-        if len(study.neurons):  # that of the last setting stands
-            cells.pop("neuron dependency", None)
-            cells["neuron dependency"] = number(row["dependency"], "dependency")
-    return pd.DataFrame(rows.values())
+    rows = []
+    for head, settings in study.table.groupby("head", sort=False):
+        cells = {"head": head}
+        for row in settings.to_dict("records"):
+            cells |= _cells(row, study._metric)
+        if len(study.neurons):
+            cells["neuron dependency"] = _DEPENDENCY.show(settings["dependency"].iloc[-1])
+        rows.append(cells)
+    return pd.DataFrame(rows)
 
-
-def _caption(study: Any) -> str:
-    name = study.metric.replace("_", " ") + " in %" * (unit(study.metric) == 100)
-    return f"Test {name}, mean ± s.d. over seeds, and the difference from {study.baseline} with its 95% interval:"
-
-
+# %% ../../nbs/api/study/09_report.ipynb #35603a51
 def _problems(study: Any) -> list[str]:
-    notes = [
-        f"{run.head}, {run.setting}, seed {run.seed}, fold {run.fold}: {run.status}. {run.error}".strip()
-        for run in study.runs.itertuples()
-        if run.status in ("failed", "diverged")
-    ]
-    if pending := (study.runs["status"] == "pending").sum():
+    runs, notes = study.runs, []
+    for run in runs[runs["status"].isin(["failed", "diverged"])].itertuples():
+        notes.append(f"{run.head}, {run.setting}, seed {run.seed}, fold {run.fold}: {run.status}. {run.error}".strip())
+    if pending := (runs["status"] == "pending").sum():
         notes.append(f"{pending} runs are not finished. Repeat the call to carry on.")
-    for (head, status), count in study.trials.groupby(["head", "status"], sort=False).size().items():
+    for (head, status), trials in study.trials.groupby(["head", "status"], sort=False):
         if status == "diverged":
-            notes.append(f"{head}: {count} tuning fit(s) diverged, and were ranked last.")
+            notes.append(f"{head}: {len(trials)} tuning fit(s) diverged, and were ranked last.")
         elif status == "failed":
-            error = study.trials[(study.trials["head"] == head) & (study.trials["status"] == status)]["error"].iloc[0]
-            notes.append(f"{head}: {count} tuning fit(s) failed, so it is not tuned yet. {error}")
+            notes.append(
+                f"{head}: {len(trials)} tuning fit(s) failed, so it is not tuned yet. {trials['error'].iloc[0]}"
+            )
     return notes
+
+# %% ../../nbs/api/study/09_report.ipynb #fedb55f4
+def _caption(study: Any) -> str:
+    name = f"{study._metric.title} in %" if study._metric.percent else study._metric.title
+    return f"Test {name}, mean ± s.d. over seeds, and the difference from {study.baseline} with its 95% interval:"
 
 
 def as_text(study: Any) -> str:
     table = f"{_caption(study)}\n{_summary(study).to_string(index=False)}"
     return "\n\n".join(filter(None, [study.description, table, "\n".join(_problems(study)), study.verdict]))
 
-# %% ../../nbs/api/study/09_report.ipynb #6d52c0d5
+# %% ../../nbs/api/study/09_report.ipynb #9b0a5d87
 def _png(draw: Callable[[Any], Any], size: tuple[float, float], columns: int = 1) -> bytes:
     figure, file = Figure(figsize=size, layout="constrained"), io.BytesIO()
     draw(figure.subplots(ncols=columns))
@@ -78,7 +84,7 @@ def _intervals(study: Any) -> bytes:
 def _paragraph(text: str) -> str:
     return f"<p>{escape(text).replace(chr(10), '<br>')}</p>"
 
-
+# %% ../../nbs/api/study/09_report.ipynb #07ae277e
 def as_html(study: Any) -> str:
     pictures = {
         "Differences from the baseline": _intervals(study),
@@ -92,7 +98,22 @@ def as_html(study: Any) -> str:
         parts.append(f'<p><img alt="{alt}" src="data:image/png;base64,{base64.b64encode(png).decode()}"></p>')
     return "\n".join(parts)
 
-# %% ../../nbs/api/study/09_report.ipynb #e01e413c
+# %% ../../nbs/api/study/09_report.ipynb #9a9c969d
+def _sections(study: Any) -> dict[str, pd.DataFrame]:
+    metrics = [study._task.metric(name) for name in study.metrics]
+    if len(study.neurons):
+        metrics.append(_DEPENDENCY)
+    columns = {metric.title: study.table[metric.name].map(metric.show) for metric in metrics}
+    sections = {"All metrics (shares in %)": study.table[["head", "setting"]].assign(**columns)}
+    if len(study.volumes):
+        means = study.volumes.groupby(["head", "setting", "class"], sort=False)[["dice", "jaccard"]].mean()
+        sections["Each class, over volumes and seeds"] = means.round(3).reset_index()
+    if study.trials["chosen"].any():
+        chosen = study.trials[study.trials["chosen"]]
+        sections["Settings chosen on validation data"] = chosen[["head", "fold", "spec", "lr", "wd"]]
+    return sections
+
+# %% ../../nbs/api/study/09_report.ipynb #f2b8a20d
 _STYLE = """body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse } th, td { padding: .2em .7em; text-align: right; border-bottom: 1px solid #ddd }
 th:first-child, td:first-child { text-align: left } img { max-width: 100% }"""
@@ -100,24 +121,11 @@ th:first-child, td:first-child { text-align: left } img { max-width: 100% }"""
 
 def write_report(study: Any, folder: Path) -> None:
     "Write `report.html`, `intervals.png` and the tables into `folder`."
-    for name in ("table", "runs", "trials", "volumes" if "dice" in study.metrics else "neurons"):
+    for name in ("table", "runs", "trials", study._task.details):
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
     write_bytes(folder / "intervals.png", _intervals(study))
-    metrics = {
-        name.replace("_", " "): [number(value, name) for value in study.table[name]]
-        for name in (*study.metrics, *["dependency"] * bool(len(study.neurons)))
-    }
-    sections = {"All metrics (shares in %)": study.table[["head", "setting"]].assign(**metrics)}
-    if len(study.volumes):
-        means = study.volumes.groupby(["head", "setting", "class"], sort=False)[["dice", "jaccard"]].mean()
-        sections["Each class, over volumes and seeds"] = means.round(3).reset_index()
-    if study.trials["chosen"].any():
-        sections["Settings chosen on validation data"] = study.trials[study.trials["chosen"]][
-            ["head", "fold", "spec", "lr", "wd"]
-        ]
-    page = (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>outheads study</title><style>{_STYLE}</style>'
-    )
-    page += f"\n<h1>Did the head help?</h1>\n{as_html(study)}"
-    page += "".join(f"\n<h2>{title}</h2>\n{table.to_html(index=False, border=0)}" for title, table in sections.items())
-    write_text(folder / "report.html", f"{page}\n</html>\n")
+    head = f'<html lang="en"><meta charset="utf-8"><title>outheads study</title><style>{_STYLE}</style>'
+    lines = ["<!doctype html>", head, "<h1>Did the head help?</h1>", as_html(study)]
+    for title, table in _sections(study).items():
+        lines += [f"<h2>{title}</h2>", table.to_html(index=False, border=0)]
+    write_text(folder / "report.html", "\n".join([*lines, "</html>\n"]))

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/08_results.ipynb #5de46ac0
+# %% ../../nbs/api/study/08_results.ipynb #6c86a361
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,199 +20,104 @@ from matplotlib.axes import Axes
 
 from ..checks import check_choice
 from ..data.loaders import make_loaders
-from ..engine.plan import Job, Plan
+from ..engine.arms import head_name
+from ..engine.plan import Final
+from ..engine.pool import Bench
+from ..engine.runs import Job
 from ..engine.store import Store
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..plots import plot_ablation, plot_curves, plot_intervals
 from . import report, stats, verdict
-from .metrics import COSTS, scores, task_scores, unit
-from .runs import Setup, head_name
-from ..tasks.overlap import overlap_table
+from .records import Tables
+from ..tasks.metrics import COSTS
 from ..training.saved import input_stats, open_model
 
-# %% ../../nbs/api/study/08_results.ipynb #7c3e91b4
-class _Records:
-    "What a study's folder holds, job by job."
-
-    def __init__(self, store: Store) -> None:
-        manifest, self._store, self._results = store.manifest(), store, store.results()
-        settings = manifest["settings"]
-        self.baseline, self.metric, self.description = manifest["baseline"], settings["metric"], manifest["description"]
-        self._plan, self._test = Plan.stored(manifest), manifest["test"]
-        self._masks, self._classes = manifest.get("masks", False), manifest["classes"]
-        self._scores = task_scores(self._masks)
-        self.metrics = (*self._scores, *COSTS)
-        self._finals = {row[:4]: row[4] for row in self._plan.finals(self._results)}
-
-    def _record(self, job: Job | None) -> dict[str, Any]:
-        return self._results.get(job.key, {}) if job else {}
-
-    def _scored(self, job: Job | None) -> bool:
-        return self._record(job).get("status") == "ok"
-
-    def _deciding(self) -> list[tuple[str, Job]]:
-        "The head and job of each scored run at the setting that decides."
-        jobs = [(key[0], job) for key, job in self._finals.items() if job and key[1] == self._plan.settings[-1]]
-        return [(head, job) for head, job in jobs if self._scored(job)]
-
-    def _tried(self) -> Iterator[tuple[dict[str, Any], Job]]:
-        "Each tuning fit that is known so far, after its place in the search."
-        plan = self._plan
-        for head, fold in product(plan.heads if plan.trials else (), range(plan.folds)):
-            seen, winner = plan.tuning(head, fold, self._results)
-            for rung, trial, job in seen:
-                yield {"head": head, "fold": fold, "rung": rung, "trial": trial, "chosen": job == winner}, job
-
-# %% ../../nbs/api/study/08_results.ipynb #a1fd16e6
-_KEYS = ["head", "setting", "seed", "fold"]  # of a final run
+# %% ../../nbs/api/study/08_results.ipynb #4052720d
+class _Summary(NamedTuple):
+    by_seed: pd.DataFrame  # every metric
+    drawn: np.ndarray  # the deciding metric, for each seed and resample
 
 
-def _fields(job: Job | None, record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
-    valid = {f"valid_{name}": record.get("valid", {}).get(name, math.nan) for name in names}
-    return settings | {"status": record.get("status", "pending"), "error": record.get("error", "")} | valid
-
-
-class _Tables(_Records):
-    "The numbers of a study."
-
-    @cached_property
-    def runs(self) -> pd.DataFrame:
-        rows = []
-        for key, job in self._finals.items():
-            record, labels = self._record(job), np.array(self._test[key[3]]["labels"])
-            test = scores(self._store.predictions(job), labels) if job and self._scored(job) else {}
-            metrics = {name: (test | record).get(name, math.nan) for name in (*self.metrics, "dependency")}
-            rows.append(dict(zip(_KEYS, key, strict=True)) | metrics | _fields(job, record, self._scores))
-        return pd.DataFrame(rows)
-
-    @cached_property
-    def neurons(self) -> pd.DataFrame:
-        curves = ((key, self._record(job).get("neurons", {})) for key, job in self._finals.items())
-        rows = [(*key, *point) for key, curve in curves for point in zip(*curve.values(), strict=True)]
-        return pd.DataFrame(rows, columns=[*_KEYS, "m", "dependency", "expressivity"])
-
-    @cached_property
-    def curves(self) -> pd.DataFrame:
-        runs = [(key, job) for key, job in self._finals.items() if job]
-        runs += [((place["head"], "trial", job.seed, job.fold), job) for place, job in self._tried()]
-        rows = [
-            dict(zip(_KEYS, key, strict=True)) | point
-            for key, job in runs
-            for point in self._record(job).get("curve") or self._store.curve_so_far(job)
-        ]
-        return pd.DataFrame(rows, columns=[*_KEYS, "epoch", "train_loss", f"valid_{self.metrics[0]}"])
-
-    @cached_property
-    def volumes(self) -> pd.DataFrame:
-        tables = {
-            key: overlap_table(self._store.predictions(job), self._test[key[3]]["ids"], self._classes)
-            for key, job in self._finals.items()
-            if self._masks and job and self._scored(job)
-        }
-        return pd.concat(tables, names=_KEYS).reset_index(_KEYS).reset_index(drop=True) if tables else pd.DataFrame()
-
-    @cached_property
-    def trials(self) -> pd.DataFrame:
-        rows = [place | _fields(job, self._record(job), self._scores) for place, job in self._tried()]
-        return pd.DataFrame(rows, columns=None if rows else ["head", "fold", "rung", "trial", "chosen", "status"])
-
-# %% ../../nbs/api/study/08_results.ipynb #d0c80ffc
-class _Comparison(_Tables):
-    "The differences from the baseline."
-
-    def _whole_seeds(self, head: str, setting: str) -> list[list[Any]]:
+class _Summaries(Tables):
+    def _whole_seeds(self, arm: str, setting: str) -> list[list[Job]]:
         "The jobs, fold by fold, of each seed that has a score in every fold."
-        jobs = [[self._finals[head, setting, s, f] for f in range(self._plan.folds)] for s in range(self._plan.seeds)]
-        return [folds for folds in jobs if all(map(self._scored, folds))]
+        scored, folds = self._scored(), range(self._plan.folds)
+        seeds = [[Final(arm, setting, seed, fold) for fold in folds] for seed in range(self._plan.seeds)]
+        return [[scored[place] for place in places] for places in seeds if scored.keys() >= set(places)]
+
+    def _summary(self, seeds: list[list[Job]], answers: np.ndarray, weights: np.ndarray) -> _Summary:
+        evidence = [np.concatenate([self._store.evidence(job) for job in jobs]) for jobs in seeds]
+        rows = []
+        for each, jobs in zip(evidence, seeds, strict=True):
+            costs = {cost.name: np.mean([getattr(self._run(job), cost.name) for job in jobs]) for cost in COSTS}
+            rows.append(self._task.scores(each, answers) | costs)
+        by_seed = pd.DataFrame(rows, columns=list(self.metrics), dtype=float)
+        if self._metric in COSTS:
+            return _Summary(by_seed, by_seed[[self.metric]].to_numpy())
+        return _Summary(by_seed, stats.resampled(self._metric, evidence, answers, weights))
 
     @cached_property
-    def _summaries(self) -> dict[tuple[str, str], tuple[pd.DataFrame, np.ndarray]]:
-        "For each head and setting: all metrics by seed, and the deciding one under each resample."
-        labels, groups = (np.concatenate([fold[name] for fold in self._test]) for name in ("labels", "groups"))
-        weights, summaries = stats.resamples(groups.tolist()), {}
-        for head, setting in dict.fromkeys(key[:2] for key in self._finals):
-            seeds = self._whole_seeds(head, setting)
-            predictions = [np.concatenate([self._store.predictions(job) for job in folds]) for folds in seeds]
-            costs = [{name: np.mean([self._record(job)[name] for job in folds]) for name in COSTS} for folds in seeds]
-            rows = [scores(p, labels) | cost for p, cost in zip(predictions, costs, strict=True)]
-            by_seed = pd.DataFrame(rows, columns=list(self.metrics), dtype=float)
-            drawn = (
-                by_seed[[self.metric]].to_numpy()
-                if self.metric in COSTS
-                else stats.resampled(self._scores[self.metric], predictions, labels, weights)
-            )
-            summaries[head, setting] = by_seed, drawn
-        return summaries
+    def _summaries(self) -> dict[tuple[str, str], _Summary]:
+        answers = np.concatenate([fold.labels for fold in self._manifest.test])
+        weights = stats.resamples([group for fold in self._manifest.test for group in fold.groups])
+        rows = dict.fromkeys((place.arm, place.setting) for place in self._finals)
+        return {row: self._summary(self._whole_seeds(*row), answers, weights) for row in rows}
 
-    def _difference(self, head: str, setting: str) -> stats.Difference | None:
-        ours, theirs = (self._summaries[name, setting][1] for name in (head, self.baseline))
-        if head == self.baseline or min(len(ours), len(theirs)) < self._plan.seeds:
+# %% ../../nbs/api/study/08_results.ipynb #e5ee23a7
+class _Differences(_Summaries):
+    def _difference(self, arm: str, setting: str) -> stats.Difference | None:
+        ours, theirs = (self._summaries[name, setting].drawn for name in (arm, self.baseline))
+        if arm == self.baseline or min(len(ours), len(theirs)) < self._plan.seeds:
             return None
-        n_groups = len({group for fold in self._test for group in fold["groups"]})
-        return stats.difference(ours, theirs, n_groups=n_groups, n_rivals=len(self._plan.heads) - 1)
+        n_groups = len({group for fold in self._manifest.test for group in fold.groups})
+        return stats.difference(ours, theirs, n_groups=n_groups, n_rivals=len(self._plan.arms) - 1)
 
+    def _against_baseline(self, arm: str, setting: str) -> dict[str, Any]:
+        columns: dict[str, Any] = dict.fromkeys(("difference", "low", "high", "outcome", "paper_p"), math.nan)
+        columns["outcome"] = "baseline" if arm == self.baseline else "no verdict"
+        if (d := self._difference(arm, setting)) is None:
+            return columns
+        if setting == "tuned" and self._manifest.settings.trials > 1:
+            columns["outcome"] = verdict.outcome(d, self._metric)
+        ours, theirs = (self._summaries[name, setting].by_seed.mean() for name in (arm, self.baseline))
+        n_test = sum(len(fold.ids) for fold in self._manifest.test)
+        columns["paper_p"] = stats.paper_p(ours.get("accuracy", math.nan), theirs.get("accuracy", math.nan), n_test)
+        return columns | {"difference": d.mean, "low": d.mean - d.margin, "high": d.mean + d.margin}
+
+# %% ../../nbs/api/study/08_results.ipynb #dae4103e
+class _Comparison(_Differences):
     @cached_property
     def table(self) -> pd.DataFrame:
-        rows, n_test = [], sum(len(fold["labels"]) for fold in self._test)
-        for (head, setting), (by_seed, _) in self._summaries.items():
-            d, jobs = (
-                self._difference(head, setting),
-                [job for key, job in self._finals.items() if key[:2] == (head, setting)],
-            )
-            mean, margin = (d.mean, d.margin) if d else (math.nan, math.nan)
-            means = [self._summaries[name, setting][0].mean() for name in (head, self.baseline)]
-            accuracies = [each.get("accuracy", math.nan) for each in means]
-            decided = (
-                verdict.outcome(d, self.metric) if d and setting == "tuned" and self._plan.trials > 1 else "no verdict"
-            )
-            rows.append(
-                {"head": head, "setting": setting, **by_seed.mean(), "sd": by_seed[self.metric].std()}
-                | {"difference": mean, "low": mean - margin, "high": mean + margin}
-                | {"outcome": "baseline" if head == self.baseline else decided}
-                | {"paper_p": stats.paper_p(accuracies[0], accuracies[1], n_test) if d else math.nan}
-                | {"dependency": pd.Series([self._record(job).get("dependency") for job in jobs], dtype=float).mean()}
-                | {"runs": len(jobs), "unscored": sum(not self._scored(job) for job in jobs)}
-            )
+        "A row for each head and setting."
+        rows = []
+        for (arm, setting), runs in self.runs.groupby(["head", "setting"], sort=False):
+            by_seed = self._summaries[arm, setting].by_seed
+            row = {"head": arm, "setting": setting, **by_seed.mean(), "sd": by_seed[self.metric].std()}
+            row |= self._against_baseline(arm, setting)
+            row |= {"dependency": runs["dependency"].mean(), "runs": len(runs)}
+            rows.append(row | {"unscored": int((runs["status"] != "ok").sum())})
         return pd.DataFrame(rows)
 
     @property
     def verdict(self) -> str:
         "Which heads are better, worse or not distinguishable, and what would settle it."
-        rivals = {
-            head: self._difference(head, self._plan.settings[-1]) for head in self._plan.heads if head != self.baseline
-        }
-        return verdict.verdict(
-            rivals, baseline=self.baseline, metric=self.metric, seeds=self._plan.seeds, tuned=self._plan.trials > 1
-        )
+        plan, tuned = self._plan, self._manifest.settings.trials > 1
+        rivals = {arm: self._difference(arm, plan.settings[-1]) for arm in plan.arms if arm != self.baseline}
+        return verdict.verdict(rivals, baseline=self.baseline, metric=self._metric, seeds=plan.seeds, tuned=tuned)
 
-# %% ../../nbs/api/study/08_results.ipynb #9d02be90
-class Study(_Comparison):
-    "What `compare` returns: `runs`, `trials`, `table`, `verdict`, plots and trained learners."
-
-    def __init__(self, store: Store, setups: Sequence[Setup] = (), keep_alive: object = None) -> None:
-        super().__init__(store)
-        self._setups, self._keep_alive = setups, keep_alive
-
-    @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> "Study":
-        "The study in `folder`, finished or not. This needs no data, and writes nothing."
-        return cls(Store(Path(folder).expanduser()))
-
+# %% ../../nbs/api/study/08_results.ipynb #beeda69c
+class _Plots(_Comparison):
     def plot(self, ax: Axes | None = None) -> Axes:
         "Each head's difference from the baseline, with its interval."
-        gaps = self.table[self.table["head"] != self.baseline].set_index(["head", "setting"])[
-            ["difference", "low", "high"]
-        ]
-        name = self.metric.replace("_", " ") + ", points" * (unit(self.metric) == 100)
-        return plot_intervals(
-            unit(self.metric) * gaps, label=f"test {name}, against {self.baseline} (95% interval)", ax=ax
-        )
+        rivals = self.table[self.table["head"] != self.baseline].set_index(["head", "setting"])
+        gaps = self._metric.unit * rivals[["difference", "low", "high"]]
+        name = f"{self._metric.title}, points" if self._metric.percent else self._metric.title
+        return plot_intervals(gaps, label=f"test {name}, against {self.baseline} (95% interval)", ax=ax)
 
     def plot_curves(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
-        "Training loss and validation accuracy or Dice by epoch, averaged over the runs that decide."
-        points = [{"head": head} | point for head, job in self._deciding() for point in self._record(job)["curve"]]
+        "Training loss and validation score by epoch, averaged over the runs that decide."
+        points = [{"head": place.arm} | p for place, job in self._deciding().items() for p in self._run(job).curve]
         columns = ["head", "epoch", "train_loss", f"valid_{self.metrics[0]}"]
         return plot_curves(pd.DataFrame(points, columns=columns), axes=axes)
 
@@ -221,21 +125,40 @@ class Study(_Comparison):
         "Class-based dependency and expressivity, averaged over the runs that decide."
         return plot_ablation(self.neurons[self.neurons["setting"] == self._plan.settings[-1]], axes=axes)
 
+# %% ../../nbs/api/study/08_results.ipynb #eea9e399
+def _best_run(study: Tables, head: Spec | None) -> Job:
+    "The run of `head`, or of the head with the best mean, that is best on validation data."
+    ranks: dict[str, dict[Job, tuple[float, float]]] = {}
+    for place, job in study._deciding().items():
+        ranks.setdefault(place.arm, {})[job] = study._plan.rank(study._run(job))
+    if not ranks:
+        raise ValueError("This study has no finished run. Repeat its call to carry on.")
+    means = {arm: tuple(np.mean(list(each.values()), axis=0)) for arm, each in ranks.items()}
+    arm = min(means, key=means.__getitem__) if head is None else check_choice("head", head_name(head), ranks)
+    return min(ranks[arm], key=ranks[arm].__getitem__)
+
+# %% ../../nbs/api/study/08_results.ipynb #e283db28
+class Study(_Plots):
+    "What `compare` returns: `runs`, `trials`, `table`, `verdict`, plots and trained learners."
+
+    def __init__(self, store: Store, setups: Bench | None = None, keep_alive: object = None) -> None:
+        super().__init__(store)
+        self._bench, self._keep_alive = setups, keep_alive
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Study":
+        "The study in `folder`, finished or not. This needs no data, and writes nothing."
+        return cls(Store(Path(folder).expanduser()))
+
     def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
         "The run of `head`, or of the head with the best mean, that is best on validation data."
-        runs: dict[str, list[Job]] = {}
-        for name, job in self._deciding():
-            runs.setdefault(name, []).append(job)
-        if not runs:
-            raise ValueError("This study has no finished run. Repeat its call to carry on.")
-        ranks = {name: [self._plan.rank(self._record(job)) for job in jobs] for name, jobs in runs.items()}
-        name = min(ranks, key=lambda name: tuple(np.mean(ranks[name], axis=0))) if head is None else head_name(head)
-        job = runs[check_choice("head", name, runs)][ranks[name].index(min(ranks[name]))]
-        if not self._setups:
-            return open_model(self._store.path("models", job), arch=arch, head=head)
-        setup = self._setups[job.fold]
-        learn = open_model(self._store.path("models", job), arch=setup.arch, head=setup.callables.get(name, head))
-        learn.dls = make_loaders(setup.sets, setup.recipe, stats=input_stats(learn))
+        job = _best_run(self, head)
+        path = self._store.path("models", job)
+        if self._bench is None:
+            return open_model(path, arch=arch, head=head)
+        arm = self._bench.arms[job.arm]
+        learn = open_model(path, arch=arm.backbone, head=arm.head)
+        learn.dls = make_loaders(self._bench.folds[job.fold], self._plan.recipe, stats=input_stats(learn))
         return learn
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/api/study/11_sweep.ipynb #3eeae887
+# %% ../../nbs/api/study/11_sweep.ipynb #f6483f36
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..checks import check_choice, check_float, check_int
-from ..data.sources.layouts import Source
+from ..data.options import Source
+from ..engine.arms import head_name
 from ..heads.table import HEADS, parse_spec
 from ..plots import plot_grids, plot_lines
 from .compare import compare
-from .runs import head_name
 
 # %% ../../nbs/api/study/11_sweep.ipynb #ab5e671e
 @dataclass(repr=False)

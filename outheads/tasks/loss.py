@@ -12,32 +12,44 @@ from torch import Tensor, nn
 
 from ..checks import check_choice, check_float
 
-# %% ../../nbs/api/tasks/04_loss.ipynb #353531c4
+# %% ../../nbs/api/tasks/04_loss.ipynb #cfbb8bac
+def _dice_loss(log_p: Tensor, y: Tensor, counted: Tensor, over: tuple[int, ...]) -> Tensor:
+    "From log-probabilities `(B, K, pixels)` and classes `(B, pixels)`, summing `over` those axes."
+    p = log_p[:, 1:].exp() * counted[:, None]
+    foreground = torch.arange(1, log_p.shape[1], device=y.device)
+    truth = y[:, None] == foreground[:, None]
+    dice = (2 * (p * truth).sum(over) + 1) / (p.sum(over) + truth.sum(over) + 1)
+    return 1 - dice.mean(-1)
+
+# %% ../../nbs/api/tasks/04_loss.ipynb #2e7c4c03
 class MaskLoss(nn.Module):
     "A weighted sum of cross-entropy and Dice loss, for logits `(B, K, ...)` and class indices `(B, ...)`."
 
     y_int = True
 
-    def __init__(self, *, cross_entropy: float = 1.0, dice: float = 1.0, ignore_index: int = 255) -> None:
+    def __init__(
+        self,
+        *,
+        cross_entropy: float = 1.0,  # The weight of the cross-entropy
+        dice: float = 1.0,  # The weight of the Dice loss
+        ignore_index: int = 255,  # The label of pixels that do not count
+    ) -> None:
         super().__init__()
         self.cross_entropy = check_float("cross_entropy", cross_entropy, zero=True)
-        self.dice, self.ignore_index = check_float("dice", dice, zero=bool(cross_entropy)), ignore_index
+        self.dice = check_float("dice", dice, zero=bool(cross_entropy))
+        self.ignore_index = ignore_index
         self.reduction = "mean"  # fastai sets "none" for a loss for each image
 
     def forward(self, pred: Tensor, target: Tensor) -> Tensor:
-        log_p, y = pred.as_subclass(Tensor).flatten(2), target.as_subclass(Tensor).flatten(1).long()
-        log_p, counted = (
-            log_p.log_softmax(1, dtype=torch.promote_types(pred.dtype, torch.float32)),
-            y != self.ignore_index,
-        )
+        precision = torch.promote_types(pred.dtype, torch.float32)
+        log_p = pred.as_subclass(Tensor).flatten(2).log_softmax(1, dtype=precision)
+        y = target.as_subclass(Tensor).flatten(1).long()
+        counted = y != self.ignore_index
         over = (-1,) if check_choice("reduction", self.reduction, ("mean", "none")) == "none" else (0, -1)
         losses = F.nll_loss(log_p, y, ignore_index=self.ignore_index, reduction="none")
         loss = self.cross_entropy * losses.sum(over) / counted.sum(over).clamp(min=1)
         if self.dice:
-            p = log_p[:, 1:].exp() * counted[:, None]
-            truth = y[:, None] == torch.arange(1, log_p.shape[1], device=y.device)[:, None]
-            dice = (2 * (p * truth).sum(over) + 1) / (p.sum(over) + truth.sum(over) + 1)
-            loss = loss + self.dice * (1 - dice.mean(-1))
+            loss = loss + self.dice * _dice_loss(log_p, y, counted, over)
         return loss
 
     def activation(self, logits: Tensor) -> Tensor:

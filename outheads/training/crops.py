@@ -20,7 +20,7 @@ def ten_crop_logits(model: nn.Module, x: Tensor, size: tuple[int, int]) -> Tenso
     outputs = [model(crop) for crop in ten_crop(x.as_subclass(Tensor), list(size))]
     return torch.stack(outputs).float().log_softmax(-1).logsumexp(0) - math.log(10)
 
-# %% ../../nbs/api/training/06_crops.ipynb #bf5aec4b
+# %% ../../nbs/api/training/06_crops.ipynb #074b436b
 class TenCrop(Callback):
     "Test on ten crops if the recipe says so. `head_learner` and `set_head` add it."
 
@@ -39,10 +39,13 @@ class TenCrop(Callback):
             self.learn.dl = self.dl.new(replace(ds, uncropped=True))  # type: ignore[type-var]
 
     def before_batch(self) -> None:
-        ds, self._frames = getattr(self.dl, "dataset", None), None
+        ds = getattr(self.dl, "dataset", None)
+        self._frames = None
         if ds is not None and getattr(ds, "uncropped", False) and ds.split_idx == 1 and not self.model.training:
-            self._frames, self.learn.xb = self.xb[0], (center_crop(self.xb[0], list(ds.reader.size)),)
+            self._frames = self.xb[0]
+            self.learn.xb = (center_crop(self.xb[0], list(ds.reader.size)),)
 
     def after_pred(self) -> None:
         if self._frames is not None:
-            self.learn.pred, self._frames = ten_crop_logits(self.model, self._frames, self.dl.dataset.reader.size), None
+            self.learn.pred = ten_crop_logits(self.model, self._frames, self.dl.dataset.reader.size)
+            self._frames = None

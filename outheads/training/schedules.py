@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plateau_rates', 'PlateauCallback', 'RecipeSchedule']
 
-# %% ../../nbs/api/training/02_schedules.ipynb #d2b09da7
+# %% ../../nbs/api/training/02_schedules.ipynb #07b91be3
 import math
 from typing import Any
 from warnings import warn
@@ -14,8 +14,8 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import ReduceLROnPlateau
+from fastai.imports import noop
 from fastai.learner import Learner
-from fastcore.imports import noop
 
 from ..checks import check_choice, check_float, check_int
 from ..recipes import Recipe

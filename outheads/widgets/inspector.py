@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #61796a6b
+# %% ../../nbs/api/widgets/04_inspector.ipynb #41217224
 import io
 from collections import Counter
 from typing import Any
@@ -21,7 +21,7 @@ from ..analysis.maps import Maps, activation_maps
 from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images, plot_maps
 from ..checks import check_int
-from ..data.memory import ImageLoaders
+from ..data.loaders import ImageLoaders
 from ..models.swap import get_head
 from .parts import Panel, bars, draw, picture, text
 

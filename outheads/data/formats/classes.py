@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_list', 'map_values', 'labels_of']
 
-# %% ../../../nbs/api/data/formats/07_classes.ipynb #c10bc650
+# %% ../../../nbs/api/data/formats/07_classes.ipynb #fc85d7dd
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,8 @@ from warnings import warn
 import numpy as np
 from numpy import ndarray
 
-from .masks import COLOUR, IGNORE, Mask, parse_value, unpacked, value_name
+from .masks import COLOUR, Mask, parse_value, value_name
+from ...tasks.masks import IGNORE, unpacked
 
 # %% ../../../nbs/api/data/formats/07_classes.ipynb #49d31c04
 def class_list(mapping: Mapping[int, str]) -> list[str]:

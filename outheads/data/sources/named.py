@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMED', 'list_named']
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #6712132b
+# %% ../../../nbs/api/data/sources/07_named.ipynb #c1feeb83
 import http.client
 from collections.abc import Callable
 from functools import partial
@@ -18,9 +18,10 @@ from scipy.io import loadmat
 from torchvision import datasets
 
 from ..examples import Example, Listing, as_listing
+from ..options import Options
 from .arrays import array_examples
 from .folders import list_folder
-from .tables import Options, list_table
+from .tables import list_table
 
 # %% ../../../nbs/api/data/sources/07_named.ipynb #4e4257e6
 def _torchvision_examples(ds: Any, kind: str, split: str) -> list[Example]:

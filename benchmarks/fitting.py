@@ -1,0 +1,25 @@
+"""Single fits outside a study, for the benchmarks that need them."""
+
+from typing import Any
+
+from outheads import Recipe
+from outheads.data.examples import Listing
+from outheads.data.reading import choose_size, read_corpus
+from outheads.data.sets import ImageSet
+from outheads.data.splits import Splitting, draw_folds
+from outheads.engine.arms import Arm
+from outheads.engine.runs import Job, Outcome
+from outheads.engine.trainer import Fit, train
+from outheads.heads.table import Spec
+from outheads.models.backbones import as_backbone
+
+
+def read_sets(listing: Listing, size: int | None, recipe: Recipe, **splitting: Any) -> list[ImageSet]:
+    corpus = read_corpus(listing, choose_size(listing, size, recipe), recipe)
+    [sets] = corpus.sets(draw_folds(corpus.members(), Splitting(**splitting)))
+    return sets
+
+
+def train_small(job: Job, sets: list[ImageSet], recipe: Recipe, head: Spec | None = None) -> Outcome:
+    "Train the small network from scratch. `head` is for one that `job` can only name."
+    return train(Fit.of(job, Arm(as_backbone("small"), head or job.spec), sets, recipe))
