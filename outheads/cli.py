@@ -84,21 +84,28 @@ def _recipes(name: str | None) -> int:
             print(f"{field} = {value}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #c09bce77
+# %% ../nbs/api/90_cli.ipynb #50eb24c3
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 
-def _classes(text: str) -> dict[str, str]:
+def _classes(text: str) -> dict[str, str] | list[str]:
+    if "=" not in text:
+        return [name.strip() for name in text.split(",")]
     pairs = [item.partition("=") for item in text.split(",")]
     if not all(name.strip() for *_, name in pairs):
         raise ArgumentTypeError("write it as 0=background,255=liver")
     return {value.strip(): name.strip() for value, _, name in pairs}
 
-# %% ../nbs/api/90_cli.ipynb #c04b08f6
+# %% ../nbs/api/90_cli.ipynb #1bc02231
 def _data_flags(add: Callable[..., Any]) -> None:
     add("--masks", metavar="DIR", help="to segment: the folder of masks, which may be SOURCE itself")
-    add("--classes", type=_classes, metavar="VALUE=NAME,...", help="the masks' classes, the background first")
-    add("--task", metavar="NAME", help="the kind of target (default: classes, or masks with --masks)")
+    add(
+        "--classes",
+        type=_classes,
+        metavar="LIST",
+        help="grades in order: none,mild; or masks' values: 0=background,1=liver",
+    )
+    add("--task", metavar="NAME", help="classes, grades, multilabel or regression (default: as the labels suggest)")
     add("--images", metavar="DIR", help="the folder of a table's images, or of a named set")
     add("--file-col", metavar="NAME", help="the table's column of file names (default: found)")
     add("--label-col", metavar="NAME", help="its column of classes (default: found)")
@@ -106,6 +113,7 @@ def _data_flags(add: Callable[..., Any]) -> None:
     add("--no-split-col", dest="split_col", action="store_false", help="ignore that column, and split afresh")
     add("--groups", metavar="NAME|REGEX", help="the patient's column, or a pattern in each path; no patient is split")
     add("--no-groups", dest="groups", action="store_false", help="ignore a patient column")
+    add("--per-patient", action="store_true", help="score each patient's images together, as one")
     add("--skip-broken", action="store_true", help="leave out unreadable images and rows")
     add("--flip", action=BooleanOptionalAction, help="--no-flip for digits and text (default: the recipe's)")
     add(

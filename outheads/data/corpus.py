@@ -97,9 +97,10 @@ def _by_need(corpus: _Examples, folds: list[Fold]) -> Iterator[Pixels]:
     for fold in folds:
         yield from (each.tested for each in corpus.at([*fold.valid, *fold.test]))
 
-# %% ../../nbs/api/data/08_corpus.ipynb #8e7888b1
+# %% ../../nbs/api/data/08_corpus.ipynb #389c448b
 def _sets(corpus: _Examples, fold: Fold) -> list[ImageSet]:
     reader = corpus.reader.fitted(each.trained.summary for each in corpus.at(fold.train))
+    task = corpus.task.fitted([target for each in corpus.at(fold.train) for target in each.targets])
     sets: list[ImageSet] = []
     for positions in fold if fold.test else fold[:2]:
         part, training = corpus.at(positions), not sets
@@ -107,7 +108,7 @@ def _sets(corpus: _Examples, fold: Fold) -> list[ImageSet]:
         targets = [target for each in part for target in each.targets]
         stats = reader.stats(rows) if training else sets[0].stats
         cases = [each.case for each in part]
-        sets.append(ImageSet(corpus.task, reader, cases, rows, targets, stats, split_idx=0 if training else 1))
+        sets.append(ImageSet(task, reader, cases, rows, targets, stats, split_idx=0 if training else 1))
     return sets
 
 # %% ../../nbs/api/data/08_corpus.ipynb #50858938

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #887f751c
+# %% ../../nbs/api/data/13_dls.ipynb #aaf188e7
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastai.data.core import DataLoaders
@@ -47,7 +47,7 @@ def _dls(
         dls.asked, dls.suggested = None, chosen
     return dls
 
-# %% ../../nbs/api/data/13_dls.ipynb #acdde4f1
+# %% ../../nbs/api/data/13_dls.ipynb #dfa982e7
 def image_dls(
     source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
     *,
@@ -58,7 +58,10 @@ def image_dls(
     valid_pct: float = 0.2,  # The share of each class for validation, if the source has no such split
     recipe: Recipe | str | None = None,  # Sets the preprocessing, and is inherited by `head_learner`
     flip: bool | None = None,  # `False` turns off the recipe's flips, as digits and text need
-    task: str | None = None,  # The kind of target, if not classes
+    task: str
+    | None = None,  # `"classes"`, `"grades"`, `"multilabel"` or `"regression"`; by default as the labels suggest
+    classes: Sequence[str] | None = None,  # The classes in order, as grades need
+    per_patient: bool | None = None,  # Score each patient's images together, as one
     images: str | os.PathLike[str] | None = None,  # The folder of a table's images, or of a named set
     file_col: str | None = None,  # The table's column of file names, if it is not obvious
     label_col: str | None = None,  # Its column of classes
@@ -69,7 +72,7 @@ def image_dls(
     progress: bool = True,  # Say what was found and which recipe is used, and show a bar if reading is slow
 ) -> DataLoaders:
     "Training and validation loaders, and as `dls[2]` a test loader if the source has test images."
-    options = Options(groups, images, file_col, label_col, split_col, skip_broken, task=task)
+    options = Options(groups, images, file_col, label_col, split_col, skip_broken, classes, task, per_patient)
     splitting = Splitting(valid_pct=valid_pct, per_class=per_class, seed=seed)
     return _dls(
         source, options, splitting, size=size, bs=bs, recipe=recipe, flip=flip, memory=memory, progress=progress

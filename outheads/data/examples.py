@@ -45,7 +45,7 @@ class Example:
     def __repr__(self) -> str:
         return f"{self.id} ({self.label})"
 
-# %% ../../nbs/api/data/00_examples.ipynb #6713749b
+# %% ../../nbs/api/data/00_examples.ipynb #dc667082
 @dataclass
 class Listing:
     "The examples of a source, and the different labels of its training examples in order."
@@ -54,7 +54,8 @@ class Listing:
     classes: list[str]
     note: str = ""  # what was worked out about the source, for the user to check
     recipe: str | None = None  # the name of the one that suits it
-    task: str | None = None  # where the layout allows only one
+    ordered: bool = False  # whether the order of `classes` was given
+    task: str | None = None  # where the layout has settled it
     decoder: str = "images"  # or "scans"
     options_used: tuple[str, ...] = ()  # the names of the `Options` that the layout has dealt with
     problems: list[str] = field(default_factory=list)  # to report together with those of decoding
@@ -80,13 +81,13 @@ def natural_order(names: Iterable[str]) -> list[str]:
         return sorted(ordered, key=float)
     return ordered
 
-# %% ../../nbs/api/data/00_examples.ipynb #691250ec
+# %% ../../nbs/api/data/00_examples.ipynb #bba17e0e
 def as_listing(splits: dict[str, list[Example]], order: Sequence[str] = ()) -> Listing:
     "The examples of `splits`. Their classes are first those in `order`, and then the others."
     examples = [replace(example, split=name) for name, part in splits.items() for example in part]
     rank = {name: i for i, name in enumerate(order)}
     classes = natural_order(str(example.label) for example in splits.get("train", []))
-    return Listing(examples, sorted(classes, key=lambda name: rank.get(name, len(rank))))
+    return Listing(examples, sorted(classes, key=lambda name: rank.get(name, len(rank))), ordered=bool(order))
 
 # %% ../../nbs/api/data/00_examples.ipynb #aed27ae1
 def report(problems: Sequence[str], what: str, *, skip: bool) -> None:

@@ -57,11 +57,13 @@ def _decode(example: Example, reader: Reader, targets: dict[Example, ndarray]) -
     case = Case(example.id, example.group, example.unit, example.label, target)
     return Decoded(case, [target], tested, trained, digest(row), digest(target), blank=row.min() == row.max())
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #82eda7f5
+# %% ../../nbs/api/data/09_image_corpus.ipynb #e3364d47
 def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of labelled images."
     labels = [str(example.label) for example in listing.examples if example.split == "train"]
     task = how.task.from_labels(labels, listing.classes)
+    if not listing.ordered:
+        task = task.in_order()
     targets = {example: target_of(example, task) for example in listing.examples}
     reader = Reader(how.size, how.recipe.squash, how.recipe.short_side, how.recipe.ten_crop)
     decoded, room = [], how.room

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Size', 'DECODERS', 'as_shape', 'choose_size', 'choose_task', 'read_corpus', 'describe']
 
-# %% ../../nbs/api/data/11_reading.ipynb #7b5e6566
+# %% ../../nbs/api/data/11_reading.ipynb #c5fdf916
 from collections.abc import Sequence
 
 from ..checks import check_int
@@ -19,7 +19,7 @@ from .scan_corpus import scan_corpus, scan_size
 from .sets import ImageSet
 from ..recipes import RECIPES, Recipe, get_recipe
 from ..tasks.base import Task
-from ..tasks.table import task_named
+from ..tasks.table import task_named, task_of_labels
 
 # %% ../../nbs/api/data/11_reading.ipynb #bebd03c5
 Size = int | tuple[int, int]
@@ -45,11 +45,13 @@ def choose_size(listing: Listing, size: Size | None, recipe: Recipe | str | None
     natural_size, _ = DECODERS[listing.decoder]
     return natural_size(listing.typical or listing.splits.get("train", []), limit)
 
-# %% ../../nbs/api/data/11_reading.ipynb #473b6cb3
+# %% ../../nbs/api/data/11_reading.ipynb #f6b5deb4
 def choose_task(listing: Listing, name: str | None) -> type[Task]:
     if name is not None and listing.task not in (None, name):
         raise ValueError(f"task is {name!r}, but this source is for {listing.task!r}. Leave task out.")
-    return task_named(name or listing.task or "classes")
+    if named := name or listing.task:
+        return task_named(named)
+    return task_of_labels([str(example.label) for example in listing.examples])
 
 # %% ../../nbs/api/data/11_reading.ipynb #0d375e74
 def read_corpus(

@@ -90,12 +90,12 @@ def _decoded(example: Example, read: _Read, mapping: dict[int, str], channels: i
     blank = slices.min() == slices.max()
     return Decoded(case, list(targets.numpy()), pixels, pixels, digest(slices), digest(truth), blank)
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #2362e4fb
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #b599f1d3
 def scan_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of scans with masks."
     read = _read_all(listing, how)
     _check_alike(read, listing)
-    mapping = map_values([each.mask for each in read.values()], how.options.classes)
+    mapping = map_values([each.mask for each in read.values()], how.options.classes)  # type: ignore[arg-type]
     names = class_list(mapping)
     values = [value_name(max(value for value in mapping if mapping[value] == name)) for name in names]
     channels = max(each.slices.shape[1] for each in read.values())

@@ -58,17 +58,18 @@ def as_request(arguments: Mapping[str, Any]) -> Request:
 
     return Request(**own(Request), options=Options(**own(Options)))
 
-# %% ../../nbs/api/study/10_compare.ipynb #db766790
+# %% ../../nbs/api/study/10_compare.ipynb #8fa25d9c
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     *,
     masks: str | os.PathLike[str] | None = None,  # To segment: the folder of masks, which may be `source` itself
-    classes: Mapping[Any, str] | None = None,  # The names of the masks' values, as in `mask_dls`
+    classes: Mapping[Any, str] | Sequence[str] | None = None,  # The classes in order; or the names of the masks' values
     test: Source | None = None,  # Test images, in place of the source's own; to segment, as in `mask_dls`
     groups: Groups | None = None,  # How to tell an image's patient, as in `image_dls`
+    per_patient: bool | None = None,  # Score each patient's images together, as one
     folds: int | None = None,  # Cross-validate over all of the source's images, in place of one held-out test set
     task: str | None = None,  # The kind of target, as in `image_dls`
-    metric: str | None = None,  # The one that tunes and decides; by default accuracy, or with masks Dice
+    metric: str | None = None,  # The one that tunes and decides; by default the task's first, such as accuracy
     heads: Sequence[Spec]
     | None = None,  # Heads, block variants, `"fastai"` or named callables; by default the paper's six
     baseline: Spec | None = None,  # What they are compared with, by default `"trained"`; it is added to `heads`

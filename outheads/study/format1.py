@@ -18,7 +18,7 @@ from ..data.sets import ImageSet
 from ..data.splits import Fold, Splitting, draw_folds
 from ..engine.store import fingerprint
 
-# %% ../../nbs/api/study/03_format1.ipynb #8711bd2c
+# %% ../../nbs/api/study/03_format1.ipynb #5e4b6271
 _UNRECORDED = {
     "flip_vertical": False,
     "zoom": 0.0,
@@ -34,7 +34,7 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
     task = "masks" if old.get("masks") else "classes"
     settings = _UNRECORDED | old["settings"] | {name: old[name] for name in ("heads", "baseline", "seeds")}
     return old | {
-        "settings": settings | {"task": task},
+        "settings": settings | {"task": task, "rules": 1},
         "task": {"name": task, "names": old["classes"]},
         "data": settings["data"],
         "splits": None,

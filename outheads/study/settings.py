@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Settings', 'resolve', 'following', 'conflicts']
 
-# %% ../../nbs/api/study/01_settings.ipynb #cc1596e9
+# %% ../../nbs/api/study/01_settings.ipynb #1ff03ed5
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from fastcore.foundation import L
 
 from ..checks import check_int
 from ..data.examples import Listing
-from ..data.options import Options
+from ..data.options import RULES, Options
 from ..data.reading import choose_size, choose_task
 from ..engine.arms import head_name
 from ..engine.store import fingerprint
@@ -22,7 +23,7 @@ from ..models.backbones import Backbone, is_known
 from ..recipes import Recipe, choose_recipe, suggest_recipe
 from .request import Request, named_heads
 
-# %% ../../nbs/api/study/01_settings.ipynb #0d3ce06b
+# %% ../../nbs/api/study/01_settings.ipynb #c8d2a794
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     "All that decides a study's numbers, apart from its data."
@@ -41,6 +42,8 @@ class Settings:
     heads: list[str]
     baseline: str
     seeds: int
+    per_patient: bool = False
+    rules: int = RULES  # by which its source is read
     recipe_name: str | None = None  # as the caller wrote it
     reading: dict[str, Any] = field(default_factory=dict)  # the `Options` that were given
 
@@ -54,12 +57,14 @@ class Settings:
         recipe = Recipe(**{f.name: data[f.name] for f in fields(Recipe) if f.name in data and f.name != "size"})
         return cls(recipe=recipe, **{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
-# %% ../../nbs/api/study/01_settings.ipynb #405234c3
+# %% ../../nbs/api/study/01_settings.ipynb #8b4dc134
 def _reading(options: Options) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in ("groups", "file_col", "label_col", "split_col")}
     kept: dict[str, Any] = {name: value for name, value in given.items() if isinstance(value, str | bool)}
-    if isinstance(options.classes, dict):
+    if isinstance(options.classes, Mapping):
         kept["classes"] = {str(value): str(name) for value, name in options.classes.items()}
+    elif options.classes is not None:
+        kept["classes"] = [str(name) for name in options.classes]
     return kept
 
 
@@ -73,7 +78,7 @@ def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: 
     recipe = choose_recipe(request.recipe, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
     return replace(recipe, size=None)  # the settings have the size
 
-# %% ../../nbs/api/study/01_settings.ipynb #f5f305d6
+# %% ../../nbs/api/study/01_settings.ipynb #ac2636ec
 def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head: str | None = None) -> Settings:
     "The settings for `request`. `only_head` is for a single model, whose recipe may suit its head."
     task, heads = choose_task(listing, request.options.task), list(named_heads(request))
@@ -94,6 +99,8 @@ def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head
         heads=heads,
         baseline=heads[0],
         seeds=check_int("seeds", request.seeds),
+        per_patient=bool(request.options.per_patient),
+        rules=request.options.rules,
         recipe_name=request.recipe if isinstance(request.recipe, str) else None,
         reading=_reading(request.options),
     )
@@ -105,7 +112,7 @@ def _stored_heads(stored: Settings) -> list[str]:
     except ValueError:
         raise ValueError(f"The study's heads, {stored.heads}, include one of your own. Pass them as heads=.") from None
 
-# %% ../../nbs/api/study/01_settings.ipynb #765188c6
+# %% ../../nbs/api/study/01_settings.ipynb #c29fcd82
 def following(request: Request, stored: Settings) -> Request:
     "`request`, with the `stored` settings for whatever it has left out."
     same = ("pretrained", "warm_start", "size", "per_class", "trials", "metric", "baseline", "seeds")
@@ -118,9 +125,9 @@ def following(request: Request, stored: Settings) -> Request:
         request = request.filled(arch=stored.arch)
     if request.recipe in (None, stored.recipe_name):
         request = replace(request, recipe=stored.recipe).filled(flip=stored.recipe.flip)
-    reading = stored.reading | {"task": stored.task}
+    reading = stored.reading | {"task": stored.task, "per_patient": stored.per_patient}
     left_out: Any = {name: value for name, value in reading.items() if getattr(request.options, name) is None}
-    return replace(request, options=replace(request.options, **left_out))
+    return replace(request, options=replace(request.options, rules=stored.rules, **left_out))
 
 # %% ../../nbs/api/study/01_settings.ipynb #5288ae71
 _FREE = ("heads", "baseline", "seeds", "recipe_name", "reading")  # a change of reading shows in the data

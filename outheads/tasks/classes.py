@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['accuracy', 'balanced_accuracy', 'top5', 'kappa', 'log_loss', 'calibration_error', 'Classes']
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #af6593af
+# %% ../../nbs/api/tasks/02_classes.ipynb #3d86e589
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 from warnings import warn
 
 import numpy as np
 import pandas as pd
-from fastai.data.transforms import Category
 from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import TensorCategory
 from numpy import ndarray
 from torch import Tensor
 
-from .base import Task
+from .base import Case, Task, by_unit
 from .metrics import Metric
+from .titles import Name
 
 # %% ../../nbs/api/tasks/02_classes.ipynb #ede2f0e3
 def accuracy(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
@@ -60,7 +60,7 @@ def calibration_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
     gaps = (p.argmax(1) == y) - confidence
     return np.abs(w @ (in_bin * gaps[:, None])).sum(1)
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #6e4e9d52
+# %% ../../nbs/api/tasks/02_classes.ipynb #36d95a81
 class _ClassTargets(Task):
     @classmethod
     def from_labels(cls, labels: Sequence[str], classes: Sequence[str]) -> Self:
@@ -86,8 +86,8 @@ class _ClassTargets(Task):
     def typed(self, targets: Tensor) -> Tensor:
         return TensorCategory(targets)
 
-    def shown(self, target: Tensor) -> Category:
-        return Category(self.names[int(target)])
+    def shown(self, target: Tensor) -> Name:
+        return Name(self.names[int(target)])
 
     def counts(self, targets: Tensor) -> list[int]:
         return targets.bincount(minlength=len(self.names)).tolist()
@@ -96,12 +96,12 @@ class _ClassTargets(Task):
         first = [*self.names[:4], "…"] if len(self.names) > 4 else self.names
         return f"{len(self.names)} classes ({', '.join(first)})"
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #4a7f2b45
+# %% ../../nbs/api/tasks/02_classes.ipynb #30215f94
 class Classes(_ClassTargets):
     "Each image is of one class."
 
     name = "classes"
-    metrics: tuple[Metric, ...] = (  # type: ignore[misc]
+    metrics: ClassVar[tuple[Metric, ...]] = (
         Metric("accuracy", accuracy, percent=True),
         Metric("balanced_accuracy", balanced_accuracy, percent=True),
         Metric("top5", top5, percent=True),
@@ -112,6 +112,16 @@ class Classes(_ClassTargets):
 
     def loss(self) -> CrossEntropyLossFlat:
         return CrossEntropyLossFlat()
+
+    def answers(self, cases: Sequence[Case]) -> ndarray:
+        units = by_unit(cases)
+        for unit in units:
+            if len(labels := {cases[i].label for i in unit}) > 1:
+                raise ValueError(
+                    f"Patient {cases[unit[0]].unit!r} has images of {sorted(map(str, labels))}, and so no one class "
+                    "to be scored on. Give each image its patient's class, or leave per_patient out."
+                )
+        return np.array([cases[unit[0]].truth for unit in units])
 
     def check_metric(self, name: str) -> None:
         if name == "top5" and len(self.names) <= 5:

@@ -108,7 +108,7 @@ class _MaskLearning(_MaskTargets):
     def check_averaging(cls) -> None:
         raise ValueError("tta would average masks that have been moved apart. Use get_preds.")
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #62a17372
+# %% ../../nbs/api/tasks/05_masks.ipynb #d15efa39
 class Masks(_MaskLearning):
     "Each pixel is of one class. The first class is the background."
 
@@ -135,8 +135,8 @@ class Masks(_MaskLearning):
     def answers(self, cases: Sequence[Case]) -> ndarray:
         return np.zeros(len(by_unit(cases)), int)
 
-    def tally(self, logits: Tensor, targets: Tensor) -> ndarray:
-        return pixel_counts(logits.max(1).indices.numpy(), targets.numpy(), len(self.names))
+    def tally(self, outputs: Tensor, targets: Tensor) -> ndarray:
+        return pixel_counts(outputs.max(1).indices.numpy(), targets.numpy(), len(self.names))
 
     def tallied_score(self, tallies: list[ndarray]) -> float:
         return self.metrics[0](np.sum(tallies, axis=0)[None], np.zeros(1))

@@ -70,7 +70,7 @@ def _check_classes(learn: Learner) -> None:
             f"The head would have {n_out} outputs, but dls has {n_classes} classes. Pass n_out={n_classes}."
         )
 
-# %% ../../nbs/api/training/04_install.ipynb #945c1956
+# %% ../../nbs/api/training/04_install.ipynb #f9f81898
 def _norms_to_hold(learn: Learner, keep: bool | None, warmed: bool) -> list[str]:
     if keep is None:
         highest_rate = float(np.max(getattr(learn.lr, "stop", learn.lr)))
@@ -84,8 +84,16 @@ def _add_callbacks(learn: Learner, held: list[str]) -> None:
         learn.remove_cbs([TenCrop]).add_cb(TenCrop())
     if held:
         learn.add_cb(warm.KeepStatistics(held))
+    for cb in learn.dls.train_ds.task.callbacks() if isinstance(learn.dls, ImageLoaders) else ():
+        learn.remove_cbs([type(cb)]).add_cb(cb)
 
-# %% ../../nbs/api/training/04_install.ipynb #81ca5908
+# %% ../../nbs/api/training/04_install.ipynb #9642d09b
+def _loss_of_logits(learn: Learner) -> Any:
+    if not (isinstance(learn.dls, ImageLoaders) and learn.dls.train_ds.task.callbacks()):
+        return learn.loss_func
+    return lambda logits, y: learn.loss_func(learn.dls.train_ds.task.outputs(logits), y)
+
+# %% ../../nbs/api/training/04_install.ipynb #0c256d42
 def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
     xb, yb = first_batch(learn.dls)
     model, signed = learn.model, needs_sign(yb)
@@ -96,7 +104,7 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
         held = _norms_to_hold(learn, head.keep_statistics, warmed)
         if warmed:
             model.to(getattr(learn.dls, "device", None))
-            warm.warm_start(model, learn.dls, learn.loss_func, kept=held)
+            warm.warm_start(model, learn.dls, _loss_of_logits(learn), kept=held)
     _add_callbacks(learn, held)
 
 # %% ../../nbs/api/training/04_install.ipynb #9f60220f

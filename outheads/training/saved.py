@@ -110,7 +110,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/05_saved.ipynb #a374688c
+# %% ../../nbs/api/training/05_saved.ipynb #3675c86d
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -127,5 +127,7 @@ def open_model(
     model = _model(card, as_backbone(arch, pretrained=False), head, black)
     model.load_state_dict(weights)
     dls = _empty_loaders(card, model.cpu().eval(), black)
-    cbs = [EnsembleLossCallback(), TenCrop()] if reader.ten_crop else [EnsembleLossCallback()]
+    cbs = [EnsembleLossCallback(), *dls.train_ds.task.callbacks()]
+    if reader.ten_crop:
+        cbs.append(TenCrop())
     return Learner(dls, model, splitter=head_splitter, cbs=cbs)

@@ -6,7 +6,7 @@
 __all__ = ['Finder', 'NotLabels', 'is_header', 'named_column', 'file_column', 'group_column', 'split_values', 'split_column',
            'is_label', 'label_column']
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #8f7c9006
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #ff3445a6
 import math
 import os
 import re
@@ -20,7 +20,8 @@ import pandas as pd
 
 from ...checks import check_choice
 from ..examples import SPLITS, split_named, words
-from .folders import EXTENSIONS, is_image, walk
+from ..formats.pictures import EXTENSIONS, is_image
+from .folders import walk
 
 # %% ../../../nbs/api/data/sources/05_columns.ipynb #2c9a5804
 def _fold(name: str) -> str:

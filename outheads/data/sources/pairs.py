@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScanFiles', 'find_cases', 'split_of', 'looks_like_mask', 'pair']
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #719eaf22
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #ec140ad6
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -17,9 +17,10 @@ from warnings import warn
 
 from ..examples import natural_order, split_named
 from ..formats.dicom import dicom_header, is_dicom
+from ..formats.pictures import is_image
 from ..formats.readers import VOLUME_TYPES
 from ..formats.scans import UNREADABLE, stem, suffix
-from .folders import entries, is_image, walk
+from .folders import entries, walk
 
 # %% ../../../nbs/api/data/sources/08_pairs.ipynb #a853d0b6
 @dataclass(eq=False)
