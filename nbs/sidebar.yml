@@ -34,4 +34,4 @@ website:
           - section: Widgets
             contents: api/widgets/*.ipynb
           - section: Helpers
-            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb, api/98_legacy.ipynb]
+            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb, api/04_pages.ipynb, api/98_legacy.ipynb]

@@ -9,9 +9,10 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #14ce3f15
+# %% ../nbs/api/99_init.ipynb #0490d453
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
+    from outheads.analysis.check import check
     from outheads.analysis.classes import class_report
     from outheads.analysis.cost import cost
     from outheads.analysis.maps import activation_maps
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #4523a57c
+# %% ../nbs/api/99_init.ipynb #3c2405a5
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -74,6 +75,7 @@ _MODULES = {
     "training.schedules": "PlateauCallback",
     "training.install": "set_head",
     "training.learner": "head_learner",
+    "analysis.check": "check",
     "analysis.neurons": "Neurons",
     "analysis.classes": "class_report",
     "analysis.votes": "Votes",

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
+from collections import deque
 from dataclasses import replace
 from functools import update_wrapper
 from pathlib import Path
@@ -21,6 +23,7 @@ from fastai.callback.core import Callback
 from fastai.learner import load_learner
 from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, tiny_net
 from joblib import parallel_config
+from released import cut_study
 from torch import nn
 
 from outheads import RECIPES, Recipe, Study, compare
@@ -109,6 +112,9 @@ def test_a_fit_keeps_its_learner_between_checkpoints(n_jobs, tmp_path, monkeypat
     quick(cbs=Diary(tmp_path / "diary"), heads=["trained"], seeds=1, epochs=4, n_jobs=n_jobs, out="study")
     tokens, learners, checkpoints = zip(*map(str.split, Path("diary").read_text().splitlines()), strict=True)
     assert len(set(tokens)) == len(set(learners)) == 1 and checkpoints == ("0", "1", "1", "1")
+    for worker in psutil.Process().children():  # one that dies while it is idle is replaced
+        if "LokyProcess" in " ".join(worker.cmdline()):
+            worker.kill()
 
 
 def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
@@ -123,6 +129,36 @@ def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
     for arguments in (given, {}):
         assert_same_numbers(compare(source, out="study", n_jobs=1, **arguments), first)
     assert Store(Path("study")).runs() == before
+
+
+def test_what_a_study_cannot_store_is_asked_for_by_name():
+    quick(test=(IMAGES[300:350], LABELS[300:350]), out="study", seeds=1, epochs=1)
+    with pytest.raises(ValueError, match="begun with source and test, which it does not store"):
+        compare(out="study")
+
+
+def test_a_state_that_cannot_be_stored_is_refused_at_the_start():
+    class Recent(Callback):
+        def state_dict(self):
+            return {"losses": deque()}
+
+    with pytest.raises(ValueError, match="state_dict of Recent will not do: a deque cannot be stored"):
+        quick(cbs=Recent())
+
+
+@pytest.mark.parametrize("pattern", ["runs/*.json", "runs/*.safetensors", "models/*", "checkpoints/*"])
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], None], ids=["cut short", "deleted"])
+@pytest.mark.filterwarnings("ignore:This study began")
+def test_a_damaged_run_is_done_again(pattern, damage):
+    path = min(Path(shutil.copytree(STORED / "cut-1", "study")).glob(pattern))
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert len(Study.open("study").curves)
+        study = cut_study(out="study", seeds=2)
+    assert not damage or any(f"run {path.stem} is damaged" in str(each.message) for each in caught)
+    expected = [run["log_loss"] for run in json.loads((STORED / "expected/cut-1.json").read_text())["finished"]]
+    assert study.runs["log_loss"].tolist() == pytest.approx(expected, abs=0.03)
+    assert all(Store(Path("study")).has_model(job) for job in study._deciding().values())
 
 
 def test_a_named_recipe_stays_what_it_was(monkeypatch):

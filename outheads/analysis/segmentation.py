@@ -65,9 +65,9 @@ def _head_logits(learn: Learner, slices: Tensor) -> Iterator[Tensor]:
 def _doubt(logits: Tensor) -> Tensor | None:
     return disagreement(logits[None])[0] if len(logits) > 1 else None
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #5288ce13
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #43cee98c
 def _fullest(ds: ImageSet, n: int) -> list[int]:
-    sizes = pd.Series([int(((y > 0) & (y < ds.c)).sum()) for y in ds.targets or ()])
+    sizes = pd.Series([int(((y > 0) & (y < ds.c)).sum()) for y in torch.as_tensor(ds.labels)])
     volumes = [case.unit for case in ds.cases for _ in range(case.shape[0])]
     ranks = sizes.groupby(np.array(volumes)).rank("first", ascending=False)
     return np.lexsort((-sizes, ranks))[:n].tolist()

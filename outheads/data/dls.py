@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #aaf188e7
+# %% ../../nbs/api/data/13_dls.ipynb #8ec36f70
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,9 @@ from typing import Any
 from fastai.data.core import DataLoaders
 
 from .loaders import make_loaders
+from .notices import say
 from .options import Groups, Options, Source
+from .patients import with_patients
 from .pixels import MEMORY_GIB
 from .reading import Size, choose_size, describe, read_corpus
 from .sources.layouts import list_source
@@ -21,7 +23,7 @@ from .sources.paired import Folder, Paired
 from .splits import Splitting, draw_folds
 from ..recipes import Recipe, choose_recipe, get_recipe, suggest_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #67cda803
+# %% ../../nbs/api/data/13_dls.ipynb #fd02ca01
 def _dls(
     source: Source,
     options: Options,
@@ -35,13 +37,13 @@ def _dls(
     progress: bool,
 ) -> DataLoaders:
     asked = None if recipe is None else get_recipe(recipe)
-    listing = list_source(source, options)
+    listing = with_patients(list_source(source, options), options)
     shape = choose_size(listing, size, asked)
     chosen = choose_recipe(asked, suggest_recipe(listing.recipe, max(shape)), flip=flip)
     corpus = read_corpus(listing, shape, chosen, options, memory=memory, progress=progress)
     [sets] = corpus.sets(draw_folds(corpus.members(), splitting), skip_broken=options.skip_broken)
     if progress:
-        print(describe(corpus, sets, chosen))
+        say(describe(corpus, sets, chosen))
     dls = make_loaders(sets, chosen, bs=bs, seed=splitting.seed)
     if asked is None:
         dls.asked, dls.suggested = None, chosen

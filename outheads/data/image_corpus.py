@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decoding', 'image_corpus', 'image_size']
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #fe11b46d
+# %% ../../nbs/api/data/09_image_corpus.ipynb #cb5bd536
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..checks import check_float
-from .corpus import Corpus, Decoded, digest
+from .corpus import Corpus, Decoded, Original, digest
 from .examples import Example, Listing
 from .formats.pictures import load_image
 from .images import Reader, natural_size, summarise
@@ -42,7 +42,7 @@ class Decoding:
     def room(self) -> float:
         return check_float("memory", self.memory, zero=True) * 2**30
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #febef79a
+# %% ../../nbs/api/data/09_image_corpus.ipynb #f535ac09
 def _pixels(image: Tensor, example: Example, reader: Reader, whole: bool) -> Pixels:
     row = reader.shrunk(image, whole=whole)
     stream = Streamed(example.image, partial(reader.decode, whole=whole))
@@ -55,7 +55,9 @@ def _decode(example: Example, reader: Reader, targets: dict[Example, ndarray]) -
     trained = _pixels(image, example, reader, whole=True) if reader.short_side else tested
     row = np.broadcast_to(tested.rows()[0], (reader.channels, *reader.frame))  # type: ignore[arg-type]
     case = Case(example.id, example.group, example.unit, example.label, target)
-    return Decoded(case, [target], tested, trained, digest(row), digest(target), blank=row.min() == row.max())
+    return Decoded(
+        case, [target], tested, trained, digest(row), digest(target), row.min() == row.max(), Original.of(image)
+    )
 
 # %% ../../nbs/api/data/09_image_corpus.ipynb #e3364d47
 def image_corpus(listing: Listing, how: Decoding) -> Corpus:

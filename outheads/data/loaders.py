@@ -38,7 +38,7 @@ class BatchDL(TfmdDL):
             return super().create_batches(samps)
         return (self.dataset[chunk] for chunk in self.chunkify(samps))
 
-# %% ../../nbs/api/data/12_loaders.ipynb #6421ad02
+# %% ../../nbs/api/data/12_loaders.ipynb #f2431415
 class ImageLoaders(DataLoaders):
     "`DataLoaders` over `ImageSet`s."
 
@@ -48,7 +48,7 @@ class ImageLoaders(DataLoaders):
     def summary(self) -> pd.DataFrame:
         "The number of images, or of mask pixels, of each class in each split."
         sets = zip(("train", "valid", "test"), (dl.dataset for dl in self.loaders), strict=False)
-        counts = {name: ds.task.counts(ds.labels) for name, ds in sets if ds.targets}
+        counts = {name: ds.task.counts(ds.labels) for name, ds in sets if len(ds) and ds.targets is not None}
         return pd.DataFrame(counts, index=list(self.train_ds.task.names))
 
     def test_dl(

@@ -53,7 +53,7 @@ def choose_task(listing: Listing, name: str | None) -> type[Task]:
         return task_named(named)
     return task_of_labels([str(example.label) for example in listing.examples])
 
-# %% ../../nbs/api/data/11_reading.ipynb #0d375e74
+# %% ../../nbs/api/data/11_reading.ipynb #1a4f8e33
 def read_corpus(
     listing: Listing,
     size: tuple[int, int],
@@ -68,9 +68,11 @@ def read_corpus(
     task = choose_task(listing, options.task)
     task.check_recipe(recipe)
     _, decode = DECODERS[listing.decoder]
-    return decode(listing, Decoding(task, size, recipe, options, memory, progress))
+    corpus = decode(listing, Decoding(task, size, recipe, options, memory, progress))
+    corpus.tie_copies = options.rules > 1
+    return corpus
 
-# %% ../../nbs/api/data/11_reading.ipynb #121e84ae
+# %% ../../nbs/api/data/11_reading.ipynb #29c82ead
 def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
     "What was read, and what will be done to it."
     names = ("training", "validation", "test")
@@ -80,4 +82,7 @@ def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
         found += f", split by group ({' + '.join(str(len(set(ds.groups))) for ds in sets)})"
     if any(callable(row) for ds in sets for row in ds.rows):
         found += ", streamed"
-    return "\n".join([*filter(None, corpus.notes), f"{found}. Recipe: {recipe.augmentation}."])
+    notes = list(filter(None, corpus.notes))
+    if corpus.tie_copies and (copies := corpus.copies()):
+        notes.append(f"{len(copies)} picture(s) have copies or near-copies, which our own splits keep together.")
+    return "\n".join([*notes, f"{found}. Recipe: {recipe.augmentation}."])

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['scan_corpus', 'scan_size']
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #07912a7a
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #c8cce22a
 from collections.abc import Sequence
 from dataclasses import dataclass
 from warnings import warn
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from .corpus import Corpus, Decoded, digest
+from .corpus import Corpus, Decoded, Original, digest
 from .examples import Example, Listing, report
 from .formats.classes import class_list, labels_of, map_values
 from .formats.masks import Mask, read_mask, value_name
@@ -28,12 +29,13 @@ from .scans import ScanReader, typical_size
 from ..tasks.base import Case
 from ..tasks.masks import packed
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #c11f30e6
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #5a22cac5
 @dataclass
 class _Read:
     slices: Tensor
     mask: Mask
     plane: str | None  # in which a volume was cut
+    original: Original  # its middle slice
 
     @property
     def n_bytes(self) -> int:
@@ -43,14 +45,16 @@ class _Read:
 class _NoRoom(Exception):
     "The scans need more memory than they have been given."
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #e8e14256
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #0d9c4b2a
 def _read(example: Example, size: tuple[int, int], room: float) -> _Read:
     scan = read_scan(example.image.files)
     n_slices, channels = to_slices(scan).shape[:2]
     if n_slices * size[0] * size[1] * (4 * channels + 1) > room:
         raise _NoRoom
     cut = plane(scan) if scan.affine is not None and n_slices > 1 else None
-    return _Read(network_input(scan, size), read_mask(example.image, scan), cut)
+    middle = to_slices(scan)[n_slices // 2]
+    original = Original.of(torch.from_numpy(middle.astype(np.float32)))._replace(depth=middle.dtype.name)
+    return _Read(network_input(scan, size), read_mask(example.image, scan), cut, original)
 
 # %% ../../nbs/api/data/10_scan_corpus.ipynb #9fb863ac
 def _read_all(listing: Listing, how: Decoding) -> dict[Example, _Read]:
@@ -80,7 +84,7 @@ def _check_alike(read: dict[Example, _Read], listing: Listing) -> None:
     if "test" in listing.splits and not any(example.split == "test" for example in read):
         raise ValueError("No test scan could be read with its mask. Check those folders.")
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #f9bb74c7
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #ba44e620
 def _decoded(example: Example, read: _Read, mapping: dict[int, str], channels: int) -> Decoded:
     truth = labels_of(read.mask, mapping)
     targets = F.interpolate(torch.from_numpy(truth)[None], read.slices.shape[2:], mode="nearest-exact")[0]
@@ -88,7 +92,7 @@ def _decoded(example: Example, read: _Read, mapping: dict[int, str], channels: i
     case = Case(example.id, example.group, example.unit, truth=packed(truth), shape=read.mask.shape)
     pixels = Pixels(slices, read.n_bytes)
     blank = slices.min() == slices.max()
-    return Decoded(case, list(targets.numpy()), pixels, pixels, digest(slices), digest(truth), blank)
+    return Decoded(case, list(targets.numpy()), pixels, pixels, digest(slices), digest(truth), blank, read.original)
 
 # %% ../../nbs/api/data/10_scan_corpus.ipynb #b599f1d3
 def scan_corpus(listing: Listing, how: Decoding) -> Corpus:

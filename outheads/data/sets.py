@@ -28,18 +28,18 @@ from .streams import read_rows
 from ..models.backbones import Stats
 from ..tasks.base import Case, Task
 
-# %% ../../nbs/api/data/06_sets.ipynb #bf2f0385
+# %% ../../nbs/api/data/06_sets.ipynb #fe05ccc6
 @dataclass(eq=False, repr=False)
 class _Rows:
     task: Task
     reader: Reader | ScanReader
     cases: list[Case]  # one for each example
     rows: list[Row]
-    targets: list[ndarray] | None  # one for each row, if they are known
+    targets: Sequence[ndarray] | ndarray | None  # one for each row, if they are known
     stats: Stats | None = None  # of the training images
     split_idx: int = 1  # fastai's switch: 0 turns the augmentation on
     rng: np.random.Generator | None = None  # for the reader's random crops
-    uncropped: bool = False  # serve the reader's whole frame, for ten-crop testing
+    uncropped: bool = False  # serve the reader's whole frame, for ten-crop testing (see `Recipe`)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,7 +57,7 @@ class _Rows:
             return (x,)
         return x, self.task.typed(torch.from_numpy(np.array([self.targets[i] for i in positions])))
 
-# %% ../../nbs/api/data/06_sets.ipynb #c86e92ae
+# %% ../../nbs/api/data/06_sets.ipynb #0a6d9028
 class _Views(_Rows):
     @property
     def ids(self) -> list[str]:
@@ -79,11 +79,14 @@ class _Views(_Rows):
 
     @property
     def labels(self) -> Tensor | None:
-        return None if self.targets is None else torch.from_numpy(np.array(self.targets))
+        if self.targets is None:
+            return None
+        self.targets = np.asarray(self.targets)  # so that a change to the tensor is one to the set
+        return torch.from_numpy(self.targets)
 
     @labels.setter
     def labels(self, labels: Tensor) -> None:
-        self.targets = list(labels.numpy())
+        self.targets = labels.numpy()
 
     def unlabelled(self) -> Self:
         cases = [replace(case, label=None, truth=None) for case in self.cases]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Members', 'Seed', 'Fold', 'Member', 'Splitting', 'draw_folds']
 
-# %% ../../nbs/api/data/07_splits.ipynb #f869673a
+# %% ../../nbs/api/data/07_splits.ipynb #67b674a0
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from ..checks import check_float, check_int
+from .copies import equal_keys, originals
 
 # %% ../../nbs/api/data/07_splits.ipynb #3c86e2fa
 class Fold(NamedTuple):
@@ -25,13 +26,14 @@ class Fold(NamedTuple):
     valid: list[int]
     test: list[int]
 
-# %% ../../nbs/api/data/07_splits.ipynb #d706f745
+# %% ../../nbs/api/data/07_splits.ipynb #160e96e4
 class Member(NamedTuple):
     position: int
     id: str
     stratum: Hashable
     group: str | None = None
     split: str = "train"
+    original: int | None = None  # the same position for all copies of a picture
 
 
 Members = list[Member]
@@ -73,7 +75,7 @@ def _stratified_parts(members: Members, k: int, seed: Seed) -> list[tuple[Member
         pairs = StratifiedGroupKFold(k).split(strata, strata, rng.permutation(len(names))[index])
     return [([members[i] for i in part], [members[i] for i in rest]) for rest, part in pairs]
 
-# %% ../../nbs/api/data/07_splits.ipynb #8b71ee04
+# %% ../../nbs/api/data/07_splits.ipynb #793c621d
 def _stratified_hold_out(members: Members, share: float, name: str, seed: Seed) -> tuple[Members, Members]:
     if members[0].group is None:
         held, rest = _take(members, lambda n: min(max(round(share * n), 1), n - 1), seed)
@@ -85,8 +87,6 @@ def _stratified_hold_out(members: Members, share: float, name: str, seed: Seed) 
             warn(f"To keep groups whole, the {name} set has {actual:.0%}, not {share:.0%}.", stacklevel=2)
     if not held:
         raise ValueError(f"There are too few images to set a {name} set aside. Each class needs at least 3.")
-    if missing := {member.stratum for member in rest} - {member.stratum for member in held}:
-        warn(f"The {name} set has no image of {sorted(map(str, missing))}: too few to split.", stacklevel=2)
     return held, rest
 
 # %% ../../nbs/api/data/07_splits.ipynb #5483f73c
@@ -116,6 +116,35 @@ def _parts(members: Members, k: int, seed: Seed) -> list[tuple[Members, Members]
     if len(groups) < k:
         raise ValueError(f"Cannot split {len(groups)} patients {k} ways. Lower folds.")
     return [_of_groups(members, groups[i::k]) for i in range(k)]
+
+# %% ../../nbs/api/data/07_splits.ipynb #d6bc2b08
+def _joined(members: Members) -> Members:
+    pairs = equal_keys(_groups(members)) + equal_keys([member.original for member in members])
+    firsts = originals(len(members), pairs)
+    return [member._replace(group=members[first].group) for member, first in zip(members, firsts, strict=True)]
+
+
+def _picture(member: Member) -> int:
+    return member.position if member.original is None else member.original
+
+# %% ../../nbs/api/data/07_splits.ipynb #a9f55103
+def _leaders(members: Members) -> Members:
+    "Those of `members` that take part in a draw."
+    if members[0].group is not None:
+        return _joined(members)
+    firsts = {_picture(member): member for member in reversed(members)}
+    return [member for member in members if firsts[_picture(member)] is member]
+
+
+def _following(members: Members, drawn: Members) -> tuple[Members, Members]:
+    "The `members` that go with the leaders that were `drawn`, and the rest."
+    pictures = set(map(_picture, drawn))
+    return _divide(members, [_picture(member) in pictures for member in members])
+
+# %% ../../nbs/api/data/07_splits.ipynb #9c7e97df
+def _set_aside(members: Members, share: float, name: str, seed: Seed) -> tuple[Members, Members]:
+    held, _ = _hold_out(_leaders(members), share, name, seed)
+    return _following(members, held)
 
 # %% ../../nbs/api/data/07_splits.ipynb #cc127aac
 def _check_groups(members: Members) -> None:
@@ -162,28 +191,33 @@ class Splitting:
         if self.folds is not None:
             check_int("folds", self.folds, low=2)
 
-# %% ../../nbs/api/data/07_splits.ipynb #54d3b0e1
+# %% ../../nbs/api/data/07_splits.ipynb #05ecf484
+def _warn_of_gaps(strata: set[Hashable], parts: dict[str, Members]) -> None:
+    for name, part in parts.items():
+        if part and (missing := strata - {member.stratum for member in part}):
+            effect = "they cannot be learned" if name == "training" else "its scores say nothing about them"
+            warn(f"The {name} set has no images of {sorted(map(str, missing))}, so {effect}.", stacklevel=2)
+
+# %% ../../nbs/api/data/07_splits.ipynb #16ee319a
 def _complete(train: Members, valid: Members, test: Members, how: Splitting) -> Fold:
     strata = {member.stratum for member in train}
     if how.need_test and not test:
         if valid:
             test, valid = valid, []
         else:
-            test, train = _hold_out(train, 0.2, "test", [how.seed, 0])
+            test, train = _set_aside(train, 0.2, "test", [how.seed, 0])
     if not valid:
-        valid, train = _hold_out(train, how.valid_pct, "validation", [how.seed, 1])
+        valid, train = _set_aside(train, how.valid_pct, "validation", [how.seed, 1])
     if not valid and how.need_test:
         raise ValueError("A study needs a patient each for training, validation and test. Add scans.")
     if not valid:
         warn("There is no validation set, because the training scans are all of one patient.", stacklevel=2)
     if how.per_class is not None:
         train = _thin_out(train, how.per_class, [how.seed, 2])
-    if missing := strata - {member.stratum for member in train}:
-        names = sorted(map(str, missing))
-        warn(f"The split leaves no training image of {names}: too few groups have that class.", stacklevel=2)
+    _warn_of_gaps(strata, {"training": train, "validation": valid, "test": [] if how.folds else test})
     return Fold(*([member.position for member in part] for part in (train, valid, test)))
 
-# %% ../../nbs/api/data/07_splits.ipynb #c3be2949
+# %% ../../nbs/api/data/07_splits.ipynb #7f643263
 def draw_folds(members: Members, how: Splitting) -> list[Fold]:
     "One fold, or `how.folds` of them."
     if how.folds is not None:
@@ -194,4 +228,5 @@ def draw_folds(members: Members, how: Splitting) -> list[Fold]:
         raise ValueError("The source has no training examples. Check its folders.")
     if how.folds is None:
         return [_complete(train, valid, test, how)]
-    return [_complete(rest, [], part, how) for part, rest in _parts(train, how.folds, [0, 3])]
+    parts = [_following(train, part) for part, _ in _parts(_leaders(train), how.folds, [0, 3])]
+    return [_complete(rest, [], part, how) for part, rest in parts]

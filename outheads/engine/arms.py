@@ -61,13 +61,15 @@ def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
     if device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         learn.to_bf16()
 
-# %% ../../nbs/api/engine/00_arms.ipynb #48ab7f5d
+# %% ../../nbs/api/engine/00_arms.ipynb #0f380b1d
 def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, shape_only: bool) -> Learner:
     dls = few = make_loaders(sets, recipe, seed=seed)
     warm = arm.warm_start and arm.head != "fastai"
     if warm and shape_only:
         train = sets[0]
-        few = make_loaders([replace(train, rows=train.rows[:4], targets=(train.targets or [])[:4])], recipe)
+        few = make_loaders(
+            [replace(train, rows=train.rows[:4], targets=None if train.targets is None else train.targets[:4])], recipe
+        )
     # A pretrained network's warm start is left to the default, which falls back on a cold one.
     warm_start = None if warm and arm.backbone.pretrained else warm
     learn = head_learner(few, *ingredients(arm.backbone, arm.head), warm_start=warm_start, cbs=deepcopy(list(arm.cbs)))

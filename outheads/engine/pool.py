@@ -33,7 +33,7 @@ class Bench:
     arms: Mapping[str, Arm]
     folds: Sequence[Sequence[ImageSet]]
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b114c1a1
+# %% ../../nbs/api/engine/07_pool.ipynb #79ecf5d3
 def _deciding(plan: Plan, runs: Runs) -> set[Job]:
     return {job for place, job in plan.finals(runs) if job and place.setting == plan.settings[-1]}
 
@@ -42,7 +42,7 @@ def _ready(plan: Plan, store: Store, runs: Runs) -> list[Job]:
     if jobs := plan.ready(runs):
         return jobs
     scored = [job for job in _deciding(plan, runs) if job.key in runs and runs[job.key].status == Status.OK]
-    return [job for job in scored if not store.path("models", job).exists()]
+    return [job for job in scored if not store.has_model(job)]
 
 # %% ../../nbs/api/engine/07_pool.ipynb #b305cb56
 def _epochs_left(plan: Plan, bench: Bench, runs: Runs) -> int:
@@ -101,11 +101,12 @@ class _Pool(_Dispatch):
         self.runs[job.key] = outcome.run
         return len(outcome.run.curve)
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b5767987
+# %% ../../nbs/api/engine/07_pool.ipynb #6129afe6
 def run_plan(plan: Plan, bench: Bench, workers: Workers, *, progress: bool = False) -> None:
     "Run all that `plan` still needs. Runs that crashed before are tried again."
     pool, finished = _Pool(plan, bench, workers), 0
-    bar = tqdm(total=_epochs_left(plan, bench, pool.runs), unit="epoch", smoothing=0, disable=not progress)
+    total = _epochs_left(plan, bench, pool.runs)
+    bar = tqdm(total=total, unit="epoch", smoothing=0, disable=not (progress and total))
 
     def show() -> None:
         if progress:

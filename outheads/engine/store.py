@@ -21,14 +21,24 @@ from torch import Tensor, uint8
 from .runs import Job, Outcome, Run, Status
 from ..files import read_json, read_tensors, write_json, write_tensors
 
-# %% ../../nbs/api/engine/05_store.ipynb #1e683d6e
+# %% ../../nbs/api/engine/05_store.ipynb #ec12bb16
+@contextmanager
+def _unless_damaged(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, FileNotFoundError):
+        warn(
+            f"A file of the run {path.stem} is damaged or missing. The study's call does that run again.", stacklevel=3
+        )
+
+# %% ../../nbs/api/engine/05_store.ipynb #c016dbb6
 def _curve(checkpoint: Path) -> list[dict[str, float]]:
     try:
         return read_tensors(checkpoint, notes_only=True)[1]["curve"]
-    except (OSError, RuntimeError):  # the run has not begun, or has just ended
+    except (OSError, RuntimeError, ValueError):  # the run has not begun, has just ended, or will start afresh
         return []
 
-# %% ../../nbs/api/engine/05_store.ipynb #67cedbe4
+# %% ../../nbs/api/engine/05_store.ipynb #531277d0
 @dataclass(frozen=True)
 class _Shelves:
     folder: Path
@@ -37,17 +47,31 @@ class _Shelves:
         return self.folder / kind / f"{job.key}.safetensors"
 
     def runs(self) -> dict[str, Run]:
-        "All finished runs, by key."
-        return {path.stem: Run.from_json(read_json(path)) for path in self.folder.glob("runs/[0-9a-f]*.json")}
+        "All finished runs whose files are whole, by key."
+        runs = {}
+        for path in self.folder.glob("runs/[0-9a-f]*.json"):
+            with _unless_damaged(path):
+                run = Run.from_json(read_json(path))
+                if run.job.final and run.status == Status.OK:
+                    read_tensors(self.path("runs", run.job), notes_only=True)
+                runs[path.stem] = run
+        return runs
+
+    def has_model(self, job: Job) -> bool:
+        if (path := self.path("models", job)).exists():
+            with _unless_damaged(path):
+                return bool(read_tensors(path, notes_only=True)[1])
+        return False
 
     def evidence(self, job: Job) -> ndarray:
         return read_tensors(self.path("runs", job))[0]["test"].double().numpy()
 
     def checkpoint(self, job: Job) -> Outcome | None:
-        if not self.path("checkpoints", job).exists():
-            return None
-        tensors, notes = read_tensors(self.path("checkpoints", job))
-        return Outcome(Run.from_json(notes), tensors, notes["state"])
+        if (path := self.path("checkpoints", job)).exists():
+            with _unless_damaged(path):
+                tensors, notes = read_tensors(path)
+                return Outcome(Run.from_json(notes), tensors, notes["state"])
+        return None
 
     def curve_so_far(self, job: Job) -> list[dict[str, float]]:
         return _curve(self.path("checkpoints", job))

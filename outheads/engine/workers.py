@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Work', 'Workers', 'Processes', 'Cluster', 'count_workers', 'hire']
 
-# %% ../../nbs/api/engine/06_workers.ipynb #5a54943b
+# %% ../../nbs/api/engine/06_workers.ipynb #16912c3c
 import os
 import pickle
+import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -55,7 +56,7 @@ class Workers:
     def stop(self) -> None:
         "End the fits that are still running."
 
-# %% ../../nbs/api/engine/06_workers.ipynb #5acb6177
+# %% ../../nbs/api/engine/06_workers.ipynb #cec4e859
 def _end_with(parent_id: int) -> None:
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(parent_id)
@@ -65,6 +66,7 @@ def _end_with(parent_id: int) -> None:
 
 
 def _start(number: int, parent_id: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to deal with
     Thread(target=_end_with, args=[parent_id], daemon=True).start()
     if torch.cuda.device_count() > 1:
         torch.cuda.set_device(number % torch.cuda.device_count())
@@ -86,7 +88,7 @@ def _executor(number: int, size: int) -> ProcessPoolExecutor:
         _EXECUTORS[number, size] = ProcessPoolExecutor(1, timeout=300, env=env, **start)
     return _EXECUTORS[number, size]
 
-# %% ../../nbs/api/engine/06_workers.ipynb #46e2632b
+# %% ../../nbs/api/engine/06_workers.ipynb #1c45f5dd
 class Processes(Workers):
     "Runs each fit in one of `size` processes on this machine."
 
@@ -97,7 +99,12 @@ class Processes(Workers):
     def submit(self, work: Work) -> Future[Outcome]:
         number = next(n for n in range(self.size) if n not in self._latest or self._latest[n].done())
         self._dismiss_unless_well(number)
-        self._latest[number] = _executor(number, self.size).submit(_in_folder, Path.cwd(), work, self.store.save)
+        call = partial(_in_folder, Path.cwd(), work, self.store.save)
+        try:
+            self._latest[number] = _executor(number, self.size).submit(call)
+        except BrokenExecutor:  # it died while it was idle
+            del _EXECUTORS[number, self.size]
+            self._latest[number] = _executor(number, self.size).submit(call)
         return self._latest[number]
 
     def _dismiss_unless_well(self, number: int) -> None:

@@ -18,7 +18,7 @@ from ..data.sets import ImageSet
 from ..data.splits import Fold, Splitting, draw_folds
 from ..engine.store import fingerprint
 
-# %% ../../nbs/api/study/03_format1.ipynb #5e4b6271
+# %% ../../nbs/api/study/03_format1.ipynb #6391293c
 _UNRECORDED = {
     "flip_vertical": False,
     "zoom": 0.0,
@@ -38,6 +38,7 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "task": {"name": task, "names": old["classes"]},
         "data": settings["data"],
         "splits": None,
+        "warnings": [],
     }
 
 # %% ../../nbs/api/study/03_format1.ipynb #13eba390

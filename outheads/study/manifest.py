@@ -41,7 +41,7 @@ class Tested:
         ids = [case.unit or case.id for case in firsts]
         return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist())
 
-# %% ../../nbs/api/study/02_manifest.ipynb #eb0185dc
+# %% ../../nbs/api/study/02_manifest.ipynb #0152dbfb
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     "The content of `study.json`."
@@ -54,6 +54,7 @@ class Manifest:
     search: Search
     networks: dict[str, str]
     description: str
+    warnings: list[str]
     versions: dict[str, str]
 
     @property
@@ -63,7 +64,7 @@ class Manifest:
         ranking = metric if metric.function else self.task.metric(None)
         return Plan(self.search, ranking, tuple(settings.heads), settings.seeds, settings.folds, settings.recipe)
 
-# %% ../../nbs/api/study/02_manifest.ipynb #a5b24ff3
+# %% ../../nbs/api/study/02_manifest.ipynb #0d8d9024
 def read_manifest(folder: Path) -> Manifest | None:
     "The manifest of the study in `folder`, if there is one."
     path = folder / "study.json"
@@ -79,7 +80,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         splits=data["splits"] and [Fold(*fold) for fold in data["splits"]],
         test=[Tested(**fold) for fold in data["test"]],
         search=Search(**data["search"]),
-        **{name: data[name] for name in ("data", "networks", "description", "versions")},
+        **{name: data[name] for name in ("data", "networks", "description", "warnings", "versions")},
     )
 
 
@@ -115,7 +116,7 @@ def _check_same(folder: Path, old: Manifest, new: Manifest) -> None:
 def library_versions() -> dict[str, str]:
     return {"outheads": __version__} | {name: version(name) for name in ("torch", "fastai", "timm", "torchvision")}
 
-# %% ../../nbs/api/study/02_manifest.ipynb #649c8712
+# %% ../../nbs/api/study/02_manifest.ipynb #6de11cbe
 def begin(folder: Path, new: Manifest) -> Manifest:
     "Write the manifest `new`, merged with that of the study in `folder`. The caller holds the lock."
     old = read_manifest(folder)
@@ -125,7 +126,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
         _check_same(folder, old, new)
         settings = replace(new.settings, recipe_name=old.settings.recipe_name or new.settings.recipe_name)
         new = replace(new, settings=settings, search=old.search, networks=old.networks | new.networks)
-        new = replace(new, versions=old.versions)
+        new = replace(new, versions=old.versions, warnings=old.warnings or new.warnings)
     new = replace(new, search=new.search.including(new.settings.heads))
     write_manifest(folder, new)
     return new

@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['stored_learner', 'predict_images', 'predict_files']
 
-# %% ../../nbs/api/study/13_predicting.ipynb #42462464
+# %% ../../nbs/api/study/13_predicting.ipynb #815df2d2
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 from warnings import warn
 
+import numpy as np
 import pandas as pd
 from fastai.learner import Learner
 from tqdm import tqdm
 
 from ..analysis.segmentation import segment
-from ..data.examples import Example, report
+from ..data.examples import Example, Listing, report
 from ..data.formats.readers import read_scan
 from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
+from ..data.options import Groups, Options, find_group
+from ..data.patients import with_patients
 from ..data.sources.folders import find_images, walk
 from ..data.sources.pairs import ScanFiles, find_cases, looks_like_mask
 from ..data.streams import attempts
@@ -46,24 +50,42 @@ def _readable(learn: Learner, files: list[Path]) -> list[Path]:
     report(list(filter(None, problems)), "images", skip=bool(kept))
     return kept
 
-# %% ../../nbs/api/study/13_predicting.ipynb #cb215af3
+# %% ../../nbs/api/study/13_predicting.ipynb #4fc9973b
+def _patients(files: list[Path], groups: Groups | None) -> list[str]:
+    examples = [
+        Example(file, None, str(file), find_group(groups, file.as_posix()) if groups else None) for file in files
+    ]
+    listing = with_patients(Listing(examples, []), Options(groups, per_patient=True))
+    return [str(example.group) for example in listing.examples]
+
+# %% ../../nbs/api/study/13_predicting.ipynb #9c5a2973
 def predict_images(
-    learn: Learner, images: Sequence[str | os.PathLike[str]], *, skip_broken: bool = False
+    learn: Learner,
+    images: Sequence[str | os.PathLike[str]],
+    *,
+    skip_broken: bool = False,
+    per_patient: bool = False,
+    groups: Groups | None = None,
 ) -> pd.DataFrame:
-    "A row for each image in the files and folders `images`."
-    files = find_images(images)
+    "A row for each image in the files and folders `images`, or for each patient."
+    files, task = find_images(images), learn.dls.valid_ds.task
     if skip_broken:
         files = _readable(learn, files)
+    patients = _patients(files, groups) if per_patient or groups else None
     with learn.no_bar():
-        predicted = learn.get_preds(dl=learn.dls.test_dl(files))[0].double().numpy().round(6)
-    return pd.DataFrame({"file": map(str, files)}).join(learn.dls.valid_ds.task.table(predicted))
+        predicted = learn.get_preds(dl=learn.dls.test_dl(files))[0].double().numpy()
+    if patients is None:
+        return pd.DataFrame({"file": map(str, files)}).join(task.table(predicted.round(6)))
+    rows = pd.Series(patients).groupby(patients, sort=False).indices
+    pooled = np.stack([task.pooled(predicted[each]) for each in rows.values()])
+    return pd.DataFrame({"patient": list(rows), "images": map(len, rows.values())}).join(task.table(pooled.round(6)))
 
-# %% ../../nbs/api/study/13_predicting.ipynb #5179f269
-def _write_table(learn: Learner, images: Sequence[str], out: Path | None, skip_broken: bool) -> str:
+# %% ../../nbs/api/study/13_predicting.ipynb #0c53988a
+def _write_table(learn: Learner, images: Sequence[str], out: Path | None, **options: Any) -> str:
     if out is None:
-        return csv_text(predict_images(learn, images, skip_broken=skip_broken))
+        return csv_text(predict_images(learn, images, **options))
     check_new_file(out)
-    write_text(out, csv_text(predict_images(learn, images, skip_broken=skip_broken)))
+    write_text(out, csv_text(predict_images(learn, images, **options)))
     return ""
 
 # %% ../../nbs/api/study/13_predicting.ipynb #657bc15f
@@ -97,8 +119,12 @@ def _usable_scans(learn: Learner, places: list[Path], skip_broken: bool) -> list
         raise ValueError(f"Found no scans in {', '.join(map(str, places))}. Give images, volumes or DICOM series.")
     return usable
 
-# %% ../../nbs/api/study/13_predicting.ipynb #84ffcc2b
-def _write_masks(learn: Learner, scans: Sequence[str], out: Path | None, skip_broken: bool) -> str:
+# %% ../../nbs/api/study/13_predicting.ipynb #6c2e770d
+def _write_masks(
+    learn: Learner, scans: Sequence[str], out: Path | None, skip_broken: bool = False, **others: Any
+) -> str:
+    if others:
+        raise ValueError(f"This model makes a mask for each scan, so leave out {' and '.join(others)}.")
     if out is None:
         raise ValueError("This model makes masks. Name a new folder for them with --out.")
     check_outside(out, scans)
@@ -113,10 +139,10 @@ def _write_masks(learn: Learner, scans: Sequence[str], out: Path | None, skip_br
         segment(learn, read_scan(scan.files)).save(path)
     return f"Wrote {len(targets)} mask(s) into {out}\n"
 
-# %% ../../nbs/api/study/13_predicting.ipynb #d18dc40e
-_WRITERS = {"table": _write_table, "masks": _write_masks}
+# %% ../../nbs/api/study/13_predicting.ipynb #72db088b
+_WRITERS: dict[str, Callable[..., str]] = {"table": _write_table, "masks": _write_masks}
 
 
-def predict_files(learn: Learner, places: Sequence[str], out: Path | None, *, skip_broken: bool = False) -> str:
+def predict_files(learn: Learner, places: Sequence[str], out: Path | None, **options: Any) -> str:
     "Predict for the files and folders `places`, into `out`. Returns what the shell is to print."
-    return _WRITERS[learn.dls.train_ds.task.writes](learn, places, out, skip_broken)
+    return _WRITERS[learn.dls.train_ds.task.writes](learn, places, out, **options)

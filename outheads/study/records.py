@@ -20,7 +20,7 @@ from ..engine.store import Store
 from .manifest import read_manifest
 from ..tasks.metrics import COSTS
 
-# %% ../../nbs/api/study/07_records.ipynb #ea139b7c
+# %% ../../nbs/api/study/07_records.ipynb #0af20bcc
 class Records:
     "What a study's folder holds, job by job."
 
@@ -36,7 +36,7 @@ class Records:
         self._metric = self._task.metric(manifest.settings.metric)
         self.baseline, self.metric = manifest.settings.baseline, self._metric.name
         self.metrics = tuple(metric.name for metric in (*self._task.metrics, *COSTS))
-        self.description = manifest.description
+        self.description, self.warnings = manifest.description, manifest.warnings
 
     def _run(self, job: Job | None) -> Run:
         "The record of `job`, which is pending if it has none."

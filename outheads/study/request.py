@@ -19,7 +19,7 @@ from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..recipes import Recipe
 
-# %% ../../nbs/api/study/00_request.ipynb #a409e50a
+# %% ../../nbs/api/study/00_request.ipynb #eef6aa43
 @dataclass(frozen=True, kw_only=True)
 class Request:
     "The arguments of `compare`."
@@ -47,6 +47,7 @@ class Request:
     trials: int | None = None
     memory: float = MEMORY_GIB
     progress: bool = False
+    demo: bool = False  # the source is the demo's
 
     def filled(self, **values: Any) -> Self:
         "This request, with `values` for whatever it has left out."
@@ -56,12 +57,12 @@ class Request:
 PAPER_HEADS = ("trained", "scaled", "random", "sparse", "1to1", "ensemble")
 DEFAULTS: dict[str, Any] = {"heads": PAPER_HEADS, "baseline": "trained", "arch": "small", "seeds": 5, "trials": 9}
 
-# %% ../../nbs/api/study/00_request.ipynb #214ed766
+# %% ../../nbs/api/study/00_request.ipynb #a191d942
 def with_demo(request: Request, pretrained: bool) -> Request:
     if request.source is not None or request.masks is not None:
         return request
     epochs = 25 if request.recipe is None and not pretrained else None
-    return request.filled(source=digits(), size=16, per_class=10, flip=False, epochs=epochs)
+    return replace(request, demo=True).filled(source=digits(), size=16, per_class=10, flip=False, epochs=epochs)
 
 # %% ../../nbs/api/study/00_request.ipynb #117fe6d6
 def named_heads(request: Request) -> dict[str, Spec]:

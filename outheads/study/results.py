@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/08_results.ipynb #6c86a361
+# %% ../../nbs/api/study/08_results.ipynb #8bf6da45
 import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class _Differences(_Summaries):
         columns["paper_p"] = stats.paper_p(ours.get("accuracy", math.nan), theirs.get("accuracy", math.nan), n_test)
         return columns | {"difference": d.mean, "low": d.mean - d.margin, "high": d.mean + d.margin}
 
-# %% ../../nbs/api/study/08_results.ipynb #dae4103e
+# %% ../../nbs/api/study/08_results.ipynb #60884296
 class _Comparison(_Differences):
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -104,7 +105,8 @@ class _Comparison(_Differences):
         "Which heads are better, worse or not distinguishable, and what would settle it."
         plan, tuned = self._plan, self._manifest.settings.trials > 1
         rivals = {arm: self._difference(arm, plan.settings[-1]) for arm in plan.arms if arm != self.baseline}
-        return verdict.verdict(rivals, baseline=self.baseline, metric=self._metric, seeds=plan.seeds, tuned=tuned)
+        text = verdict.verdict(rivals, baseline=self.baseline, metric=self._metric, seeds=plan.seeds, tuned=tuned)
+        return "\n".join([text, *(f"Warning: {shorten(each, 500, placeholder=' …')}" for each in self.warnings)])
 
 # %% ../../nbs/api/study/08_results.ipynb #beeda69c
 class _Plots(_Comparison):

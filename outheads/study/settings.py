@@ -23,7 +23,7 @@ from ..models.backbones import Backbone, is_known
 from ..recipes import Recipe, choose_recipe, suggest_recipe
 from .request import Request, named_heads
 
-# %% ../../nbs/api/study/01_settings.ipynb #c8d2a794
+# %% ../../nbs/api/study/01_settings.ipynb #c28b45e3
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     "All that decides a study's numbers, apart from its data."
@@ -45,6 +45,7 @@ class Settings:
     per_patient: bool = False
     rules: int = RULES  # by which its source is read
     recipe_name: str | None = None  # as the caller wrote it
+    needs: list[str] = field(default_factory=list)  # the arguments that cannot be stored
     reading: dict[str, Any] = field(default_factory=dict)  # the `Options` that were given
 
     def as_json(self) -> dict[str, Any]:
@@ -57,10 +58,12 @@ class Settings:
         recipe = Recipe(**{f.name: data[f.name] for f in fields(Recipe) if f.name in data and f.name != "size"})
         return cls(recipe=recipe, **{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
-# %% ../../nbs/api/study/01_settings.ipynb #8b4dc134
+# %% ../../nbs/api/study/01_settings.ipynb #360c5fc2
 def _reading(options: Options) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in ("groups", "file_col", "label_col", "split_col")}
     kept: dict[str, Any] = {name: value for name, value in given.items() if isinstance(value, str | bool)}
+    if options.skip_broken:
+        kept["skip_broken"] = True
     if isinstance(options.classes, Mapping):
         kept["classes"] = {str(value): str(name) for value, name in options.classes.items()}
     elif options.classes is not None:
@@ -72,13 +75,25 @@ def _arch(backbone: Backbone) -> str:
     weights = list(backbone.own_weights())
     return f"{backbone.name} {fingerprint(weights)[:12]}" if weights else backbone.name
 
+# %% ../../nbs/api/study/01_settings.ipynb #0f757422
+def _unstored(request: Request) -> list[str]:
+    "The arguments of `request` that a later call has to repeat."
+    given = {
+        "source": None if request.demo else request.source,
+        "masks": request.masks,
+        "test": request.test,
+        "images": request.options.images,
+    }
+    given["groups"] = request.options.groups if callable(request.options.groups) else None
+    return [name for name, value in given.items() if value is not None]
+
 # %% ../../nbs/api/study/01_settings.ipynb #a427f6c9
 def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: str | None) -> Recipe:
     changes = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
     recipe = choose_recipe(request.recipe, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
     return replace(recipe, size=None)  # the settings have the size
 
-# %% ../../nbs/api/study/01_settings.ipynb #ac2636ec
+# %% ../../nbs/api/study/01_settings.ipynb #b0559902
 def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head: str | None = None) -> Settings:
     "The settings for `request`. `only_head` is for a single model, whose recipe may suit its head."
     task, heads = choose_task(listing, request.options.task), list(named_heads(request))
@@ -102,6 +117,7 @@ def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head
         per_patient=bool(request.options.per_patient),
         rules=request.options.rules,
         recipe_name=request.recipe if isinstance(request.recipe, str) else None,
+        needs=_unstored(request),
         reading=_reading(request.options),
     )
 
@@ -112,9 +128,17 @@ def _stored_heads(stored: Settings) -> list[str]:
     except ValueError:
         raise ValueError(f"The study's heads, {stored.heads}, include one of your own. Pass them as heads=.") from None
 
-# %% ../../nbs/api/study/01_settings.ipynb #c29fcd82
+# %% ../../nbs/api/study/01_settings.ipynb #8604e900
+def _left_out(options: Options, name: str) -> bool:
+    return getattr(options, name) is getattr(Options(), name)
+
+# %% ../../nbs/api/study/01_settings.ipynb #78affb4e
 def following(request: Request, stored: Settings) -> Request:
     "`request`, with the `stored` settings for whatever it has left out."
+    if missing := [name for name in stored.needs if name not in _unstored(request)]:
+        raise ValueError(
+            f"This study was begun with {' and '.join(missing)}, which it does not store. Give that again."
+        )
     same = ("pretrained", "warm_start", "size", "per_class", "trials", "metric", "baseline", "seeds")
     request = request.filled(**{name: getattr(stored, name) for name in same})
     if request.heads is None:
@@ -126,11 +150,11 @@ def following(request: Request, stored: Settings) -> Request:
     if request.recipe in (None, stored.recipe_name):
         request = replace(request, recipe=stored.recipe).filled(flip=stored.recipe.flip)
     reading = stored.reading | {"task": stored.task, "per_patient": stored.per_patient}
-    left_out: Any = {name: value for name, value in reading.items() if getattr(request.options, name) is None}
+    left_out: Any = {name: value for name, value in reading.items() if _left_out(request.options, name)}
     return replace(request, options=replace(request.options, rules=stored.rules, **left_out))
 
-# %% ../../nbs/api/study/01_settings.ipynb #5288ae71
-_FREE = ("heads", "baseline", "seeds", "recipe_name", "reading")  # a change of reading shows in the data
+# %% ../../nbs/api/study/01_settings.ipynb #236bf01f
+_FREE = ("heads", "baseline", "seeds", "recipe_name", "needs", "reading")  # a change of reading shows in the data
 
 
 def conflicts(old: Settings, new: Settings) -> list[str]:

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #b2e7cd51
+# %% ../../nbs/api/study/04_setup.ipynb #d4f22391
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fastcore.foundation import L
 
 from ..data.corpus import Corpus
+from ..data.notices import collected_warnings
 from ..data.options import Source
+from ..data.patients import with_patients
 from ..data.reading import describe, read_corpus
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, draw_folds
 from ..engine.arms import Arm
+from ..engine.checkpoints import check_callbacks
 from ..engine.plan import Search
 from ..engine.pool import Bench
 from ..engine.store import fingerprint
@@ -47,13 +51,14 @@ def check_outside(out: Path, sources: Sequence[Source]) -> None:
             ):
                 raise ValueError(f"out ({out}) is inside the data folder {source}. Choose a place outside it.")
 
-# %% ../../nbs/api/study/04_setup.ipynb #7f43371c
+# %% ../../nbs/api/study/04_setup.ipynb #5e4b8ebb
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
     corpus: Corpus
     splits: list[Fold]
     bench: Bench
+    warnings: list[str]  # from reading and splitting
 
     @property
     def found(self) -> str:
@@ -71,7 +76,7 @@ def _splits(corpus: Corpus, request: Request, need_test: bool, folder: Path, sto
         return recovered or refuse(folder, [OTHER_DATA])
     return stored.splits if stored.data == corpus.fingerprint() else refuse(folder, [OTHER_DATA])
 
-# %% ../../nbs/api/study/04_setup.ipynb #a0c36000
+# %% ../../nbs/api/study/04_setup.ipynb #9444f2ba
 def set_up(request: Request, folder: Path | None = None, *, only_head: str | None = None) -> Setup:
     "Prepare the study in `folder`; or, with `only_head`, one model, which needs no test set."
     if request.folds is not None and request.test is not None:
@@ -84,25 +89,28 @@ def set_up(request: Request, folder: Path | None = None, *, only_head: str | Non
     backbone = as_backbone(request.arch, request.pretrained)  # type: ignore[arg-type]
     request = with_demo(request, backbone.pretrained)
 
-    listing = list_sources(request.source, request.options, masks=request.masks, test=request.test)
-    settings = resolve(request, listing, backbone, only_head=only_head)
-    if folder and stored:
-        check_settings(folder, stored, settings)
-
-    corpus = read_corpus(
-        listing, settings.size, settings.recipe, request.options, memory=request.memory, progress=request.progress
-    )
-    corpus.task.check_metric(settings.metric)
-    splits = _splits(corpus, request, only_head is None, folder or Path(), stored)
-    sets = corpus.sets(splits, skip_broken=request.options.skip_broken)
+    with collected_warnings() as warnings:
+        listing = list_sources(request.source, request.options, masks=request.masks, test=request.test)
+        listing = with_patients(listing, request.options, keep_splits=request.folds is None)
+        settings = resolve(request, listing, backbone, only_head=only_head)
+        if folder and stored:
+            check_settings(folder, stored, settings)
+        how: Any = {"memory": request.memory, "progress": request.progress}
+        corpus = read_corpus(listing, settings.size, settings.recipe, request.options, **how)
+        corpus.task.check_metric(settings.metric)
+        splits = _splits(corpus, request, only_head is None, folder or Path(), stored)
+        sets = corpus.sets(splits, skip_broken=request.options.skip_broken)
+    for valid in (each[1] for each in sets if len(each[1])):
+        valid.task.answers(valid.cases)  # which refuses a patient who cannot be scored as one
     arms = {name: Arm(backbone, head, settings.warm_start, tuple(L(request.cbs))) for name, head in heads.items()}
-    return Setup(settings, corpus, splits, Bench(arms, sets))
+    return Setup(settings, corpus, splits, Bench(arms, sets), warnings)
 
-# %% ../../nbs/api/study/04_setup.ipynb #975911e1
+# %% ../../nbs/api/study/04_setup.ipynb #332a28aa
 def _network(setup: Setup, arm: Arm) -> str:
     with own_randomness():
-        model = arm.learner(setup.bench.folds[0], setup.settings.recipe, 0, shape_only=True).model
-    return fingerprint([[(name, tuple(p.shape)) for name, p in model.named_parameters()]])[:12]
+        learn = arm.learner(setup.bench.folds[0], setup.settings.recipe, 0, shape_only=True)
+    check_callbacks(learn)
+    return fingerprint([[(name, tuple(p.shape)) for name, p in learn.model.named_parameters()]])[:12]
 
 # %% ../../nbs/api/study/04_setup.ipynb #29577701
 def _source_name(source: Source) -> str:
@@ -126,7 +134,7 @@ def _description(setup: Setup, source: Source) -> str:
         f"{recipe.optimizer} at rate {recipe.lr:g} and decay {recipe.wd:g}; {settings.trials} tuning trials a head."
     )
 
-# %% ../../nbs/api/study/04_setup.ipynb #04f8aef7
+# %% ../../nbs/api/study/04_setup.ipynb #0a1a1b76
 def manifest_of(setup: Setup, source: Source) -> Manifest:
     return Manifest(
         settings=setup.settings,
@@ -137,5 +145,6 @@ def manifest_of(setup: Setup, source: Source) -> Manifest:
         search=Search.default(setup.settings.trials, setup.settings.recipe),
         networks={name: _network(setup, arm) for name, arm in setup.bench.arms.items()},
         description=_description(setup, source),
+        warnings=setup.warnings,
         versions=library_versions(),
     )

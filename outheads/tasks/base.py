@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'by_unit', 'Labelling', 'Learning', 'refuse_ten_crop', 'Scoring', 'Task']
 
-# %% ../../nbs/api/tasks/01_base.ipynb #234229b7
+# %% ../../nbs/api/tasks/01_base.ipynb #7ee69143
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from fastai.callback.core import Callback
 from fastai.data.transforms import CategoryMap
-from fastai.torch_core import TitledStr
+from fastai.torch_core import TensorCategory, TitledStr
 from numpy import ndarray
 from torch import Tensor, nn
 
@@ -44,7 +44,7 @@ def by_unit(cases: Sequence[Case]) -> list[list[int]]:
         units.setdefault(case.unit or position, []).append(position)
     return list(units.values())
 
-# %% ../../nbs/api/tasks/01_base.ipynb #abe4f470
+# %% ../../nbs/api/tasks/01_base.ipynb #a14f627b
 @dataclass(frozen=True)
 class Labelling:
     "How labels become targets. `names` has a name for each output of the network."
@@ -78,8 +78,8 @@ class Labelling:
         return None
 
     def typed(self, targets: Tensor) -> Tensor:
-        "`targets` as the kind of tensor that fastai expects."
-        return targets
+        "`targets` as the kind of tensor that fastai expects. With this one, it shows them as titles."
+        return TensorCategory(targets)
 
     def shown(self, target: Tensor) -> Any:
         "One target or decision, as `show_batch` draws it and `predict` returns it."

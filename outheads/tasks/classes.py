@@ -14,7 +14,6 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 from fastai.losses import CrossEntropyLossFlat
-from fastai.torch_core import TensorCategory
 from numpy import ndarray
 from torch import Tensor
 
@@ -60,7 +59,7 @@ def calibration_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
     gaps = (p.argmax(1) == y) - confidence
     return np.abs(w @ (in_bin * gaps[:, None])).sum(1)
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #36d95a81
+# %% ../../nbs/api/tasks/02_classes.ipynb #6e4532b2
 class _ClassTargets(Task):
     @classmethod
     def from_labels(cls, labels: Sequence[str], classes: Sequence[str]) -> Self:
@@ -82,9 +81,6 @@ class _ClassTargets(Task):
 
     def stratum(self, label: str | None) -> str | None:
         return label
-
-    def typed(self, targets: Tensor) -> Tensor:
-        return TensorCategory(targets)
 
     def shown(self, target: Tensor) -> Name:
         return Name(self.names[int(target)])

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy import ndarray
 
-# %% ../../nbs/api/tasks/00_metrics.ipynb #8c163b7e
+# %% ../../nbs/api/tasks/00_metrics.ipynb #6bfe860b
 @dataclass(frozen=True)
 class Metric:
     "A number by which runs can be compared."
@@ -42,7 +42,9 @@ class Metric:
     def show(self, value: float, sign: str = "") -> str:
         "`value` as text, which is empty for NaN. With `sign='+'`, a gain has a plus."
         digits = 1 if self.percent else self.digits
-        return "" if math.isnan(value) else f"{value * self.unit:{sign},.{digits}f}"
+        if math.isnan(value):
+            return ""
+        return f"{value * self.unit:{sign},.{digits}f}" if abs(value) < 1e12 else f"{value:{sign}.3g}"
 
 # %% ../../nbs/api/tasks/00_metrics.ipynb #391c45a3
 COSTS = (Metric("parameters", direction=-1, digits=0), Metric("seconds", direction=-1, digits=1))
