@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Check', 'check']
 
-# %% ../../nbs/api/analysis/10_check.ipynb #4a470869
+# %% ../../nbs/api/analysis/10_check.ipynb #524a912d
 import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from textwrap import shorten
+from textwrap import fill
 from typing import Any
 
 import numpy as np
@@ -68,16 +68,17 @@ def _varied(ds: ImageSet, n: int) -> list[int]:
     turns = shuffled.groupby(shuffled).cumcount()
     return shuffled[turns.sort_values(kind="stable").index[:n]].sort_values(kind="stable").index.tolist()
 
-# %% ../../nbs/api/analysis/10_check.ipynb #d7abf169
+# %% ../../nbs/api/analysis/10_check.ipynb #0cbaaf39
 def _sheet(ds: ImageSet, n: int) -> Figure:
     rows, plain = _varied(ds, n), replace(ds, split_idx=1)
     lines = math.ceil(len(rows) / 6)
-    figure = Figure(figsize=(9, 1.7 * lines), dpi=80, layout="constrained")
+    figure = Figure(figsize=(9, 1.8 * lines), dpi=80, layout="constrained")
     for place, row in enumerate(rows, start=1):
         ax = figure.add_subplot(lines, 6, place)
         for part in plain.decode(plain[row]):
             part.show(ctx=ax)
-        ax.set_title(shorten(ax.get_title().replace(";", "; "), 24, placeholder="…"), fontsize=9)
+        title = ax.get_title().replace(";", "; ").replace(r"\$", "$")
+        ax.set_title(fill(title, 18, max_lines=3, placeholder="…"), fontsize=9, parse_math=False)
     return figure
 
 # %% ../../nbs/api/analysis/10_check.ipynb #3280fb3c
@@ -117,7 +118,7 @@ class Check:
         tables = [html_text(title) + html_table(table) for title, table in self._sections().items()]
         return "\n".join([*map(html_text, self._text()), *tables, html_figure(self.plot(), "Training images")])
 
-# %% ../../nbs/api/analysis/10_check.ipynb #4ba955e1
+# %% ../../nbs/api/analysis/10_check.ipynb #27131117
 def check(
     source: Source,  # As in `image_dls`; or, with `masks`, as in `mask_dls`
     *,
@@ -129,7 +130,7 @@ def check(
     **options: Any,  # How to read it: `task`, `classes`, `groups`, `images`, `label_col` and the like
 ) -> Check:
     "Read `source`, and show its task, classes, patients, sizes, copies and images."
-    reading = Options(**options | {"skip_broken": True})
+    reading = replace(Options(**options), skip_broken=True)
     with collected_warnings(show=False) as warnings:
         listing = with_patients(list_sources(source, reading, masks=masks, test=test), reading)
         shape = choose_size(listing, size, recipe)

@@ -74,20 +74,29 @@ def _whitened(signatures: Sequence[ndarray]) -> Tensor:
     x /= (power + power.T).sqrt().clamp(min=0.01)
     return x / x.norm(dim=(1, 2), keepdim=True)
 
-# %% ../../nbs/api/data/07_copies.ipynb #d71c97d1
+# %% ../../nbs/api/data/07_copies.ipynb #2b7de7bb
 _GAP, _MOST = 8, 15
 
 
-def _near(x: Tensor) -> Pairs:
-    "The near-copies among whitened signatures, by comparing each with every other."
+def _nearest(x: Tensor) -> tuple[Tensor, Tensor]:
+    "The distances and positions of the nearest neighbours of each whitened signature, by comparing all with all."
     flat, likeness = x.flatten(1), torch.full((len(x), len(x)), -1.0)
     for oriented in _orientations(x):
         likeness = torch.maximum(likeness, flat @ oriented.flatten(1).T)
-    distances, neighbours = (1 - likeness.fill_diagonal_(-1)).clamp(min=1e-5).topk(min(_MOST, len(x)), largest=False)
-    close = 0.06 * distances[:, -1].median().clamp(0.05, 0.9) ** 2
+    distances = (1 - likeness.fill_diagonal_(0)).clamp(min=1e-5)
+    return distances.topk(min(_MOST, len(x)), largest=False)
+
+
+def _before_a_gap(distances: Tensor, close: float) -> Tensor:
     gaps = (distances[:, :-1] <= close) & (distances[:, 1:] >= _GAP * distances[:, :-1])
-    before_a_gap = gaps.flip(1).cumsum(1).flip(1) > 0
-    rows, places = before_a_gap.nonzero(as_tuple=True)
+    return gaps.flip(1).cumsum(1).flip(1) > 0
+
+# %% ../../nbs/api/data/07_copies.ipynb #e9608a12
+def _near(x: Tensor) -> Pairs:
+    distances, neighbours = _nearest(x)
+    suspects = _before_a_gap(distances, 0.05).sum(1, keepdim=True)
+    usual = float(distances.gather(1, suspects).quantile(0.25))  # to the nearest image that is no copy
+    rows, places = _before_a_gap(distances, usual / 40).nonzero(as_tuple=True)
     return list(zip(rows.tolist(), neighbours[rows, places].tolist(), strict=True))
 
 # %% ../../nbs/api/data/07_copies.ipynb #4626dc95

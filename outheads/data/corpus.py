@@ -83,7 +83,7 @@ class _Contents:
         places = [(example.group, example.split) for example in self.examples]
         return hashlib.sha256(json.dumps([self.task.names, contents, places]).encode()).hexdigest()
 
-# %% ../../nbs/api/data/08_corpus.ipynb #e1c18eaf
+# %% ../../nbs/api/data/08_corpus.ipynb #8b1b4735
 class _Examples(_Contents):
     @cached_property
     def originals(self) -> list[int]:
@@ -91,7 +91,7 @@ class _Examples(_Contents):
         usable = [each if isinstance(each, Decoded) and not each.blank else None for each in self.decoded]
         pairs = equal_keys([each and each.pixel_digest for each in usable])
         pairs += named_copies([e.id for e in self.examples], [e.label for e in self.examples])
-        pairs += near_copies([each and each.original.signature for each in usable])
+        pairs += near_copies([each.original.signature if each else None for each in usable])
         return originals(len(self.examples), pairs)
 
     def copies(self) -> list[list[int]]:

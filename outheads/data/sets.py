@@ -92,7 +92,7 @@ class _Views(_Rows):
         cases = [replace(case, label=None, truth=None) for case in self.cases]
         return replace(self, cases=cases, targets=None)
 
-# %% ../../nbs/api/data/06_sets.ipynb #07a12371
+# %% ../../nbs/api/data/06_sets.ipynb #99c72c64
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Served(Example):
     "One row of a set."
@@ -104,7 +104,7 @@ class Served(Example):
 
 def _served(ds: _Rows) -> Iterator[Served]:
     slices = [(case, i) for case in ds.cases for i in range(case.shape[0])]
-    targets: Sequence[Any] = [None] * len(ds) if ds.targets is None else ds.targets
+    targets: Any = [None] * len(ds) if ds.targets is None else ds.targets
     for (case, i), row, target in zip(slices, ds.rows, targets, strict=True):
         image = getattr(row, "source", None) if callable(row) else ds.reader.pixels(row)
         name = f"{case.id}[{i}]" if case.shape[0] > 1 else case.id
