@@ -51,7 +51,7 @@ def _unpack(archive: zipfile.ZipFile, folder: Path) -> None:
         with archive.open(member) as source, path.open("xb") as target:  # zipfile stops at the declared size
             shutil.copyfileobj(source, target)
 
-# %% ../../../nbs/api/data/sources/01_archives.ipynb #b770462e
+# %% ../../../nbs/api/data/sources/01_archives.ipynb #b828e8b8
 def _unpack_to_temporary(path: Path) -> TemporaryDirectory[str]:
     temporary = TemporaryDirectory(prefix="outheads-")
     try:
@@ -59,7 +59,9 @@ def _unpack_to_temporary(path: Path) -> TemporaryDirectory[str]:
             _unpack(archive, Path(temporary.name))
     except (ValueError, OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         temporary.cleanup()
-        raise ValueError(f"Cannot unpack {path}: {error}. Unpack it yourself, and give the folder.") from error
+        unsafe = "leads outside" in str(error)
+        cure = "Get a sound copy of it" if unsafe else "If it is sound, unpack it yourself, and give the folder"
+        raise ValueError(f"Cannot unpack {path}: {error}. {cure}.") from error
     return temporary
 
 # %% ../../../nbs/api/data/sources/01_archives.ipynb #9e5e9376

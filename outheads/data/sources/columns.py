@@ -6,7 +6,7 @@
 __all__ = ['Finder', 'NotLabels', 'is_header', 'named_column', 'file_column', 'group_column', 'split_values', 'split_column',
            'is_label', 'label_column']
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #ff3445a6
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #e3b352ad
 import math
 import os
 import re
@@ -21,14 +21,14 @@ import pandas as pd
 from ...checks import check_choice
 from ..examples import SPLITS, split_named, words
 from ..formats.pictures import EXTENSIONS, is_image
-from .folders import walk
+from .folders import FileTest, walk
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #2c9a5804
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #612e0c40
 def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _index_images(root: Path) -> dict[str | int, list[Path]]:
+def _index_images(root: Path, is_image: FileTest) -> dict[str | int, list[Path]]:
     index: dict[str | int, list[Path]] = defaultdict(list)
     for path in filter(is_image, walk(root)):
         index[_fold(path.name)].append(path)
@@ -37,12 +37,24 @@ def _index_images(root: Path) -> dict[str | int, list[Path]]:
             index[int(path.stem)].append(path)
     return dict(index)
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #27f38662
-def _folders_match(path: Path, folders: list[str], root: Path) -> bool:
-    "Whether the folders of `path` below `root` end as the `folders` of a cell do."
-    own = path.parts[len(root.parts) : -1]
-    named = [folder for folder in folders if folder != "."]
-    return all(_fold(a) == _fold(b) for a, b in zip(reversed(own), reversed(named), strict=False))
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #f3fa5606
+class _Namesakes:
+    "The images below `root` that have one name."
+
+    def __init__(self, paths: list[Path], root: Path) -> None:
+        self.exactly: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        self.ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for path in paths:
+            own = tuple(map(_fold, path.parts[len(root.parts) : -1]))
+            self.exactly[own].append(path)
+            for start in range(len(own) + 1):
+                self.ending[own[start:]].append(path)
+
+    def within(self, folders: list[str]) -> list[Path]:
+        "Those whose folders end as the `folders` of a cell do."
+        named = tuple(_fold(folder) for folder in folders if folder != ".")
+        higher = [path for start in range(1, len(named) + 1) for path in self.exactly.get(named[start:], [])]
+        return sorted(self.ending.get(named, []) + higher)
 
 # %% ../../../nbs/api/data/sources/05_columns.ipynb #d5e4c9bd
 def _in_split(paths: list[Path], split: str, root: Path) -> list[Path]:
@@ -50,26 +62,38 @@ def _in_split(paths: list[Path], split: str, root: Path) -> list[Path]:
     at_home = [p for p in paths if split in homes[p]]
     return at_home or [p for p in paths if split == "test" or "test" not in homes[p]]
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #ffe379e4
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #2fa3e48a
 class Finder:
     "Finds the images below `root` that a cell could mean."
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, is_image: FileTest = is_image) -> None:
+        self.root, self.is_image = root, is_image
+        self._namesakes: dict[str | int, _Namesakes] = {}
+        self._found: dict[tuple[str, str | None], list[Path]] = {}
 
     @cached_property
     def _index(self) -> dict[str | int, list[Path]]:
-        return _index_images(self.root)
+        return _index_images(self.root, self.is_image)
+
+    def _named(self, name: str) -> _Namesakes:
+        key: str | int = _fold(name)
+        if key not in self._index and name.isdecimal() and (name == "0" or not name.startswith("0")):
+            key = int(name)
+        if key not in self._namesakes:
+            self._namesakes[key] = _Namesakes(self._index.get(key, []), self.root)
+        return self._namesakes[key]
 
     def __call__(self, cell: str, split: str | None = None) -> list[Path]:
+        if (cell, split) not in self._found:
+            self._found[cell, split] = self._find(cell, split)
+        return self._found[cell, split]
+
+    def _find(self, cell: str, split: str | None) -> list[Path]:
         *folders, name = cell.replace("\\", "/").split("/")
         direct = self.root / "/".join([*folders, name])
-        if is_image(direct) and os.path.isfile(direct):  # noqa: PTH113  (Path raises if a name is too long)
+        if os.path.isfile(direct) and self.is_image(direct):  # noqa: PTH113  (Path raises if a name is too long)
             return [direct]
-        found = self._index.get(_fold(name), [])
-        if not found and name.isdecimal() and (name == "0" or not name.startswith("0")):
-            found = self._index.get(int(name), [])
-        found = [p for p in found if _folders_match(p, folders, self.root)]
+        found = self._named(name).within(folders)
         if split:
             found = _in_split(found, split, self.root)
         exact = [p for p in found if name in (p.name, p.stem)]

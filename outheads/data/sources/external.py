@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['list_sources']
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #1eae934b
+# %% ../../../nbs/api/data/sources/21_external.ipynb #fc68312b
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ..examples import Example, Listing
 from ..options import Options, Source
-from .layouts import list_source
+from .exports import JSON_TYPES
+from .layouts import list_examples, list_source, tidied
 from .paired import Folder, Paired
 from .sheets import SHEET_TYPES
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #0247eb07
+# %% ../../../nbs/api/data/sources/21_external.ipynb #3966cfd0
 def _list_test(test: Source, options: Options) -> Listing:
     is_file = isinstance(test, str | os.PathLike)
-    if hasattr(test, "columns") or (is_file and Path(test).suffix.lower() in SHEET_TYPES):
-        return list_source(test, options)
-    return list_source(test, Options(options.groups, skip_broken=options.skip_broken, task=options.task))
+    if hasattr(test, "columns") or (is_file and Path(test).suffix.lower() in (*SHEET_TYPES, *JSON_TYPES, ".parquet")):
+        return list_examples(test, options)
+    return list_examples(test, replace(options, images=None, file_col=None, label_col=None, split_col=None))
 
 # %% ../../../nbs/api/data/sources/21_external.ipynb #cdcef299
 def _files(examples: list[Example]) -> set[Path]:
@@ -33,17 +34,19 @@ def _same_source(source: Source, test: Source) -> bool:
         return Path(source).expanduser().resolve() == Path(test).expanduser().resolve()
     return source is test
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #90b5a3e0
+# %% ../../../nbs/api/data/sources/21_external.ipynb #8459562a
 def list_sources(source: Source, options: Options, *, masks: Folder | None = None, test: Source = None) -> Listing:
     "The examples of `source`, with the test images of `test`."
     if masks is not None:
         return list_source(Paired(source, masks, test), options)
-    listing = list_source(source, options)
     if test is None:
-        return listing
-    splits = _list_test(test, options).splits
+        return list_source(source, options)
+    listing = list_examples(source, options)
+    external = _list_test(test, replace(options, task=options.task or listing.task))
+    splits = external.splits
     tests = next(splits[name] for name in ("test", "valid", "train") if name in splits)
     known = [example for example in listing.examples if example.split != "test"]
     if _files(known) & _files(tests) or ("test" not in splits and _same_source(source, test)):
         raise ValueError("test holds training or validation images. Give separate images, or leave test out.")
-    return replace(listing, examples=known + [replace(example, split="test") for example in tests])
+    examples = known + [replace(example, split="test") for example in tests]
+    return tidied(replace(listing, examples=examples, task=listing.task or external.task), options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMED', 'list_named']
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #c1feeb83
+# %% ../../../nbs/api/data/sources/07_named.ipynb #046a91d9
 import http.client
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,7 @@ from torchvision import datasets
 from ..examples import Example, Listing, as_listing
 from ..options import Options
 from .arrays import array_examples
+from .datasets import in_library_order
 from .folders import list_folder
 from .tables import list_table
 
@@ -30,14 +31,14 @@ def _torchvision_examples(ds: Any, kind: str, split: str) -> list[Example]:
     labels = ds.targets if kind.startswith("CIFAR") else ds.labels
     return array_examples(ds.data, labels, f"{kind}:{split}", ds.classes, None)
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #f45e854d
+# %% ../../../nbs/api/data/sources/07_named.ipynb #5f2a7b39
 def _from_torchvision(kind: str, root: Path, download: bool) -> Listing:
     splits = {}
     for split in ("train", "test"):
         which = {"train": split == "train"} if kind.startswith("CIFAR") else {"split": split}
         ds = getattr(datasets, kind)(root, download=download, **which)
         splits[split] = _torchvision_examples(ds, kind, split)
-    return as_listing(splits, ds.classes)
+    return in_library_order(splits, ds.classes)
 
 # %% ../../../nbs/api/data/sources/07_named.ipynb #4cf5e373
 def _near(root: Path, name: str) -> Path:
@@ -89,7 +90,7 @@ def _car(folder: Path, row: Any, field: str, classes: list[str]) -> Example:
     path = folder / row[field].item()
     return Example(path, classes[row["class"].item() - 1], str(path))
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #f46294aa
+# %% ../../../nbs/api/data/sources/07_named.ipynb #4576be81
 def _cars(root: Path, download: bool) -> Listing:
     if download:
         root = untar_data(URLs.CARS)
@@ -105,7 +106,7 @@ def _cars(root: Path, download: bool) -> Listing:
         for split, name in [("train", "cars_train_annos.mat"), ("test", "cars_test_annos_withlabels.mat")]:
             folder = _near(root, f"cars_{split}")
             splits[split] = [_car(folder, row, "fname", classes) for row in _car_rows(_near(root, name))]
-    return as_listing(splits, classes)
+    return in_library_order(splits, classes)
 
 # %% ../../../nbs/api/data/sources/07_named.ipynb #30cd0c42
 NAMED: dict[str, Callable[[Path, bool], Listing]] = {
