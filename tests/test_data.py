@@ -27,6 +27,7 @@ def by_name(dls):
     [
         (["a", "b"], [8, 2]),
         (["train", "bus"], [8, 2]),
+        (["all/a", "all/b"], [8, 2]),
         (["a/day1", "b/day1"], [8, 2]),
         (["Train/a", "Train/b", "VAL/a"], [10, 5]),
         (["train/a", "train/b", "test/a", "test/b"], [8, 2, 10]),
@@ -94,7 +95,7 @@ def test_files_that_are_left_out_are_mentioned():
     ("names", "message"),
     [
         (["train", "test"], "no labelled images"),
-        (["all/a", "all/b"], "at least 2 classes"),
+        (["all"], "at least 2 classes"),
         (["train/a", "train/b", "test/B"], "'B', which has no training images"),
         (["train/a", "train/b", "val/a", "valid/a"], "two valid folders"),
     ],
@@ -109,6 +110,7 @@ def test_bad_layouts_are_explained(names, message):
     "arrays",
     [
         lambda x, y: {"x_train": x[..., None].repeat(3, 3), "y_train": y},
+        lambda x, y: {"x": x, "y": np.eye(10)[y]},
         lambda x, y: {"X": x[:, None].repeat(3, 1), "y": y.astype(float)},
         lambda x, y: {"train_images": x[..., None], "train_labels": y[:, None]},
         lambda x, y: {"images": x / 255, "labels": y.astype(str)},
@@ -128,8 +130,8 @@ def test_npz_layouts_give_the_same_data(arrays):
     [
         ({"a": IMAGES}, "Name them x_train"),
         ({"x": IMAGES, "y": np.array([{}] * len(IMAGES))}, "plain number or text arrays"),
-        ({"x": IMAGES, "y": LABELS / 4}, "fractions"),
-        ({"x": IMAGES, "y": np.eye(10)[LABELS]}, "one label an image"),
+        ({"x": IMAGES, "y": np.where(LABELS, LABELS, np.nan)}, "NaN"),
+        ({"x": IMAGES, "y": np.eye(10)[LABELS] / 2}, "a 0 or 1 for each class"),
         ({"x": IMAGES.reshape(-1, 64), "y": LABELS}, "Reshape"),
         ({"x": IMAGES, "y": LABELS - 1, "classes": np.arange(10)}, "from 0 to 9"),
     ],

@@ -69,7 +69,7 @@ def test_datasets_read_like_their_images():
         assert_same(image_dls(source), image_dls(root))
     with pytest.warns(UserWarning, match="augments at random"):
         list_source(torchvision.datasets.ImageFolder(root, RandomRotation(90)))
-    with pytest.raises(ValueError, match="must be .image, one label."):
+    with pytest.raises(ValueError, match="a row with a 0 or 1 for each class"):
         image_dls(TensorDataset(torch.rand(4, 3, 8, 8), torch.rand(4, 5)))
 
 

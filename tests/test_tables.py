@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from helpers import folders, quick
@@ -9,6 +11,8 @@ from helpers import folders, quick
 from outheads import image_dls
 from outheads.cli import main
 from outheads.data.options import Options
+from outheads.data.reading import choose_task
+from outheads.data.sources import columns
 from outheads.data.sources.layouts import list_source
 
 NAMES = [f"{i:03}" for i in range(23)] + ["Zoë"]
@@ -217,3 +221,122 @@ def test_compare_and_the_shell_take_tables(capsys):
     assert "class 'KL', group 'who'" in study.description and set(study.runs["status"]) == {"ok"}
     assert main(["train", str(path), "--label-col", "KL", "--groups", "who", "--epochs", "1", "--no-flip"]) == 0
     assert "split by group" in (printed := capsys.readouterr().err) and "mirroring" not in printed
+
+
+def labelled(cells, **options):
+    """The first labels of a table whose column of labels repeats `cells`, and its task."""
+    listing = list_source(TABLE.assign(grade=(cells * 24)[:24]), Options(images="data", **options))
+    return [e.label for e in listing.examples[: len(cells)]], choose_task(listing, options.get("task")).name
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("cells", "labels", "task"),
+    [
+        (["a|b", "a", ""], ["a|b", "a", ""], "multilabel"),
+        (["a; b", "a", "b"], ["a|b", "a", "b"], "multilabel"),
+        (["['a, x', 'b']", '["b"]', "[]"], ["a, x|b", "b", ""], "multilabel"),
+        ([["a", "b"], np.array(["b", "c"]), ("a",)], ["a|b", "b|c", "a"], "multilabel"),
+        ([["a"], ["b"]], ["a", "b"], "classes"),
+        ([[0, 1, 1], [1, 0, 0]], ["1|2", "0"], "multilabel"),
+        (["0 5", "5", "12"], ["0|5", "5", "12"], "multilabel"),
+        (["1,2,3", "1,2", "3"], ["1|2|3", "1|2", "3"], "multilabel"),
+        (["[0, 10]", "[10, 20]"], ["[0, 10]", "[10, 20]"], "classes"),
+        (["tench, Tinca", "goldfish"], ["tench, Tinca", "goldfish"], "classes"),
+        (["EU", "NA", "SA"], ["EU", "NA", "SA"], "classes"),
+        (["-", "=", "x"], ["-", "=", "x"], "classes"),
+        (["Aa", "AA", "aa", "HER2+", "HER2-"], ["Aa", "AA", "aa", "HER2+", "HER2-"], "classes"),
+        (["500", "1,000", "2,000"], ["500", "1,000", "2,000"], "classes"),
+        (["0,5", "1", "1,5"], ["0.5", "1", "1.5"], "classes"),
+        ([f"{i},125" for i in range(12)], [f"{i}.125" for i in range(12)], "regression"),
+        ([f"{i + 1},000.5" for i in range(12)], [f"{i + 1}000.5" for i in range(12)], "regression"),
+        ([i + 0.5 for i in range(23)] + [1e-5], [f"{i}.5" for i in range(23)] + ["1e-05"], "regression"),
+    ],
+)
+def test_kinds_of_label(cells, labels, task):
+    assert labelled(cells) == (labels, task)
+
+
+def test_the_task_that_is_asked_for_wins():
+    assert labelled(["1,2", "", "2"], task="multilabel")[0] == ["1|2", "", "2"]
+    assert labelled(["a|b", "a"], task="classes") == (["a|b", "a"], "classes")
+    with pytest.warns(UserWarning, match='say task="multilabel"'):
+        assert labelled(["haze road", "haze", "road"])[1] == "classes"
+    assert labelled(["haze road", "haze", "road"], task="multilabel")[0] == ["haze|road", "haze", "road"]
+    dls = image_dls(TABLE.assign(age=range(40, 64)), images="data", label_col="age", task="regression")
+    assert dls.valid.one_batch()[1].flatten().tolist() == [40 + NAMES.index(Path(i).stem) for i in dls.valid_ds.ids]
+
+
+def test_each_part_of_a_list_has_one_spelling():
+    with pytest.warns(UserWarning, match="'edema' as 'Edema'"):
+        assert labelled(["Edema|Mass", "Edema", "Mass|edema"])[0] == ["Edema|Mass", "Edema", "Mass|Edema"]
+
+
+def test_what_could_be_read_two_ways_is_refused_with_a_cure():
+    with pytest.raises(ValueError, match=r"if 'NA' is a class, say classes=\['AP', 'NA', 'PA'\]"):
+        labelled(["AP", "NA", "PA"])
+    assert labelled(["AP", "NA", "PA"], classes=["AP", "NA", "PA"])[0] == ["AP", "NA", "PA"]
+    with pytest.raises(ValueError, match="whether the comma in 1,234 marks decimals"):
+        labelled(["1,234", "2,500"], task="regression")
+    with pytest.warns(UserWarning, match="has 1,2, which is read as one number"):
+        assert labelled(["1,2", "1", "2"])[0] == ["1.2", "1", "2"]
+    long = pd.concat([TABLE, TABLE[:1].assign(grade="2")])
+    with pytest.raises(ValueError, match='say task="multilabel"'):
+        read(long, images="data")
+    assert ("train", "000.png", "p0", "10|2") in read(long, images="data", task="multilabel")
+
+
+def test_columns_of_flags():
+    table = TABLE.drop(columns="grade").assign(person=[1, 0, 0] * 8, cat=[0, 1, 0] * 8, dog=[0, 0, 1] * 8)
+
+    def first(table, **options):
+        listing = list_source(table, Options(images="data", **options))
+        return [e.label for e in listing.examples[:3]], listing.task
+
+    assert first(table) == first(table.replace(0, -1)) == (["person", "cat", "dog"], None)
+    assert first(table.assign(cat=[1, 1, 0] * 8)) == (["person|cat", "cat", "dog"], "multilabel")
+    assert (
+        first(table, label_col="cat,dog")
+        == first(table, label_col=["cat", "dog"])
+        == (["", "cat", "dog"], "multilabel")
+    )
+    assert first(table.assign(target=[1, 1, 0] * 8)) == (["1", "1", "0"], None)
+    with pytest.raises(ValueError, match="-1 beside 0 and 1"):
+        first(table.assign(cat=[-1, 1, 0] * 8))
+
+
+@pytest.mark.parametrize(
+    "name", ["patient_num", "id_patient", "Patient #", "MRN", "SubjID", "case", "Study ID", "anon_patient_key", "pt_no"]
+)
+def test_names_for_the_patient(name):
+    table = TABLE.rename(columns={"patient_id": name}).assign(patient_age=range(24))
+    assert read(table, images="data") == CLEAN
+
+
+def test_a_patient_wins_over_a_lesion_and_a_doubtful_column_is_named():
+    assert read(TABLE.rename(columns={"patient_id": "mrn"}).assign(lesion_id=range(24)), images="data") == CLEAN
+    table = TABLE.rename(columns={"patient_id": "animal"})
+    with pytest.warns(UserWarning, match="say groups='animal'"):
+        assert {row[2] for row in read(table, images="data")} == {None}
+    assert read(table, images="data", groups="animal") == CLEAN
+    assert {row[2] for row in read(TABLE.rename(columns={"patient_id": "MRN"}), images="data", rules=1)} == {None}
+
+
+def test_namesakes_take_linear_time(monkeypatch):
+    names = [f"p{i}/front.png" for i in range(300)]
+    for name in names:
+        Path("deep/scans", name).parent.mkdir(parents=True)
+        Path("deep/scans", name).touch()
+    calls = []
+    monkeypatch.setattr(columns, "_fold", lambda name: calls.append(name) or name.casefold())
+    listing = list_source(pd.DataFrame({"path": names, "label": ["a", "b"] * 150}), Options(images="deep"))
+    assert [e.image for e in listing.examples] == [Path("deep/scans", name) for name in names]
+    assert len(calls) < 20 * len(names)
+
+
+def test_a_stray_cell_does_not_fill_the_memory():
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD9000"] = "file", "stray"
+    book.save("labels.xlsx")
+    with pytest.raises(ValueError, match="labels.xlsx: it spans over 100,000,000 cells"):
+        read("labels.xlsx")

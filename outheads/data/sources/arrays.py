@@ -126,7 +126,7 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"Cannot read {path}: {error}. Save plain number or text arrays with np.savez.") from error
 
-# %% ../../../nbs/api/data/sources/02_arrays.ipynb #4f7ed014
+# %% ../../../nbs/api/data/sources/02_arrays.ipynb #23faa8d2
 def list_npz(path: Path) -> Listing:
     "The examples in the `.npz` file `path`."
     arrays = _read_npz(path)
@@ -142,4 +142,7 @@ def list_npz(path: Path) -> Listing:
             splits[split] = array_examples(arrays[x], arrays[y], f"{path.name}:{x}", classes, groups)
     if not splits:
         raise ValueError(f"{path} has the arrays {list(arrays)}. Name them x_train and y_train, or x and y.")
-    return as_listing(splits, classes or [])
+    listing = as_listing(splits, classes or [])
+    if classes and any("|" in name for name in set(listing.classes) - set(classes)):
+        listing.classes = classes
+    return listing

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['JSON_TYPES', 'list_frame', 'needs_labels', 'json_records', 'tables_by_split']
 
-# %% ../../../nbs/api/data/sources/16_exports.ipynb #4a415d00
+# %% ../../../nbs/api/data/sources/16_exports.ipynb #99e034ef
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import pandas as pd
 from ..examples import Listing, split_named
 from ..formats.pictures import EXTENSIONS
 from ..options import TABLE_OPTIONS, Options
+from .columns import is_label
 from .folders import entries
 from .places import from_table, has_class_folders
 from .roles import CURRENT
@@ -136,14 +138,27 @@ def _labelled_frames(paths: list[Path], options: Options) -> list[pd.DataFrame]:
         raise ValueError(f"{paths[0]} has no labels. Add a column of them.")
     return frames
 
-# %% ../../../nbs/api/data/sources/16_exports.ipynb #75fb71d8
+# %% ../../../nbs/api/data/sources/16_exports.ipynb #6522db01
+def _warn_of_unused(path: Path, options: Options) -> None:
+    "Warn if the table `path`, which class folders have won over, seems to hold other labels."
+    with suppress(ValueError):
+        frame = _split_frame(path, options)
+        for name in filter(is_label, map(str, frame)):
+            if not all((path.parent / str(label)).is_dir() for label in set(map(str, frame[name]))):
+                cause = f"The classes are the folders' names, though {path} has a column {name!r}"
+                warn(f"{cause}. To use that, say label_col={name!r}.", stacklevel=2)
+
+# %% ../../../nbs/api/data/sources/16_exports.ipynb #5354eb57
 def tables_by_split(source: Any, options: Options) -> Listing | None:
     "The layout for split folders that each hold their own table."
-    if not needs_labels(source, options) or tables_in(source):
+    if not (isinstance(source, Path) and source.is_dir()) or tables_in(source):
         return None
     tables = {folder: _own_table(folder) for folder in entries(source) if folder.is_dir() and split_named(folder.name)}
     paths = [path for path in tables.values() if path]
     if not paths:
+        return None
+    if not needs_labels(source, options):
+        _warn_of_unused(paths[0], options)
         return None
     for folder in (folder for folder, path in tables.items() if not path):
         warn(f"Left out {folder}, which has no table of labels.", stacklevel=2)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'LAYOUTS', 'RULE_BOOKS', 'list_examples', 'tidied', 'list_source']
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #7778e442
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #163ae2e5
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -32,6 +32,7 @@ from outheads.data.sources import (
     nested,
     paired,
     parquet,
+    pixel_rows,
     places,
     roles,
     sheets,
@@ -104,7 +105,7 @@ def _by_split(source: Source, options: Options) -> Listing | None:
     used = (*TABLE_OPTIONS, "groups")
     return replace(as_listing(splits, train.classes), ordered=train.ordered, task=task, options_used=used)
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #4dd14a3c
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #e526ead2
 Layout = Callable[[Source, Options], Listing | None]
 LAYOUTS: list[Layout] = [
     paired.scans_with_masks,
@@ -113,6 +114,7 @@ LAYOUTS: list[Layout] = [
     _wrapped,
     parquet.parquet_files,
     exports.tables_by_split,
+    pixel_rows.pixel_tables,
     partial(places.folder_with_table, dialect=roles.CURRENT),
     exports.json_records,
     lists.text_lists,

@@ -60,7 +60,7 @@ def _is_mask_file(path: Path, stems: set[tuple[Path, str]]) -> bool:
     photos = [base, *(f"{base}_{word}" for word in ("image", "img")), *(f"{word}_{base}" for word in ("image", "img"))]
     return any((path.parent, photo) in stems for photo in photos)
 
-# %% ../../../nbs/api/data/sources/15_nested.ipynb #616901cc
+# %% ../../../nbs/api/data/sources/15_nested.ipynb #15dd385a
 def _in_mask_folder(folders: tuple[str, ...], with_photos: set[tuple[str, ...]]) -> bool:
     return any(re.fullmatch(_MASK, name.lower()) and folders[:i] in with_photos for i, name in enumerate(folders))
 
@@ -71,6 +71,8 @@ def _without_masks(placed: list[_Placed]) -> list[_Placed]:
     with_photos = homes | {
         each[:i] for each in homes for i, name in enumerate(each) if re.fullmatch(_PHOTO, name.lower())
     }
+    if not all(re.fullmatch(f"{_PHOTO}|{_MASK}", each[0].lower()) for each in homes):  # "photo", "label" and "logo"
+        with_photos.discard(())
     masks = {folders for folders in homes if _in_mask_folder(folders, with_photos)}
     return [each for each in placed if each.folders not in masks and not _is_mask_file(each.example.image, stems)]
 
@@ -132,7 +134,7 @@ def _without_wrappers(placed: list[_Placed], options: Options) -> list[Example]:
         placed = [_Placed(example, folders[1:]) for example, folders in placed]
     return [replace(example, label=folders[0]) for example, folders in placed]
 
-# %% ../../../nbs/api/data/sources/15_nested.ipynb #7a643c0d
+# %% ../../../nbs/api/data/sources/15_nested.ipynb #556a7db2
 def class_folders(source: Any, options: Options) -> Listing | None:
     "The layout for a folder of class folders."
     if not (isinstance(source, Path) and source.is_dir()):
@@ -147,5 +149,7 @@ def class_folders(source: Any, options: Options) -> Listing | None:
         raise ValueError(
             f"{source} holds images and their masks, and no classes. Use mask_dls, or give masks (--masks)."
         )
-    note = f"Left out {n_masks} masks, which mask_dls can learn from." if n_masks else ""
-    return Listing(examples, classes, note)
+    notes = [f"Left out {n_masks} masks, which mask_dls can learn from."] if n_masks else []
+    if examples[0].label != photos[0].example.label:
+        notes.append(f"The classes are the folders inside {photos[0].example.label!r} and its like.")
+    return Listing(examples, classes, " ".join(notes))

@@ -34,8 +34,9 @@ def from_table(listing: Listing, options: Options) -> Listing:
     is_column = isinstance(options.groups, str) and re.fullmatch(r"[\w -]+", options.groups)
     return replace(listing, options_used=(*TABLE_OPTIONS, "groups") if is_column else TABLE_OPTIONS)
 
-# %% ../../../nbs/api/data/sources/11_places.ipynb #7f8ace9c
+# %% ../../../nbs/api/data/sources/11_places.ipynb #ce4f2540
 def has_class_folders(folder: Path) -> bool:
+    "Whether the subfolders of `folder`, or of its split folders, look like classes."
     names = set()
     for path in filter(Path.is_dir, entries(folder)):
         inside = entries(path) if path.name.lower() in SPLITS else [path]

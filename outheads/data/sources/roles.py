@@ -43,8 +43,9 @@ class AddressFinder(Finder):
             return self._as_uploaded.get(name) or self._as_uploaded.get(original, [])
         return super()._find(address.lstrip("/"), split) or super()._find(name, split)
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #05048692
-_BOOKKEEPING = ["id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement"]
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #0c9828b2
+_BOOKKEEPING = "id annotation_id annotator created_at updated_at lead_time agreement was_cancelled"
+_ONE_NUMBER = r"""^\[\{["'](?:rating|number)["']: ?([^,}]+)\}\]$"""
 
 
 def _without_bookkeeping(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
@@ -52,9 +53,12 @@ def _without_bookkeeping(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     if not {"annotation_id", "annotator"} <= set(table):
         return table, []
     done = table[table["annotation_id"] != ""]
+    if "was_cancelled" in table:
+        done = done[done["was_cancelled"].str.lower() != "true"]
+    done = done.replace(_ONE_NUMBER, r"\1", regex=True)
     n_left = len(table) - len(done)
     warnings = [f"has {n_left} image(s) that nobody has labelled, which are left out."] if n_left else []
-    return done.drop(columns=_BOOKKEEPING, errors="ignore"), warnings
+    return done.drop(columns=_BOOKKEEPING.split(), errors="ignore"), warnings
 
 # %% ../../../nbs/api/data/sources/14_roles.ipynb #8c39d078
 _ID = "(id|ids|uid|uuid|no|nr|num|number|code|name|key|identifier|idx|index|ref|hash|anon|anonymi[sz]ed|unique)"
@@ -66,17 +70,17 @@ _VISIT = "case|study|studyinstance|exam|accession|lesion|slide|wsi"
 def _is_called(name: str, kinds: str) -> bool:
     return bool(re.fullmatch(rf"{_ID}*({kinds}){_ID}*", "".join(words(name))))
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #6fe75694
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #98106772
 def patient_column(table: pd.DataFrame) -> str | None:
     "The column that names each row's patient or other group, if there is one."
     first = columns.group_column(table)
     if first and _is_called(first, f"{_PATIENT}|pa|pat|p"):
         return first
     patients = [name for name in table if _is_called(name, _PATIENT)]
-    varied = [name for name in table if table[name].nunique() >= 5]
+    varied = [name for name in table if table[name].nunique() >= min(5, max(3, len(table) // 2))]
     patients += [name for name in varied if _is_called(name, _SHORT_PATIENT) and len(words(name)) > 1]
     visits = [name for name in varied if _is_called(name, _VISIT) and table[name].all()]
-    visits = [name for name in visits if name.lower() not in ("lesion", "exam")]
+    visits = [name for name in visits if name.lower() not in ("lesion", "exam", "study")]
     return next(filter(None, [*patients, first, *visits]), None)
 
 # %% ../../../nbs/api/data/sources/14_roles.ipynb #f7ee9da5
@@ -135,7 +139,7 @@ def _flag_sheet(table: pd.DataFrame, roles: dict[str, str], names: list[str], op
         sheet.warnings.append("has empty cells among its flags, which are read as 0.")
     return sheet
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #3b477936
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #0cfb94a7
 def _column_sheet(table: pd.DataFrame, roles: dict[str, str], options: Options) -> Sheet:
     column = table[roles["class"]]
     if not column.any():
@@ -147,6 +151,8 @@ def _column_sheet(table: pd.DataFrame, roles: dict[str, str], options: Options) 
     values = column.map(labels).dropna()
     sheet.strays = {name for name in stray_words(values) if not cells.is_number(name)} - set(given_classes(options))
     sheet.hints = cells.missing_hints(labels)
+    if options.task is None:
+        sheet.warnings += cells.doubtful_commas(labels)
     if options.task != "regression" and not Regression.fits(values.tolist()):
         sheet.warnings += merged_fractions(labels)
     return sheet

@@ -265,7 +265,7 @@ def _all_rows(
         rows += _fill_splits(_examples(sheet, find, name, problems), table_split, find.root, options)
     return rows
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #c8ddf5f6
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #7d965a01
 def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, dialect: Dialect, order: list[str]) -> Listing:
     problems: list[str] = []
     rows = _all_rows(sheets, find, options, problems)
@@ -278,6 +278,8 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, dialect: 
     report(problems, "rows", skip=options.skip_broken)
     used = ", ".join(f"{role} {column!r}" for role, column in last.roles.items())
     task = next((sheet.task for sheet in sheets.values() if sheet.task), None)
+    if task and last.order:
+        listing.classes = list(last.order)
     return replace(listing, note=f"Columns of {', '.join(sheets)}: {used}.", task=task, ordered=bool(order))
 
 # %% ../../../nbs/api/data/sources/06_tables.ipynb #c64a6e01
