@@ -1,4 +1,4 @@
-"""Folders, exports and arrays, each with the examples that it must give. Listing decodes nothing, so files are empty."""
+"""Folders, exports and arrays, with the examples that each must give. Listing decodes nothing, so files are empty."""
 
 import io
 import json
@@ -58,6 +58,7 @@ def labels_and_task(source, **options):
         ("train/images/a/1.png train/images/b/2.png val/images/a/3.png", "1:a 2:b 3:a:valid"),
         ("part1/a/1.png part1/b/2.png part2/a/3.png part2/c/4.png", "1:a 2:b 3:a 4:c"),
         ("a/train/1.png a/Test/2.png b/train/3.png b/val/4.png", "1:a 2:a:test 3:b 4:b:valid"),
+        ("a/test/1.png b/test/2.png", "1:a 2:b"),
         ("air/plane/1.png land/train/2.png land/bus/3.png", "1:air 2:land 3:land"),
         ("a/p1/1.png a/p2/2.png b/p3/3.png b/p4/4.png", "1:a 2:a 3:b 4:b"),
         ("HER2+/1.png HER2-/2.png 1.5/3.png 15/4.png", "1:HER2+ 2:HER2- 3:1.5 4:15"),
@@ -74,6 +75,11 @@ def test_folders_that_could_be_classes_at_either_level():
         assert read(root) == "1:north 2:north 3:south 4:south"
     assert read(root, classes=["cat", "dog"]) == "1:cat 2:dog 3:cat 4:dog"
     assert read(root, classes=["south", "north"]) == "1:north 2:north 3:south 4:south"
+
+
+def test_a_table_means_the_photo_and_not_its_mask():
+    root = tree("images/1.png masks/1.png", {"labels.csv": "file,label\n1.png,a"})
+    assert [e.image for e in list_source(root).examples] == [root / "images/1.png"]
 
 
 def test_images_with_masks_are_sent_to_mask_dls():

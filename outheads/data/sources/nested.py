@@ -76,7 +76,7 @@ def _without_masks(placed: list[_Placed]) -> list[_Placed]:
     masks = {folders for folders in homes if _in_mask_folder(folders, with_photos)}
     return [each for each in placed if each.folders not in masks and not _is_mask_file(each.example.image, stems)]
 
-# %% ../../../nbs/api/data/sources/15_nested.ipynb #c4089a92
+# %% ../../../nbs/api/data/sources/15_nested.ipynb #518eb466
 def _inner_split(each: _Placed) -> str | None:
     return next((SPLITS[name.lower()] for name in each.folders[1:] if name.lower() in SPLITS), None)
 
@@ -84,6 +84,8 @@ def _inner_split(each: _Placed) -> str | None:
 def _with_inner_splits(placed: list[_Placed]) -> list[_Placed]:
     splits = [_inner_split(each) for each in placed]
     if not {"valid", "test"} & set(splits) or any(e.split != "train" for e, _ in placed):
+        return placed
+    if not {"train", None} & set(splits):  # nothing would be left to train on
         return placed
     if "train" in splits and None in splits:
         warn(f"{splits.count(None)} image(s) are in no split's folder, and are used for training.", stacklevel=2)
@@ -111,7 +113,7 @@ def _shared_inner(placed: list[_Placed]) -> list[str]:
     first, *others = inner.values()
     return [name for key, name in first.items() if all(key in other for other in others)]
 
-# %% ../../../nbs/api/data/sources/15_nested.ipynb #12e582ba
+# %% ../../../nbs/api/data/sources/15_nested.ipynb #6102cf35
 def _top_is_wrapping(placed: list[_Placed], given: list[str]) -> bool:
     if not placed or any(len(folders) < 2 for _, folders in placed):
         return False
@@ -120,7 +122,7 @@ def _top_is_wrapping(placed: list[_Placed], given: list[str]) -> bool:
     if set(given) & {*tops, *inner}:
         return not set(given) & set(tops)
     shared = _shared_inner(placed)
-    if len(tops) == 1 or (shared and all(map(_is_wrapper, tops))):
+    if len(tops) == 1 or (shared and len(inner) > 1 and all(map(_is_wrapper, tops))):
         return True
     if len(shared) > 1 and not all(_is_wrapper(name) or split_named(name) for name in shared):
         cure = f"classes={inner}" if len(inner) <= 20 else "so by listing them in classes"

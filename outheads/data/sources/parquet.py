@@ -52,7 +52,7 @@ def _with_names(frame: pd.DataFrame, features: dict[str, Any]) -> pd.DataFrame:
             frame = frame.assign(**{column: pd.Series(named, dtype=object)})
     return frame
 
-# %% ../../../nbs/api/data/sources/18_parquet.ipynb #5b32bf8b
+# %% ../../../nbs/api/data/sources/18_parquet.ipynb #2862567e
 def _content(cell: Any) -> Any:
     return cell.get("bytes") if isinstance(cell, dict) else cell
 
@@ -67,7 +67,7 @@ def _take_images(frame: pd.DataFrame, name: str, options: Options, images: dict[
     column = options.file_col if options.file_col in found else found[0]
     ids = [f"{name}[{i}]" for i in range(len(frame))]
     images.update({id_: _content(cell) or b"" for id_, cell in zip(ids, frame[column], strict=True)})
-    return frame.drop(columns=found).assign(**{column: ids})
+    return frame.drop(columns=found).assign(**{str(column): ids})
 
 # %% ../../../nbs/api/data/sources/18_parquet.ipynb #2d0c93be
 class _Inside(Finder):

@@ -21,7 +21,7 @@ from .labels import given_classes, respelled
 from .tables import Dialect, Sheet, merged_fractions, stray_words
 from ...tasks.regression import Regression
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #38743f0a
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #bb778f42
 class AddressFinder(Finder):
     "Also finds the images that an address on a server could mean."
 
@@ -34,6 +34,7 @@ class AddressFinder(Finder):
 
     def _find(self, cell: str, split: str | None) -> list[Path]:
         found = super()._find(cell, split)
+        found = [path for path in found if path.parent.name.lower() not in ("mask", "masks")] or found
         if found or not re.search(r"://|/data/(upload|local-files)/", cell):
             return found
         address = unquote(cell.split("?d=")[-1].split("?")[0])
