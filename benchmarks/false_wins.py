@@ -1,51 +1,116 @@
-"""Simulate studies, and count how often the intervals declare a win.
+"""Simulate studies, and count how often the intervals miss the truth and how often they find a gain.
 
     python benchmarks/false_wins.py > benchmarks/results/false_wins.csv
 
 A model is right on an image if a sum of normal terms is positive: the image's difficulty, a part that depends on
-the head (by patient, and by image), a part for the seed, and noise. Accuracy is about 69%. With `gain` 0 all six
-heads are equal over the population, so every win is false. Otherwise one head is better by that many points.
+the head (by patient, and by image), a part for the run, and noise. Accuracy is about 69%. With `gain` 0 all six
+heads are equal over the population, so every call is false. Otherwise one head is better by that many points.
 """
+
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 from scipy.stats import norm
 
-from outheads.study import stats
+from outheads.analysis.intervals import estimate, leave_outs
+from outheads.study.stats import Scores, differences
 from outheads.tasks.classes import Classes
 
+FIXED_VARIANCE = 1 + 0.3**2 + 0.3**2 + 0.5**2
 
-def simulate(
-    *, seeds: int, patients: int, images_each: int, seed_sd: float, gain: float, studies: int
-) -> dict[str, float]:
-    """The share of studies with a false win, with any false verdict, and in which the better head is found."""
-    rng, n = np.random.default_rng(0), patients * images_each
-    weights, labels = stats.resamples(np.repeat(np.arange(patients), images_each).tolist()), np.ones(n, int)
-    spread, skill = np.sqrt(1 + 0.3**2 + 0.3**2 + 0.5**2 + seed_sd**2), np.full((6, 1, 1), 0.6)
-    skill[1] = spread * norm.ppf(norm.cdf(0.6 / spread) + gain / 100)
-    counts = np.zeros(3)
-    for _ in range(studies):
-        by_head = rng.normal(0, 0.3, (6, 1, patients)).repeat(images_each, 2) + rng.normal(0, 0.3, (6, 1, n))
-        by_run = rng.normal(0, seed_sd, (6, seeds, 1)) + rng.normal(0, 0.5, (6, seeds, n))
-        right = (skill + rng.normal(size=n) + by_head + by_run > 0).astype(int)
-        baseline, *heads = (
-            stats.resampled(Classes.metric("accuracy"), list(np.eye(2)[head]), labels, weights) for head in right
-        )
-        gaps = [stats.difference(head, baseline, n_groups=patients, n_rivals=5) for head in heads]
-        false = [d for d in gaps[bool(gain) :] if d.clear]
-        counts += any(d.mean > 0 for d in false), bool(false), bool(gain) and gaps[0].clear and gaps[0].mean > 0
-    return dict(zip(("false_win", "false_verdict", "found"), counts / studies, strict=True))
 
+@dataclass(frozen=True)
+class Design:
+    heads: int = 6
+    seeds: int = 5
+    folds: int = 1
+    patients: int = 500
+    images_each: int = 1
+    seed_sd: float = 0.04
+    erratic: int | None = None  # the head whose runs differ by `seed_sd` 0.25; 0 is the baseline
+    tuning_sd: float = 0.0  # of the lasting effect of the settings that a head is tuned to, in each fold
+    metric: str = "accuracy"
+    rare: float = 0.5  # the share of the second class
+    gain: float = 0
+    studies: int = 2000
+
+
+def margins(design: Design, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    "Each run's lead for the right answer `(heads, seeds, images)`, and each head's true accuracy."
+    heads, n = design.heads, design.patients * design.images_each
+    fold = np.arange(n) * design.folds // n
+    run_sd = np.where(np.arange(heads) == design.erratic, 0.25, design.seed_sd)[:, None, None]
+    accuracy = np.full((heads, 1, 1), norm.cdf(0.6 / np.sqrt(FIXED_VARIANCE + design.seed_sd**2)))
+    accuracy[1] += design.gain / 100
+    spread = np.sqrt(FIXED_VARIANCE + run_sd**2)
+    skill = spread * norm.ppf(accuracy) + rng.normal(0, design.tuning_sd, (heads, 1, design.folds))
+    by_patient = rng.normal(0, 0.3, (heads, 1, design.patients)).repeat(design.images_each, 2)
+    by_run = (run_sd * rng.normal(size=(heads, design.seeds, design.folds)))[..., fold]
+    noise = rng.normal(size=n) + rng.normal(0, 0.3, (heads, 1, n)) + rng.normal(0, 0.5, (heads, design.seeds, n))
+    return skill[..., fold] + by_patient + by_run + noise, norm.cdf(skill / spread).mean((1, 2))
+
+
+def probabilities(lead: np.ndarray, labels: np.ndarray, design: Design) -> np.ndarray:
+    if design.metric == "kappa":  # five grades; the less the lead, the further off, away from the nearer end
+        off = np.ceil(np.maximum(-lead, 0)).astype(int) * np.where(labels < 3, 1, -1)
+        return np.eye(5)[(labels + off).clip(0, 4)]
+    second = expit(np.where(labels == 1, lead, -lead))
+    return np.stack([1 - second, second], -1)
+
+
+def simulate(design: Design) -> dict[str, float]:
+    """The share of studies with any interval that misses the truth, and in which the better head is found; the median
+    half-width in points; and how often the interval of one model's own score covers the mean of all such scores."""
+    rng, metric, n = np.random.default_rng(0), Classes.metric(design.metric), design.patients * design.images_each
+    weights = leave_outs(np.arange(n) // design.images_each)
+    folds = np.eye(design.folds)[np.arange(n) * design.folds // n].T * design.folds / n
+    rows, singles = [], []
+    for _ in range(design.studies):
+        labels = rng.integers(5, size=n) if design.metric == "kappa" else (rng.random(n) < design.rare) * 1
+        lead, truth = margins(design, rng)
+        both = np.vstack([weights, folds])
+        scored = np.array([[metric.function(p, labels, both) for p in probabilities(each, labels, design)] for each in lead])
+        arms = {head: Scores(*np.split(each, [len(weights)], axis=1)) for head, each in enumerate(scored)}
+        found = differences(arms, 0, metric, n_groups=design.patients)
+        true_gaps = truth - truth[0] if design.metric == "accuracy" else 0 * truth
+        missed = any(abs(d.mean - true_gaps[head]) > d.margin() for head, d in found.items())
+        rows.append((missed, bool(design.gain) and found[1].clear and found[1].mean > 0, 100 * found[1].margin()))
+        singles.append(estimate(arms[0].draws.mean(0), metric.bounds))
+    (missed, hits, widths), (values, lows, highs) = np.transpose(rows), np.transpose(singles)
+    covered = np.mean((lows <= values.mean()) & (values.mean() <= highs))
+    return {"false_call": missed.mean(), "found": hits.mean(), "half_width": np.median(widths), "score_covered": covered}
+
+
+DESIGNS = {
+    "equal heads": Design(studies=5000),
+    "a gain of 5": Design(gain=5, studies=5000),
+    "a gain of 2": Design(gain=2),
+    "a gain of 5, 120 images": Design(gain=5, patients=120),
+    "a gain of 5, 120 images, by 5 folds of 600": Design(gain=5, patients=600, folds=5, seeds=1),
+    "a gain of 2, 2,000 images": Design(gain=2, patients=2000, studies=1000),
+    "two seeds": Design(seeds=2),
+    "two heads": Design(heads=2),
+    "two heads, two seeds": Design(heads=2, seeds=2),
+    "noisy runs": Design(seed_sd=0.2),
+    "noisy runs, three seeds": Design(seed_sd=0.2, seeds=3),
+    "an erratic rival": Design(erratic=2),
+    "an erratic rival, three seeds": Design(erratic=2, seeds=3),
+    "an erratic rival, and a gain of 5": Design(erratic=2, gain=5),
+    "an erratic baseline": Design(erratic=0),
+    "20 patients of 25 images": Design(patients=20, images_each=25),
+    "balanced accuracy, 3% rare": Design(metric="balanced_accuracy", rare=0.03, studies=1000),
+    "kappa": Design(metric="kappa", studies=1000),
+    "AUC": Design(metric="auc", patients=200, studies=1000),
+    "AUC, 5% rare": Design(metric="auc", patients=200, rare=0.05, studies=1000),
+    "5 folds, one seed": Design(folds=5, seeds=1),
+    "5 folds, one seed, noisy runs": Design(folds=5, seeds=1, seed_sd=0.2),
+    "3 folds, two seeds": Design(folds=3, seeds=2),
+    "tuning": Design(tuning_sd=0.05),
+    "tuning in each of 5 folds": Design(tuning_sd=0.05, folds=5, seeds=1),
+}
 
 if __name__ == "__main__":
-    usual = {"seeds": 5, "patients": 500, "images_each": 1, "seed_sd": 0.04, "gain": 0, "studies": 1000}
-    changes: list[dict] = [
-        {},
-        {"seeds": 2},
-        {"seeds": 3, "seed_sd": 0.2},
-        {"seed_sd": 0.2},
-        {"patients": 20, "images_each": 25},
-    ]
-    changes += [{"gain": gain, "patients": n, "studies": 200} for n in (500, 2000) for gain in (2, 5, 10)]
-    rows = [usual | change | simulate(**usual | change) for change in changes]
-    print(pd.DataFrame(rows).to_csv(index=False), end="")
+    rows = {name: asdict(design) | simulate(design) for name, design in DESIGNS.items()}
+    print(pd.DataFrame.from_dict(rows, orient="index").round(4).to_csv(index_label="design"), end="")

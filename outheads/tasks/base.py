@@ -192,7 +192,7 @@ class Scoring(Learning):
         "Scores for each of the units `ids`, where those mean something."
         return pd.DataFrame()
 
-# %% ../../nbs/api/tasks/01_base.ipynb #adfde332
+# %% ../../nbs/api/tasks/01_base.ipynb #2d393617
 class Task(Labelling, Scoring):
     "A kind of target. An instance belongs to one data set, whose classes it knows."
 
@@ -203,6 +203,10 @@ class Task(Labelling, Scoring):
         "The score or cost called `name`, or the default one."
         known = {metric.name: metric for metric in (*cls.metrics, *COSTS)}
         return cls.metrics[0] if name is None else known[check_choice("metric", name, known)]
+
+    def telling(self) -> list[Metric]:
+        "The metrics that mean something for these data, and so belong in a report."
+        return list(self.metrics)
 
     def check_metric(self, name: str) -> None:
         "Refuse, or warn of, a deciding metric that does not suit these data."

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['grade_error', 'within_one', 'Grades']
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #d4be5a9e
+# %% ../../nbs/api/tasks/06_grades.ipynb #33470a7c
 from dataclasses import replace
 from typing import Self
 
 from numpy import ndarray
 
 from .classes import Classes
-from .metrics import Metric
+from .metrics import SHARE, SIZE, Metric
 
 # %% ../../nbs/api/tasks/06_grades.ipynb #eaf170fd
 def grade_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
@@ -38,16 +38,16 @@ def _by_words(names: tuple[str, ...]) -> tuple[str, ...] | None:
             return tuple(sorted(names, key=lambda name: scale.index(name.lower())))
     return None
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #a3ea05c5
+# %% ../../nbs/api/tasks/06_grades.ipynb #b06ecb2c
 class Grades(Classes):
     "Each image has one of several ordered grades."
 
     name = "grades"
     metrics = (
         *(Classes.metric(name) for name in ("kappa", "accuracy", "balanced_accuracy")),
-        Metric("grade_error", grade_error, direction=-1),
-        Metric("within_one", within_one, percent=True),
-        *(Classes.metric(name) for name in ("log_loss", "calibration_error")),
+        Metric("grade_error", grade_error, direction=-1, bounds=SIZE),
+        Metric("within_one", within_one, percent=True, bounds=SHARE),
+        *(Classes.metric(name) for name in ("log_loss", "calibration_error", "auc", "macro_f1")),
     )
 
     def in_order(self) -> Self:
@@ -58,6 +58,9 @@ class Grades(Classes):
         raise ValueError(
             f"Cannot tell the order of the grades {list(self.names)}. List them, the lowest first, as classes=."
         )
+
+    def telling(self) -> list[Metric]:
+        return list(self.metrics)
 
     def check_metric(self, name: str) -> None:
         "The order has been settled, so every metric suits."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'packed', 'unpacked', 'decide', 'Masks', 'masks_of']
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #31689ff9
+# %% ../../nbs/api/tasks/05_masks.ipynb #f2dbd041
 import zlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -25,7 +25,7 @@ from ..models.unet import SMALL_UNET
 from ..recipes import Recipe
 from .base import Case, Task, by_unit
 from .loss import MaskLoss
-from .metrics import Metric
+from .metrics import SHARE, Metric
 from .overlap import dice, jaccard, overlap_table, pixel_counts
 
 # %% ../../nbs/api/tasks/05_masks.ipynb #d8493af9
@@ -108,12 +108,15 @@ class _MaskLearning(_MaskTargets):
     def check_averaging(cls) -> None:
         raise ValueError("tta would average masks that have been moved apart. Use get_preds.")
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #d15efa39
+# %% ../../nbs/api/tasks/05_masks.ipynb #62312286
 class Masks(_MaskLearning):
     "Each pixel is of one class. The first class is the background."
 
     name = "masks"
-    metrics = (Metric("dice", dice, spelling="Dice"), Metric("jaccard", jaccard, spelling="Jaccard"))
+    metrics = (
+        Metric("dice", dice, spelling="Dice", bounds=SHARE),
+        Metric("jaccard", jaccard, spelling="Jaccard", bounds=SHARE),
+    )
     writes = "masks"
     details = "volumes"
 

@@ -6,7 +6,7 @@
 __all__ = ['separator', 'parts', 'part_stands_alone', 'auc', 'average_precision', 'macro_f1', 'exact_match', 'log_loss',
            'MultiLabel']
 
-# %% ../../nbs/api/tasks/07_multilabel.ipynb #f86c5c65
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #23e23932
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from torch import Tensor
 from ..recipes import Recipe
 from . import ranking
 from .base import Task, refuse_ten_crop
-from .metrics import Metric
+from .metrics import SHARE, SIZE, Metric
 from .titles import Names
 
 # %% ../../nbs/api/tasks/07_multilabel.ipynb #6cf66e30
@@ -53,7 +53,7 @@ def part_stands_alone(labels: Sequence[str], mark: str) -> bool:
     alone = {each[0] for each in lists if len(each) == 1}
     return any(len(each) > 1 and alone.intersection(each) for each in lists)
 
-# %% ../../nbs/api/tasks/07_multilabel.ipynb #34c18efb
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #1193a5e5
 def auc(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
     return ranking.macro([ranking.auc(p[:, k], y[:, k] > 0, w) for k in range(p.shape[1])], otherwise=0.5)
 
@@ -63,10 +63,7 @@ def average_precision(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
 
 
 def macro_f1(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
-    given = p > 0.5
-    with np.errstate(invalid="ignore"):
-        each = 2 * (w @ (given * y)) / (w @ (given + y))
-    return ranking.macro(list(each.T), otherwise=1)
+    return ranking.macro_f1(p > 0.5, y, w)
 
 # %% ../../nbs/api/tasks/07_multilabel.ipynb #f4191fb4
 def exact_match(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
@@ -118,17 +115,17 @@ class _LabelTargets(Task):
         first = [*self.names[:4], "…"] if len(self.names) > 4 else self.names
         return f"Multi-label, with {len(self.names)} labels ({', '.join(first)})"
 
-# %% ../../nbs/api/tasks/07_multilabel.ipynb #8002d42a
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #32e52afe
 class MultiLabel(_LabelTargets):
     "Each image has any number of labels."
 
     name = "multilabel"
     metrics = (
-        Metric("auc", auc, spelling="AUC"),
-        Metric("average_precision", average_precision),
-        Metric("macro_f1", macro_f1, spelling="macro F1"),
-        Metric("exact_match", exact_match, percent=True),
-        Metric("log_loss", log_loss, direction=-1),
+        Metric("auc", auc, spelling="AUC", bounds=SHARE),
+        Metric("average_precision", average_precision, bounds=SHARE),
+        Metric("macro_f1", macro_f1, spelling="macro F1", bounds=SHARE),
+        Metric("exact_match", exact_match, percent=True, bounds=SHARE),
+        Metric("log_loss", log_loss, direction=-1, bounds=SIZE),
     )
 
     @classmethod

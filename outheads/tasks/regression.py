@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mae', 'rmse', 'r2', 'correlation', 'InUnits', 'RelativeLoss', 'Regression']
 
-# %% ../../nbs/api/tasks/08_regression.ipynb #832476df
+# %% ../../nbs/api/tasks/08_regression.ipynb #25a6e1bb
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..recipes import Recipe
 from .base import Task, refuse_ten_crop
-from .metrics import Metric
+from .metrics import SIGNED, SIZE, Metric
 
 # %% ../../nbs/api/tasks/08_regression.ipynb #1360fbbb
 def mae(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
@@ -129,16 +129,16 @@ class _NumberTargets(Task):
     def vocab(self) -> CategoryMap:
         raise AttributeError("Regression has no classes, and so no vocab.")
 
-# %% ../../nbs/api/tasks/08_regression.ipynb #52f0095b
+# %% ../../nbs/api/tasks/08_regression.ipynb #c6db0060
 class Regression(_NumberTargets):
     "Each image has a number."
 
     name = "regression"
     metrics = (
-        Metric("mae", mae, direction=-1, spelling="mean absolute error"),
-        Metric("rmse", rmse, direction=-1, spelling="root mean squared error"),
-        Metric("r2", r2, spelling="R²"),
-        Metric("correlation", correlation),
+        Metric("mae", mae, direction=-1, spelling="mean absolute error", bounds=SIZE),
+        Metric("rmse", rmse, direction=-1, spelling="root mean squared error", bounds=SIZE),
+        Metric("r2", r2, spelling="R²", bounds=(-math.inf, 1)),
+        Metric("correlation", correlation, bounds=SIGNED),
     )
 
     @classmethod

@@ -212,9 +212,9 @@ def list_examples(source: Source, options: Options) -> Listing:
     groups = None if "groups" in listing.options_used else options.groups
     return replace(listing, examples=[_finished(example, root, home, groups) for example in listing.examples])
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #3daae410
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #2bfaf652
 def tidied(listing: Listing, options: Options) -> Listing:
-    if listing.task != "masks":
+    if any(example.label is not None for example in listing.examples):
         for step in RULE_BOOKS[options.rules].steps:
             listing = step(listing, options)
     return listing
