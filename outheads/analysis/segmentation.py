@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #604a5c27
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #5b2f9b6d
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,11 +25,10 @@ from .maps import standardising
 from .plots import plot_overlays
 from .votes import disagreement
 from ..checks import check_int
-from ..data.formats.readers import read_scan
 from ..data.formats.scans import UNREADABLE, Scan
 from ..data.formats.slices import network_input, to_slices
 from ..data.formats.writing import write_mask
-from ..data.scans import as_scan
+from ..data.scans import ScanReader
 from ..data.sets import ImageSet
 from ..data.sources.folders import walk
 from ..data.sources.pairs import find_cases
@@ -110,18 +109,18 @@ class Segmentation:
         images = network_input(self._scan, None)[rows]
         return plot_overlays(images, {"prediction": self.mask[rows]}, doubts, self.classes)
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #a854c35c
-def _one_scan(item: Any) -> Scan:
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #6861dc0b
+def _one_scan(item: Any, reader: ScanReader) -> Scan:
     if isinstance(item, Scan):
         return item
     if not (isinstance(item, str | os.PathLike) and (folder := Path(item).expanduser()).is_dir()):
-        return as_scan(item)
+        return reader.read(item)
     found, problems = find_cases(folder, walk(folder))
     if len(found) != 1 or problems:
         raise ValueError(problems[0] if problems else f"it holds {len(found)} scans; give one")
-    return read_scan(found[0].files)
+    return reader.read_files(found[0].files)
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #ed31a5b4
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #c5c25739
 def segment(
     learn: Learner,  # Trained on `mask_dls`, or opened from a file
     scan: Any,  # An image, a volume's file, or the folder of a DICOM series
@@ -129,7 +128,7 @@ def segment(
     "The mask that `learn` predicts for one `scan`."
     task, reader = masks_of(getattr(learn, "dls", None)), learn.dls.train_ds.reader
     try:
-        read = _one_scan(scan)
+        read = _one_scan(scan, reader)
         slices = reader.slices(read)
     except UNREADABLE as error:
         name = scan if isinstance(scan, str | os.PathLike) else "the scan"

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Decoding', 'image_corpus', 'image_size']
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #fe11b46d
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+# %% ../../nbs/api/data/09_image_corpus.ipynb #158c11c9
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -17,12 +19,12 @@ from torch import Tensor
 from ..checks import check_float
 from .corpus import Corpus, Decoded, digest
 from .examples import Example, Listing
-from .formats.pictures import load_image
-from .images import Reader, natural_size, summarise
+from .first_release import FirstReader
+from .images import Reader, channels_for, natural_size
 from .options import Options
 from .pixels import MEMORY_GIB, Pixels
 from .sets import target_of
-from .streams import Streamed, attempts
+from .streams import attempts, streamed
 from ..recipes import Recipe
 from ..tasks.base import Case, Task
 
@@ -42,22 +44,58 @@ class Decoding:
     def room(self) -> float:
         return check_float("memory", self.memory, zero=True) * 2**30
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #febef79a
+# %% ../../nbs/api/data/09_image_corpus.ipynb #76f84cc8
 def _pixels(image: Tensor, example: Example, reader: Reader, whole: bool) -> Pixels:
     row = reader.shrunk(image, whole=whole)
-    stream = Streamed(example.image, partial(reader.decode, whole=whole))
-    return Pixels(row[None], row.nbytes, stream, summarise(row))
+    stream = streamed(example.image, partial(reader.row, whole=whole), row)
+    return Pixels(row[None], row.nbytes, stream)
 
 
 def _decode(example: Example, reader: Reader, targets: dict[Example, ndarray]) -> Decoded:
-    image, target = load_image(example.image), targets[example]
+    image, target = reader.load(example.image), targets[example]
     tested = _pixels(image, example, reader, whole=False)
     trained = _pixels(image, example, reader, whole=True) if reader.short_side else tested
-    row = np.broadcast_to(tested.rows()[0], (reader.channels, *reader.frame))  # type: ignore[arg-type]
+    trained.summary = reader.summary(image, trained.rows()[0])  # type: ignore[arg-type]
+    row = _in_channels(tested.rows()[0])  # type: ignore[arg-type]
     case = Case(example.id, example.group, example.unit, example.label, target)
     return Decoded(case, [target], tested, trained, digest(row), digest(target), blank=row.min() == row.max())
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #e3364d47
+
+def _in_channels(row: ndarray) -> ndarray:
+    channels = channels_for(row)
+    return np.broadcast_to(row[:channels], (channels, *row.shape[1:]))
+
+# %% ../../nbs/api/data/09_image_corpus.ipynb #27c031f7
+_Bands = dict[int, tuple[int, int]]  # by an example's position: its bands, and the channels that suit it
+
+
+def _within_room(results: Iterable[Decoded | str], room: float) -> tuple[list[Decoded | str], _Bands]:
+    decoded: list[Decoded | str] = []
+    bands = {}
+    for position, each in enumerate(results):
+        decoded.append(each)
+        if isinstance(each, str):
+            continue
+        row: Any = each.tested.rows()[0]
+        bands[position] = len(row), channels_for(row)
+        for pixels in {each.trained, each.tested}:
+            room -= pixels.n_bytes
+            if room < 0:
+                pixels.array = None
+    return decoded, bands
+
+# %% ../../nbs/api/data/09_image_corpus.ipynb #9ca8cd8b
+def _settle_channels(examples: list[Example], decoded: list[Decoded | str], bands: _Bands) -> int:
+    votes = Counter(suited for _, suited in bands.values())
+    channels = max(votes, key=lambda n: votes[n], default=3)
+    for position, (own, suited) in bands.items():
+        if channels not in (own, suited):
+            others = "are grey or RGB" if channels == 3 else f"have {channels}"
+            problem = f"it has {own} band(s), and most images {others}; give them all the same bands"
+            decoded[position] = f"{examples[position].id}: {problem}"
+    return channels
+
+# %% ../../nbs/api/data/09_image_corpus.ipynb #b1ad3d54
 def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of labelled images."
     labels = [str(example.label) for example in listing.examples if example.split == "train"]
@@ -65,15 +103,15 @@ def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     if not listing.ordered:
         task = task.in_order()
     targets = {example: target_of(example, task) for example in listing.examples}
-    reader = Reader(how.size, how.recipe.squash, how.recipe.short_side, how.recipe.ten_crop)
-    decoded, room = [], how.room
-    for each in attempts(partial(_decode, reader=reader, targets=targets), listing.examples, how.progress):
-        for pixels in {each.trained, each.tested} if isinstance(each, Decoded) else ():
-            room -= pixels.n_bytes
-            if room < 0:
-                pixels.array = None
-        decoded.append(each)
-    return Corpus(listing.examples, decoded, task, reader, how.room, [listing.note])
+    kind = FirstReader if how.options.rules == 1 else Reader
+    reader = kind(how.size, how.recipe.squash, how.recipe.short_side, how.recipe.ten_crop)
+    results = attempts(partial(_decode, reader=reader, targets=targets), listing.examples, how.progress)
+    decoded, bands = _within_room(results, how.room)
+    reader = replace(reader, channels=_settle_channels(listing.examples, decoded, bands))
+    notes = [listing.note]
+    if reader.channels != 3:
+        notes.append(f"The images have {reader.channels} bands, and the network is given them all.")
+    return Corpus(listing.examples, decoded, task, reader, how.room, notes)
 
 
 def image_size(examples: Sequence[Example], limit: int) -> tuple[int, int]:

@@ -59,7 +59,7 @@ class ImageLoaders(DataLoaders):
             raise TypeError(f"test_dl takes a list of images, such as get_image_files({str(test_items)!r}).")
         return self.valid.new(self.valid_ds.with_items(list(test_items), with_labels), **kwargs)
 
-# %% ../../nbs/api/data/12_loaders.ipynb #a525475a
+# %% ../../nbs/api/data/12_loaders.ipynb #895caa98
 class DataNormalize(Normalize):
     "Standardises by the training set's statistics, for want of better."
 
@@ -71,7 +71,8 @@ def normalizer(dl: object) -> Normalize | None:
 
 
 def _standardiser(recipe: Recipe, train: ImageSet, stats: Stats | None) -> Normalize:
-    stats = stats or (IMAGENET_STATS if recipe.stats == "imagenet" else train.stats)
+    as_imagenet = recipe.stats == "imagenet" and train.reader.channels == 3  # its statistics are for RGB
+    stats = stats or (IMAGENET_STATS if as_imagenet else train.stats)
     return (DataNormalize if recipe.stats == "auto" else Normalize).from_stats(*stats or ())
 
 # %% ../../nbs/api/data/12_loaders.ipynb #50b58a03

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scan_corpus', 'scan_size']
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #07912a7a
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #f5375c80
 from collections.abc import Sequence
 from dataclasses import dataclass
 from warnings import warn
@@ -17,9 +17,9 @@ from tqdm import tqdm
 
 from .corpus import Corpus, Decoded, digest
 from .examples import Example, Listing, report
+from .first_release import FirstScanReader
 from .formats.classes import class_list, labels_of, map_values
-from .formats.masks import Mask, read_mask, value_name
-from .formats.readers import read_scan
+from .formats.masks import Mask, is_jpeg, value_name
 from .formats.scans import UNREADABLE
 from .formats.slices import network_input, plane, to_slices
 from .image_corpus import Decoding
@@ -43,24 +43,30 @@ class _Read:
 class _NoRoom(Exception):
     "The scans need more memory than they have been given."
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #e8e14256
-def _read(example: Example, size: tuple[int, int], room: float) -> _Read:
-    scan = read_scan(example.image.files)
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #ade5beaf
+def _kind(how: Decoding) -> type[ScanReader]:
+    return FirstScanReader if how.options.rules == 1 else ScanReader
+
+
+def _read(example: Example, how: Decoding, room: float) -> _Read:
+    scan, size = _kind(how).read_files(example.image.files), how.size
     n_slices, channels = to_slices(scan).shape[:2]
     if n_slices * size[0] * size[1] * (4 * channels + 1) > room:
         raise _NoRoom
     cut = plane(scan) if scan.affine is not None and n_slices > 1 else None
-    return _Read(network_input(scan, size), read_mask(example.image, scan), cut)
+    return _Read(network_input(scan, size), _kind(how).read_mask(example.image, scan), cut)
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #9fb863ac
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #4f2657d2
 def _read_all(listing: Listing, how: Decoding) -> dict[Example, _Read]:
     read, problems, room = {}, list(listing.problems), how.room
     for example in tqdm(listing.examples, "reading", unit="scan", delay=3, leave=False, disable=not how.progress):
         try:
-            read[example] = _read(example, how.size, room)
+            read[example] = _read(example, how, room)
             room -= read[example].n_bytes
         except UNREADABLE as error:
             problems.append(f"{example.id}: {error}")
+        except MemoryError:
+            problems.append(f"{example.id}: there is not enough free memory to read it; crop or resample it")
         except _NoRoom:
             size = "×".join(map(str, how.size))
             raise ValueError(
@@ -90,7 +96,18 @@ def _decoded(example: Example, read: _Read, mapping: dict[int, str], channels: i
     blank = slices.min() == slices.max()
     return Decoded(case, list(targets.numpy()), pixels, pixels, digest(slices), digest(truth), blank)
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #b599f1d3
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #8d73d08f
+def _mask_notes(examples: list[Example], how: Decoding) -> list[str]:
+    notes = []
+    jpegs = [example for example in examples if is_jpeg(example.image.masks[0])]
+    if jpegs and how.options.rules > 1:
+        notes.append(f"{len(jpegs)} mask(s) are JPEG, which is lossy; black and white ones were thresholded at 128.")
+    merged = [example for example in examples if example.image.more_masks]
+    if merged:
+        notes.append(f"{len(merged)} image(s) have several masks, which were merged, such as {merged[0].id}.")
+    return notes
+
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #9167d3ac
 def scan_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of scans with masks."
     read = _read_all(listing, how)
@@ -99,10 +116,10 @@ def scan_corpus(listing: Listing, how: Decoding) -> Corpus:
     names = class_list(mapping)
     values = [value_name(max(value for value in mapping if mapping[value] == name)) for name in names]
     channels = max(each.slices.shape[1] for each in read.values())
-    reader = ScanReader(how.size, 3 if channels == 1 else channels, values)
+    reader = _kind(how)(how.size, 3 if channels == 1 else channels, values)
     decoded: list[Decoded | str] = [_decoded(example, each, mapping, channels) for example, each in read.items()]
     meanings = ", ".join(f"{value_name(value)} = {name}" for value, name in mapping.items())
-    notes = [f"Mask values: {meanings}.", listing.note]
+    notes = [f"Mask values: {meanings}.", *_mask_notes(list(read), how), listing.note]
     return Corpus(list(read), decoded, how.task(tuple(names)), reader, how.room, notes)
 
 

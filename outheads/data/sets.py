@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Served', 'target_of', 'ImageSet']
 
-# %% ../../nbs/api/data/06_sets.ipynb #55087503
+# %% ../../nbs/api/data/06_sets.ipynb #8b917c21
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .examples import Example
-from .images import Reader
+from .images import Reader, Scaled
 from .pixels import Row, load
 from .scans import ScanReader
 from .streams import read_rows
@@ -57,7 +57,7 @@ class _Rows:
             return (x,)
         return x, self.task.typed(torch.from_numpy(np.array([self.targets[i] for i in positions])))
 
-# %% ../../nbs/api/data/06_sets.ipynb #c86e92ae
+# %% ../../nbs/api/data/06_sets.ipynb #5676216a
 class _Views(_Rows):
     @property
     def ids(self) -> list[str]:
@@ -75,7 +75,7 @@ class _Views(_Rows):
 
     @images.setter
     def images(self, images: Sequence[Tensor]) -> None:
-        self.rows = [image.numpy() for image in images]
+        self.rows = [image.numpy().view(Scaled) for image in images]
 
     @property
     def labels(self) -> Tensor | None:
@@ -89,7 +89,7 @@ class _Views(_Rows):
         cases = [replace(case, label=None, truth=None) for case in self.cases]
         return replace(self, cases=cases, targets=None)
 
-# %% ../../nbs/api/data/06_sets.ipynb #07a12371
+# %% ../../nbs/api/data/06_sets.ipynb #3ceb64f8
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Served(Example):
     "One row of a set."
@@ -99,11 +99,16 @@ class Served(Example):
     reader: Reader | ScanReader
 
 
+def _as_image(row: ndarray, reader: Reader | ScanReader) -> Tensor:
+    "`row` as an image that can be read again, so a deep one is not scaled."
+    return reader.pixels(row) if row.dtype == np.uint8 else torch.from_numpy(row)
+
+
 def _served(ds: _Rows) -> Iterator[Served]:
     slices = [(case, i) for case in ds.cases for i in range(case.shape[0])]
     targets: Sequence[Any] = [None] * len(ds) if ds.targets is None else ds.targets
     for (case, i), row, target in zip(slices, ds.rows, targets, strict=True):
-        image = getattr(row, "source", None) if callable(row) else ds.reader.pixels(row)
+        image = getattr(row, "source", None) if callable(row) else _as_image(row, ds.reader)
         name = f"{case.id}[{i}]" if case.shape[0] > 1 else case.id
         yield Served(image, case.label, name, case.group, row=row, target=target, reader=ds.reader)
 

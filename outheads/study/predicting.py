@@ -17,7 +17,6 @@ from tqdm import tqdm
 
 from ..analysis.segmentation import segment
 from ..data.examples import Example, report
-from ..data.formats.readers import read_scan
 from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
 from ..data.sources.folders import find_images, walk
@@ -79,7 +78,7 @@ def _files_by_root(places: list[Path]) -> list[tuple[Path, list[Path]]]:
         loose.setdefault(file.parent, []).append(file)
     return [(root, [file for file in files if file not in masks]) for root, files in [*folders.items(), *loose.items()]]
 
-# %% ../../nbs/api/study/13_predicting.ipynb #b00be4f8
+# %% ../../nbs/api/study/13_predicting.ipynb #134d9ca0
 def _usable_scans(learn: Learner, places: list[Path], skip_broken: bool) -> list[ScanFiles]:
     "All scans are read once before any mask is written."
     usable, problems = [], []
@@ -88,7 +87,8 @@ def _usable_scans(learn: Learner, places: list[Path], skip_broken: bool) -> list
         problems += unlisted
         for scan in found:
             try:
-                learn.dls.train_ds.reader.slices(read_scan(scan.files))
+                reader = learn.dls.train_ds.reader
+                reader.slices(reader.read_files(scan.files))
                 usable.append(scan)
             except UNREADABLE as error:
                 problems.append(f"{scan.id}: {error}")
@@ -97,7 +97,7 @@ def _usable_scans(learn: Learner, places: list[Path], skip_broken: bool) -> list
         raise ValueError(f"Found no scans in {', '.join(map(str, places))}. Give images, volumes or DICOM series.")
     return usable
 
-# %% ../../nbs/api/study/13_predicting.ipynb #84ffcc2b
+# %% ../../nbs/api/study/13_predicting.ipynb #0c2236b5
 def _write_masks(learn: Learner, scans: Sequence[str], out: Path | None, skip_broken: bool) -> str:
     if out is None:
         raise ValueError("This model makes masks. Name a new folder for them with --out.")
@@ -110,7 +110,7 @@ def _write_masks(learn: Learner, scans: Sequence[str], out: Path | None, skip_br
         if first is not scan:
             raise ValueError(f"The masks of {first.id} and {scan.id} would have one name. Predict them separately.")
     for path, scan in tqdm(targets.items(), unit="scan", delay=3):
-        segment(learn, read_scan(scan.files)).save(path)
+        segment(learn, learn.dls.train_ds.reader.read_files(scan.files)).save(path)
     return f"Wrote {len(targets)} mask(s) into {out}\n"
 
 # %% ../../nbs/api/study/13_predicting.ipynb #d18dc40e

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #998e335f
+# %% ../../nbs/api/training/05_saved.ipynb #e3a09b2d
 import os
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from fastai.learner import Learner
 from torch import nn
 
+from ..data.first_release import FirstReader, FirstScanReader
 from ..data.images import Reader
 from ..data.loaders import ImageLoaders, make_loaders, normalizer
 from ..data.scans import ScanReader
@@ -64,9 +65,9 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "transform_input": getattr(model, "transform_input", False),
     }
 
-# %% ../../nbs/api/training/05_saved.ipynb #4b7109a7
+# %% ../../nbs/api/training/05_saved.ipynb #501cf8d4
 def _from_format_1(card: Card) -> Card:
-    task, reader = ("masks", ScanReader) if "values" in card else ("classes", Reader)
+    task, reader = ("masks", FirstScanReader) if "values" in card else ("classes", FirstReader)
     own = {field.name: card[field.name] for field in fields(reader) if field.name in card}
     return card | {
         "task": {"name": task, "names": card["classes"]},
@@ -85,10 +86,11 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
         raise ValueError(f"{path} has model format {card['format']}, from a newer outheads. Upgrade to open it.")
     return weights, _from_format_1(card) if card["format"] == 1 else card
 
-# %% ../../nbs/api/training/05_saved.ipynb #7bd7a59d
+# %% ../../nbs/api/training/05_saved.ipynb #c6638a9f
 def _reader(card: Card) -> Reader | ScanReader:
     own = card["reader"] | {"size": tuple(card["reader"]["size"])}
-    return {kind.name: kind for kind in (Reader, ScanReader)}[own.pop("name")](**own)
+    kinds = {kind.name: kind for kind in (Reader, ScanReader, FirstReader, FirstScanReader)}
+    return kinds[own.pop("name")](**own)
 
 
 def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) -> nn.Module:

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['FORMATS', 'VOLUME_TYPES', 'Format', 'image_scan', 'read_scan']
 
-# %% ../../../nbs/api/data/formats/04_readers.ipynb #8a7b4b45
+# %% ../../../nbs/api/data/formats/04_readers.ipynb #918f5db1
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
+from torch import Tensor
 
 from . import volumes
 from .dicom import is_dicom, read_dicom
@@ -33,21 +34,21 @@ FORMATS = [
 ]
 VOLUME_TYPES = {ending: each for each in FORMATS for ending in each.suffixes}
 
-# %% ../../../nbs/api/data/formats/04_readers.ipynb #bcbe2f8d
-def image_scan(item: Any) -> Scan:
+# %% ../../../nbs/api/data/formats/04_readers.ipynb #a2acbca8
+def image_scan(item: Any, load: Callable[[Any], Tensor] = load_image) -> Scan:
     "A path, a PIL image or an array, as a scan of one slice."
-    pixels = load_image(item).numpy()
-    if (pixels == pixels[0]).all():
+    pixels = load(item).numpy()
+    if len(pixels) == 3 and (pixels == pixels[0]).all():
         pixels = pixels[:1]
     files = [item] if isinstance(item, Path) else []
     return Scan(pixels.T[:, :, None], None, files, photo=pixels.dtype == np.uint8)
 
-# %% ../../../nbs/api/data/formats/04_readers.ipynb #541b9ea1
-def read_scan(files: list[Path]) -> Scan:
+# %% ../../../nbs/api/data/formats/04_readers.ipynb #a260c1bb
+def read_scan(files: list[Path], load: Callable[[Any], Tensor] = load_image) -> Scan:
     "One image or volume, or the files of one DICOM series."
     first = files[0]
     if is_dicom(first):
         return read_dicom(files)
     if suffix(first) in VOLUME_TYPES:
         return VOLUME_TYPES[suffix(first)].read(first)
-    return image_scan(first)
+    return image_scan(first, load)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LPS', 'MAX_VOXELS', 'UNREADABLE', 'Scan', 'check_shape', 'medical', 'suffix', 'has_type', 'stem']
 
-# %% ../../../nbs/api/data/formats/01_scans.ipynb #220a34e0
+# %% ../../../nbs/api/data/formats/01_scans.ipynb #b6e59f69
 import math
 import re
 import zlib
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .pictures import MAX_PIXELS
+from .common import MAX_PIXELS
 
 # %% ../../../nbs/api/data/formats/01_scans.ipynb #e014d75b
 @dataclass(repr=False)
@@ -32,15 +32,17 @@ class Scan:
 # %% ../../../nbs/api/data/formats/01_scans.ipynb #470be9f2
 LPS = np.diag([-1.0, -1, 1, 1])
 
-# %% ../../../nbs/api/data/formats/01_scans.ipynb #24bf681f
-MAX_VOXELS = 2**29  # 2,048 slices of 512 × 512
+# %% ../../../nbs/api/data/formats/01_scans.ipynb #a8e47a23
+MAX_VOXELS = 2**29  # in all channels together: 2,048 slices of 512 × 512 in one
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, zlib.error)
 
 
 def check_shape(shape: tuple[int, ...]) -> None:
     "Refuse a `shape` `(columns, rows, …)` that is too large, or is not that of an image or a volume."
-    if math.prod(shape) > MAX_VOXELS or math.prod(shape[:2]) > MAX_PIXELS:
-        raise ValueError(f"its shape, {shape}, is over the limit of {MAX_VOXELS:,} voxels; crop or resample it")
+    if math.prod(shape) > MAX_VOXELS:
+        raise ValueError(f"its shape, {shape}, is over the limit of {MAX_VOXELS:,} values; crop or resample it")
+    if math.prod(shape[:2]) > MAX_PIXELS:
+        raise ValueError(f"its shape, {shape}, is over the limit of {MAX_PIXELS:,} pixels a slice; crop or resample it")
     if not 2 <= len(shape) <= 4 or math.prod(shape[3:]) > 16:
         raise ValueError(f"its shape is {shape}, not a volume of up to 16 channels; save each time point on its own")
 

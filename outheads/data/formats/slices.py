@@ -99,18 +99,21 @@ def mask_slices(scan: Scan, mask: Scan) -> ndarray:
         raise ValueError("its mask's header places it elsewhere; resample the mask, or give it the scan's header")
     return slices[:, 0]
 
-# %% ../../../nbs/api/data/formats/05_slices.ipynb #694cd1eb
+# %% ../../../nbs/api/data/formats/05_slices.ipynb #dc10d174
 def unit_range(x: ndarray) -> ndarray:
     "`x` from its lowest value to its 99th percentile, as 0 to 1."
-    x = x.astype(np.float32)
+    x = x.astype(np.float32, order="C")
     if not np.isfinite(x).all():
         raise ValueError("it holds NaN or infinite values; replace them")
-    padded_ct = x.min() < -1100 and (np.abs(x + 1000) < 50).mean() > 0.01  # air is at -1000
+    padded_ct = x.min() < -1100 and ((x > -1050) & (x < -950)).mean() > 0.01  # air is at -1000
     low = -1024 if padded_ct else float(x.min())
     high = float(np.percentile(x, 99))
     if high <= low:  # nearly all of it is one value
         high = max(float(x.max()), low + 1)
-    return (x.clip(low, high) - low) / (high - low)
+    x.clip(low, high, out=x)  # in place, since a volume is large
+    x -= low
+    x /= high - low
+    return x
 
 # %% ../../../nbs/api/data/formats/05_slices.ipynb #92c15f22
 def network_input(scan: Scan, size: tuple[int, int] | None) -> Tensor:

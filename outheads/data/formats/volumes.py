@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['read_nifti', 'write_nifti', 'read_itk', 'write_itk']
 
-# %% ../../../nbs/api/data/formats/02_volumes.ipynb #35ede22c
+# %% ../../../nbs/api/data/formats/02_volumes.ipynb #91ba0bc5
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from .scans import LPS, Scan, check_shape, medical
 
@@ -21,7 +23,26 @@ def _four_axes(array: ndarray) -> ndarray:
     missing = (1,) * (4 - array.ndim)
     return array.reshape(array.shape + missing)
 
-# %% ../../../nbs/api/data/formats/02_volumes.ipynb #452bd850
+# %% ../../../nbs/api/data/formats/02_volumes.ipynb #e7d33fa1
+def _nifti_shape(image: Any) -> tuple[int, ...]:
+    "The shape of `image`, with its channels on the fourth axis."
+    fields = image.get_data_dtype().names or ()
+    channels = [n for n in (*image.shape[3:], len(fields)) if n > 1]
+    if not channels:
+        return image.shape[:3]
+    return (*image.shape, 1)[:3] + tuple(channels)
+
+# %% ../../../nbs/api/data/formats/02_volumes.ipynb #57a2d3ee
+def _check_length(image: Any, path: Path) -> None:
+    n_bytes = math.prod(image.shape) * image.get_data_dtype().itemsize
+    if n_bytes < 2**26:
+        return
+    with medical("nibabel").openers.ImageOpener(path) as file:
+        file.seek(image.dataobj.offset + n_bytes - 1)
+        if not file.read(1):
+            raise ValueError(f"it is cut short of the {n_bytes:,} bytes that its header claims; copy it again")
+
+# %% ../../../nbs/api/data/formats/02_volumes.ipynb #9c3705b2
 def read_nifti(path: Path) -> Scan:
     "The scan in a NIfTI file."
     nibabel = medical("nibabel")
@@ -29,17 +50,23 @@ def read_nifti(path: Path) -> Scan:
         image = nibabel.load(path, mmap=False)
     except (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError) as error:
         raise ValueError("it is empty, damaged or not NIfTI") from error
-    check_shape(image.shape)
-    voxels = _four_axes(np.asarray(image.dataobj))
+    shape = _nifti_shape(image)
+    check_shape(shape)
+    _check_length(image, path)
+    stored = np.asarray(image.dataobj)
+    if stored.dtype.names:
+        stored = structured_to_unstructured(stored)
+    voxels = _four_axes(stored.reshape(shape))
     placed = image.header["qform_code"] or image.header["sform_code"]
     return Scan(voxels, image.affine if placed else None, [path])
 
-# %% ../../../nbs/api/data/formats/02_volumes.ipynb #6d83caa4
+# %% ../../../nbs/api/data/formats/02_volumes.ipynb #8340ecf6
 def write_nifti(path: Path, voxels: ndarray, like: Path) -> None:
     "Write `voxels` `(columns, rows, slices)` to `path`, with the geometry of the file `like`."
     source = medical("nibabel").load(like)
     image = type(source)(voxels.reshape(source.shape[:3]), None, source.header, dtype=voxels.dtype)
     image.header["cal_min"] = image.header["cal_max"] = 0
+    image.header.set_intent("none")
     image.to_filename(path)
 
 # %% ../../../nbs/api/data/formats/02_volumes.ipynb #0b7b4111

@@ -16,12 +16,13 @@ from .layouts import list_source
 from .paired import Folder, Paired
 from .sheets import SHEET_TYPES
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #0247eb07
+# %% ../../../nbs/api/data/sources/21_external.ipynb #cef89253
 def _list_test(test: Source, options: Options) -> Listing:
     is_file = isinstance(test, str | os.PathLike)
     if hasattr(test, "columns") or (is_file and Path(test).suffix.lower() in SHEET_TYPES):
         return list_source(test, options)
-    return list_source(test, Options(options.groups, skip_broken=options.skip_broken, task=options.task))
+    plain = Options(options.groups, skip_broken=options.skip_broken, task=options.task, rules=options.rules)
+    return list_source(test, plain)
 
 # %% ../../../nbs/api/data/sources/21_external.ipynb #cdcef299
 def _files(examples: list[Example]) -> set[Path]:

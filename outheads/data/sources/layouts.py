@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LAYOUTS', 'list_source']
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #3c75c8d0
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #6919f7e1
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from ...checks import check_choice
 from ..examples import SPLITS, Example, Listing, as_listing
+from ..first_release import types_under
 from ..options import TABLE_OPTIONS, Options, Source, find_group
 from . import arrays, datasets, folders, named, paired, places, sheets, tables
 
@@ -132,7 +133,7 @@ def _finished(example: Example, root: Path | None, home: Source, groups: object)
         return example
     return replace(example, group=None if groups is False else find_group(groups, name))
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #947c9e44
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #b4f6efeb
 def list_source(source: Source, options: Options | None = None) -> Listing:
     "The labelled examples in `source`."
     options = options or Options()
@@ -140,7 +141,8 @@ def list_source(source: Source, options: Options | None = None) -> Listing:
     if options.images is not None and not isinstance(source, Mapping):
         options = replace(options, images=places.existing(options.images, "the folder with the images as images="))
     source = _located(source)
-    listing = _first_fit(source, options)
+    with types_under(options.rules):
+        listing = _first_fit(source, options)
     _check_used(listing, options)
     root = _root(source, options)
     groups = None if "groups" in listing.options_used else options.groups

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from warnings import warn
 
 from ..examples import Example, Listing
-from ..options import Groups, Options
+from ..options import Options
 from .pairs import pair, split_of
 from .patients import name_patients
 from .places import existing
@@ -36,10 +36,10 @@ def _folder(place: Any) -> Path:
         return path
     raise ValueError(f"Scans and masks are read from folders or zip files, and {place!r} is neither.")
 
-# %% ../../../nbs/api/data/sources/10_paired.ipynb #84dba6b4
-def _list(images: Folder, masks: Folder | None, groups: Groups | None) -> Listing:
-    scans, problems = pair(_folder(images), _folder(masks or images))
-    note = name_patients(scans, groups) if scans else ""
+# %% ../../../nbs/api/data/sources/10_paired.ipynb #eb9f3022
+def _list(images: Folder, masks: Folder | None, options: Options) -> Listing:
+    scans, problems = pair(_folder(images), _folder(masks or images), further=options.rules > 1)
+    note = name_patients(scans, options.groups) if scans else ""
     examples = []
     for scan in scans:
         name = f"{images}/{scan.name}" if Path(images).suffix.lower() == ".zip" else scan.id
@@ -60,25 +60,25 @@ def _set_apart(tests: Listing, known: list[Example]) -> list[Example]:
         renamed.append(replace(e, group=group, unit=group if e.image.flat else e.unit))
     return renamed
 
-# %% ../../../nbs/api/data/sources/10_paired.ipynb #bcadf789
-def _with_test(listing: Listing, test: Any, groups: Groups | None) -> Listing:
+# %% ../../../nbs/api/data/sources/10_paired.ipynb #664865eb
+def _with_test(listing: Listing, test: Any, options: Options) -> Listing:
     images, masks = test if isinstance(test, tuple | list) and len(test) == 2 else (test, None)
-    tests = _list(images, masks, groups)
+    tests = _list(images, masks, options)
     known = [e for e in listing.examples if e.split != "test"]
     if {e.image.files[0].resolve() for e in tests.examples} & {e.image.files[0].resolve() for e in known}:
         raise ValueError("test holds training or validation scans. Give separate ones, or leave test out.")
     if not tests.examples:
         raise ValueError(f"No scan of test ({test}) has a mask. Check those folders.")
-    added = _set_apart(tests, known) if groups is None or groups is False else tests.examples
+    added = _set_apart(tests, known) if options.groups is None or options.groups is False else tests.examples
     examples = known + [replace(e, split="test") for e in added]
     return replace(listing, examples=examples, problems=listing.problems + tests.problems)
 
-# %% ../../../nbs/api/data/sources/10_paired.ipynb #92e1f477
+# %% ../../../nbs/api/data/sources/10_paired.ipynb #49acadff
 def scans_with_masks(source: Any, options: Options) -> Listing | None:
     "The layout for a `Paired` source."
     if not isinstance(source, Paired):
         return None
-    listing = _list(source.images, source.masks, options.groups)
+    listing = _list(source.images, source.masks, options)
     if source.test is not None:
-        listing = _with_test(listing, source.test, options.groups)
+        listing = _with_test(listing, source.test, options)
     return replace(listing, recipe="masks", task="masks", decoder="scans", options_used=("groups", "classes"))

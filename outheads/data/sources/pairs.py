@@ -22,7 +22,7 @@ from ..formats.readers import VOLUME_TYPES
 from ..formats.scans import UNREADABLE, stem, suffix
 from .folders import entries, walk
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #a853d0b6
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #60e0289b
 @dataclass(eq=False)
 class ScanFiles:
     "The `files` of a scan, its path below the folder that was given, its `masks`, and its patient."
@@ -33,15 +33,20 @@ class ScanFiles:
     masks: list[Path] = field(default_factory=list)  # one file, or one for each of `files`
     group: str = ""
     by_number: bool = False  # its slices and their masks are paired in the order of their names
+    more_masks: list[Path] = field(default_factory=list)  # of one image, to be merged with its first
 
     @property
     def flat(self) -> bool:
         return len(self.files) == 1 and suffix(self.files[0]) not in VOLUME_TYPES
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #b515a03e
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #a9f05d62
+def _is_picture(path: Path) -> bool:
+    return is_image(path) and not is_dicom(path)
+
+
 def _scan_key(path: Path) -> tuple[Path, Any] | None:
     "What the files of one scan share: a place and a series UID. `None` if `path` is not part of a scan."
-    if is_image(path) or suffix(path) in VOLUME_TYPES:
+    if _is_picture(path) or suffix(path) in VOLUME_TYPES:
         return path, None
     if not is_dicom(path):
         return None
@@ -131,7 +136,7 @@ def _by_slice(case: ScanFiles, masks: list[Path]) -> list[Path]:
     case.by_number = True
     return [theirs[ours.index(file)] for file in case.files]
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #04b6bfb3
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #9b895675
 class _MaskIndex:
     "The `masks`, which come with their names, under each form of name that a case may find them by."
 
@@ -146,7 +151,7 @@ class _MaskIndex:
             self.by_key[_key(name)].append(path)
             if start:
                 self.by_start[start].append(path)
-            if is_image(path):
+            if _is_picture(path):
                 self.by_folder[_key(name.rpartition("/")[0])].append(path)
 
     def fitting(self, case: ScanFiles, start: tuple[Any, ...]) -> list[Path]:
@@ -157,15 +162,15 @@ class _MaskIndex:
             return self.by_start[start]
         return found
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #3401c837
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #7ec20d92
 def _not_one_mask(case: ScanFiles, found: list[Path]) -> str:
     if found:
-        return f"several masks fit it ({', '.join(map(str, found))}); keep one, or name their folder"
+        return f"several masks fit it ({', '.join(map(str, found))}); merge them if each marks a part, or else name the folder of those to use"
     if len(case.files) > 1:
         return "it has no mask, or not one for each slice"
     return "it has no mask"
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #5419e88c
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #815c456f
 def _match(cases: list[ScanFiles], masks: dict[Path, str]) -> list[str]:
     "Give each case its masks from `masks`, which has their names, and return the problems."
     index = _MaskIndex(masks)
@@ -185,8 +190,42 @@ def _match(cases: list[ScanFiles], masks: dict[Path, str]) -> list[str]:
         else:
             owners[found[0]] = case
             case.masks = per_slice or found
-    used = {path for case in cases for path in case.masks}
-    return problems + [f"{path}: this mask has no image" for path in masks if path not in used]
+    return problems
+
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #6054d2de
+def _split_at_mask_word(name: str) -> tuple[tuple[Any, ...], list[str]]:
+    "The key of what comes before the last word such as `mask` in `name`, and the words after it."
+    words = _words(name)
+    last = max((i for i, word in enumerate(words) if _MASK_WORD.fullmatch(word)), default=0)
+    return _key(" ".join(words[:last])), words[last + 1 :]
+
+
+def _unused(cases: list[ScanFiles], masks: dict[Path, str]) -> list[Path]:
+    used = {path for case in cases for path in (*case.masks, *case.more_masks)}
+    return [path for path in masks if path not in used]
+
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #e093d7bd
+def _add_further(cases: list[ScanFiles], masks: dict[Path, str], problems: list[str]) -> list[str]:
+    "Give `cases` their further masks, and return what is then left of `problems`, with any new ones."
+    further: dict[Any, dict[Path, list[str]]] = defaultdict(dict)
+    for path in _unused(cases, masks):
+        key, ending = _split_at_mask_word(masks[path])
+        if key and ending:
+            further[key][path] = ending
+    left = dict.fromkeys(problems)
+    for case in cases:
+        endings, lacking = further.get(_key(case.name), {}), f"{case.id}: it has no mask"
+        if not endings or not (case.masks or lacking in left):
+            continue
+        left.pop(lacking, None)
+        found = [*case.masks, *endings]
+        numbered = all(len(ending) == 1 and ending[0].isdecimal() for ending in endings.values())
+        if numbered and case.flat and all(map(_is_picture, found)):
+            case.masks, case.more_masks = found[:1], found[1:]
+        else:
+            case.masks = []
+            left[f"{case.id}: it has the masks {', '.join(path.name for path in found)}; merge them into one"] = None
+    return list(left)
 
 # %% ../../../nbs/api/data/sources/08_pairs.ipynb #f08436fd
 def _unwrapped(folder: Path) -> Path:
@@ -195,10 +234,10 @@ def _unwrapped(folder: Path) -> Path:
         return _unwrapped(inside[0])
     return folder
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #5a7102be
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #f07e945c
 def _find_masks(images: Path, masks: Path) -> dict[Path, str]:
     "The mask files, with their names below `masks`."
-    files = [p for p in walk(masks) if is_image(p) or suffix(p) in VOLUME_TYPES]
+    files = [p for p in walk(masks) if _is_picture(p) or suffix(p) in VOLUME_TYPES]
     if images.is_relative_to(masks):
         files = [p for p in files if looks_like_mask(p, masks)]
     return {p: _name(p, masks) for p in files}
@@ -225,8 +264,8 @@ def _excuse_spare(cases: list[ScanFiles], problems: list[str]) -> list[str]:
     excused = tuple(f"{case.id}: " for case in spare)
     return [problem for problem in problems if not problem.startswith(excused)]
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #5a89a8e5
-def pair(images: Path, masks: Path) -> tuple[list[ScanFiles], list[str]]:
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #ab0c4b49
+def pair(images: Path, masks: Path, *, further: bool = True) -> tuple[list[ScanFiles], list[str]]:
     "The scans in `images` that have masks in `masks`, which may be the same folder; and the problems."
     images, masks = images.absolute(), masks.absolute()
     if images == masks:
@@ -242,6 +281,9 @@ def pair(images: Path, masks: Path) -> tuple[list[ScanFiles], list[str]]:
             "folder, in which the masks have 'mask', 'label' or 'seg' in their path." + "".join(problems[:1])
         )
     unmatched = _match(cases, named)
+    if further:
+        unmatched = _add_further(cases, named, unmatched)
+    unmatched += [f"{path}: this mask has no image" for path in _unused(cases, named)]
     _check_channels(cases)
     problems += _excuse_spare(cases, unmatched)
     return [case for case in cases if case.masks], problems
