@@ -18,10 +18,6 @@ from outheads.data.splits import Member, Splitting, draw_folds
 IMAGES, LABELS = digits()
 
 
-def by_name(dls):
-    return {Path(e.id).name: e.image for dl in dls.loaders for e in dl.dataset.items}
-
-
 @pytest.mark.parametrize(
     ("names", "sizes"),
     [
@@ -66,9 +62,10 @@ def test_image_modes_read_as_they_look():
     for name, variant in variants.items():
         variant.save(root / "a" / name)
     image.rotate(90).save(root / "a" / "turned.png", exif=exif)
-    read = by_name(image_dls(root))
+    sets = [dl.dataset for dl in image_dls(root).loaders]
+    read = {Path(name).name: image for ds in sets for name, image in zip(ds.ids, ds.images, strict=True)}
     for name in [*variants, "turned.png"]:
-        assert torch.equal(read[name], torch.tensor(grey).expand(3, 8, 8)), name
+        assert_close(read[name], torch.tensor(grey).expand(3, 8, 8), check_dtype=False, msg=name)
 
 
 def test_every_broken_file_is_named_before_training():
@@ -83,11 +80,11 @@ def test_every_broken_file_is_named_before_training():
 
 def test_files_that_are_left_out_are_mentioned():
     root = folders("data", ["train/a", "train/b", "test"])
-    (root / "train" / "a" / "scan.dcm").touch()
+    (root / "train" / "a" / "scan.xcf").touch()
     with pytest.warns(UserWarning) as caught:
         assert len(image_dls(root)) == 2
     text = " ".join(str(w.message) for w in caught)
-    assert "scan.dcm" in text and "5 file(s) outside any class folder" in text
+    assert "scan.xcf" in text and "5 file(s) outside any class folder" in text
 
 
 @pytest.mark.parametrize(
@@ -120,7 +117,8 @@ def test_npz_layouts_give_the_same_data(arrays):
     x, y = IMAGES[:100], LABELS[:100]
     np.savez("data.npz", **arrays(x, y))
     clean, read = image_dls((x, y)).train_ds, image_dls("data.npz").train_ds
-    assert torch.equal(read.images, clean.images) and torch.equal(read.labels, clean.labels)
+    assert_close(read.images, clean.images, check_dtype=False)
+    assert torch.equal(read.labels, clean.labels)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_every_problem_is_named_at_once():
         "orphan.png: this mask has no image",
         "patient00_001.png: it is 32×24 and its mask is 32×20",
         "patient01_000.png: its mask has",
-        "patient02_000.png: cannot identify",
+        "patient02_000.png: it is empty, or not an image",
     ]:
         assert text in str(error.value)
     with pytest.warns(UserWarning, match="Skipped 5"):

@@ -35,15 +35,15 @@ def _upload_parts(value: Any) -> tuple[str, bytes]:
         name = file["name"]
     return name, bytes(file["content"])
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #d997cee2
+# %% ../../nbs/api/widgets/04_inspector.ipynb #741aa87d
 def _uploaded(value: Any, learn: Learner) -> Any:
     name, content = _upload_parts(value)
     try:
-        image = Image.open(io.BytesIO(content))
-    except OSError as error:
+        if isinstance(learn.dls, ImageLoaders):
+            return learn.dls.valid_ds.reader.load(content)
+        Image.open(io.BytesIO(content))
+    except (OSError, ValueError) as error:
         raise ValueError(f"{name} is not an image. Upload a JPEG, PNG or TIFF file.") from error
-    if isinstance(learn.dls, ImageLoaders):
-        return image
     first = next(m for m in learn.model.modules() if hasattr(m, "in_channels"))
     kind = PILImageBW if first.in_channels == 1 else PILImage
     return kind.create(content)

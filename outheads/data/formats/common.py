@@ -24,7 +24,7 @@ def check_size(width: int, height: int, bands: int = 1) -> None:
     if width * height * bands > MAX_VALUES:
         raise ValueError(f"it is {width}×{height} in {bands} bands, over the limit of {MAX_VALUES:,} values; shrink it")
 
-# %% ../../../nbs/api/data/formats/00_common.ipynb #f2d1ca75
+# %% ../../../nbs/api/data/formats/00_common.ipynb #ae678447
 def upright(array: ndarray, orientation: Any) -> ndarray:
     "`array` `(H, W, …)` as a viewer shows it."
     if orientation in (5, 6, 7, 8):
@@ -33,7 +33,7 @@ def upright(array: ndarray, orientation: Any) -> ndarray:
         array = array[:, ::-1]
     if orientation in (3, 4, 7, 8):
         array = array[::-1]
-    return array
+    return np.ascontiguousarray(array)
 
 # %% ../../../nbs/api/data/formats/00_common.ipynb #b5217e39
 def over_white(colours: ndarray, alpha: ndarray, *, premultiplied: bool = False) -> ndarray:

@@ -43,14 +43,15 @@ def pillow_pixels(image: Image.Image) -> ndarray:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return upright(np.array(image.convert("RGB")), turn)
 
-# %% ../../../nbs/api/data/formats/00_everyday.ipynb #aebd37ea
+# %% ../../../nbs/api/data/formats/00_everyday.ipynb #860a4be2
 def _deep_png(image: Any, data: bytes) -> ndarray | None:
     return imagecodecs.png_decode(data) if data[24] == 16 else None  # that byte of the header has the depth
 
 
 def _deep_jpeg2000(image: Any, data: bytes) -> ndarray | None:
-    array = imagecodecs.jpeg2k_decode(data)
-    return array if array.itemsize > 1 else None
+    start = data.index(b"\xff\x4f\xff\x51")  # of the code stream, whose header has the depth
+    bits = (data[start + 42] & 127) + 1
+    return imagecodecs.jpeg2k_decode(data) if bits > 8 else None
 
 
 def _deep_ppm(image: Any, data: bytes) -> ndarray | None:

@@ -96,7 +96,7 @@ def _depth(array: ndarray) -> type:
         raise ValueError("it holds NaN or infinite values, or a huge one that marks missing pixels; replace them")
     return np.int32 if array.dtype.kind in "iu" and largest < 2**31 else np.float32
 
-# %% ../../../nbs/api/data/formats/00_pictures.ipynb #bd99d305
+# %% ../../../nbs/api/data/formats/00_pictures.ipynb #76f3e2fe
 def load_image(
     item: Any,  # a path, a file's bytes, a PIL image or an array, or a function that returns one
 ) -> Tensor:
@@ -104,6 +104,5 @@ def load_image(
     array = _bands_last(item() if callable(item) else item)
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise ValueError(f"{array.dtype} of shape {array.shape} is not an image; use (H, W), (H, W, C) or (C, H, W)")
-    if array.ndim == 2:
-        return torch.from_numpy(array[None].astype(_depth(array), order="C"))
-    return torch.from_numpy(array.astype(_depth(array), order="C").transpose(2, 0, 1))
+    bands_first = array[None] if array.ndim == 2 else array.transpose(2, 0, 1)
+    return torch.from_numpy(bands_first.astype(_depth(array)))

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['starts_tiff', 'read_tiff']
 
-# %% ../../../nbs/api/data/formats/00_tiff.ipynb #e3c5cda5
-import math
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #553758f5
 from typing import Any, BinaryIO
+from warnings import warn
 
 import numpy as np
 from numpy import ndarray
@@ -22,19 +22,19 @@ def starts_tiff(head: bytes) -> bool:
     "Whether a file that starts with `head` is TIFF."
     return head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-# %% ../../../nbs/api/data/formats/00_tiff.ipynb #49c3aba2
-def _axes(tiff: TiffFile) -> str:
-    "The axes of the one picture in `tiff`, with `S` for its bands."
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #d7244c92
+def _axes(tiff: TiffFile) -> dict[str, int]:
+    "The lengths of the axes of the one picture in `tiff`, in their order, with `S` for its bands."
     series, *others = tiff.series
-    axes = series.axes.replace("C", "S")
+    kept = [(axis, n) for axis, n in zip(series.axes, series.shape, strict=True) if n > 1 or axis in "YX"]
+    axes = "".join(axis for axis, _ in kept).replace("C", "S")
+    shape = [n for _, n in kept]
     if series.kind == "shaped" and axes == "QYX":
-        axes = "SYX" if series.shape[0] <= series.shape[2] else "YXS"
+        axes = "SYX" if shape[0] <= shape[2] else "YXS"
     more_pictures = any(not other.keyframe.is_reduced for other in others)
     if more_pictures or sorted(axes) not in (["X", "Y"], ["S", "X", "Y"]):
         raise ValueError(SEVERAL_FRAMES)
-    width, height = (series.shape[axes.index(axis)] for axis in "XY")
-    check_size(width, height, math.prod(series.shape) // max(width * height, 1))
-    return axes
+    return dict(zip(axes, shape, strict=True))
 
 # %% ../../../nbs/api/data/formats/00_tiff.ipynb #6db41c48
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
@@ -49,33 +49,52 @@ def _is_everyday(series: Any) -> bool:
     no_more_bands = page.samplesperpixel == _PLAIN[page.photometric] + n_alphas and series.size == page.size
     return no_more_bands and page.dtype in (np.uint8, np.bool_)
 
-# %% ../../../nbs/api/data/formats/00_tiff.ipynb #e3b846f0
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #047a03d5
+def _is_like_alpha(band: ndarray) -> bool:
+    opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
+    return bool((band == opaque).any() and np.isin(band, (0, opaque)).mean() > 0.5)
+
+
+def _everyday_pixels(file: BinaryIO) -> ndarray:
+    image = Image.open(file)
+    alpha = np.array(image.getchannel("A")) if image.mode == "RGBA" else None
+    if alpha is not None and np.ptp(alpha) and not _is_like_alpha(alpha):
+        warn(
+            "A TIFF's fourth band is declared to be alpha, and is used so, but it looks like a measurement. "
+            "If it is one, save the files with ExtraSamples unspecified.",
+            stacklevel=2,
+        )
+    return pillow_pixels(image)
+
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #bbd1a2ac
 def _without_alpha(array: ndarray, page: Any) -> ndarray:
     for band, extra in enumerate(page.extrasamples, start=page.samplesperpixel - len(page.extrasamples)):
-        if extra in _ALPHAS:
+        if extra in _ALPHAS and _is_like_alpha(array[..., band]):
             others = np.delete(array, band, axis=2)
             return over_white(others, array[..., band], premultiplied=extra == EXTRASAMPLE.ASSOCALPHA)
     return array
 
-# %% ../../../nbs/api/data/formats/00_tiff.ipynb #c1eb30a2
-def _pixels(series: Any, axes: str) -> ndarray:
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #27e7f0bc
+def _pixels(series: Any, axes: dict[str, int]) -> ndarray:
     page = series.keyframe
-    array = np.atleast_3d(series.asarray().transpose([axes.index(axis) for axis in "YXS" if axis in axes]))
+    stored = series.asarray().reshape(list(axes.values()))
+    array = np.atleast_3d(stored.transpose([list(axes).index(axis) for axis in "YXS" if axis in axes]))
     if "GDAL_NODATA" in page.tags and array.itemsize > 1:
         array = filled(array, (array == page.nodata) | np.isnan(array))
-    if page.photometric == PHOTOMETRIC.MINISWHITE:
+    if page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE:
         black = 2**page.bitspersample - 1 if array.dtype.kind == "u" else 0
         array[..., 0] = black - array[..., 0]
     return upright(_without_alpha(array, page), page.tags.valueof("Orientation"))
 
-# %% ../../../nbs/api/data/formats/00_tiff.ipynb #814cd492
+# %% ../../../nbs/api/data/formats/00_tiff.ipynb #6a7079c1
 def read_tiff(file: BinaryIO) -> ndarray:
     "The pixels in a TIFF file."
     try:
         with TiffFile(file, name="image.tif") as tiff:
             axes = _axes(tiff)
+            check_size(axes["X"], axes["Y"], axes.get("S", 1))
             if not _is_everyday(tiff.series[0]):
                 return _pixels(tiff.series[0], axes)
-        return pillow_pixels(Image.open(file))
+        return _everyday_pixels(file)
     except Exception as error:  # a cut or garbled file fails in many ways
         raise ValueError(f"it cannot be read as TIFF: {error}") from error

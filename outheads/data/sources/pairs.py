@@ -162,10 +162,11 @@ class _MaskIndex:
             return self.by_start[start]
         return found
 
-# %% ../../../nbs/api/data/sources/08_pairs.ipynb #7ec20d92
+# %% ../../../nbs/api/data/sources/08_pairs.ipynb #eb8bd81f
 def _not_one_mask(case: ScanFiles, found: list[Path]) -> str:
     if found:
-        return f"several masks fit it ({', '.join(map(str, found))}); merge them if each marks a part, or else name the folder of those to use"
+        cure = "merge them if each marks a part, or else name the folder of those to use"
+        return f"several masks fit it ({', '.join(map(str, found))}); {cure}"
     if len(case.files) > 1:
         return "it has no mask, or not one for each slice"
     return "it has no mask"
