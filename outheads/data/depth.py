@@ -22,11 +22,12 @@ def summarise(image: ndarray) -> ndarray | None:
     ranks = [0, outside, last - outside, last]
     return np.stack([np.partition(band, ranks)[ranks] for band in bands], axis=1)
 
-# %% ../../nbs/api/data/03_depth.ipynb #9a45d0d6
+# %% ../../nbs/api/data/03_depth.ipynb #cb04d73b
 def _ends(summaries: ndarray) -> tuple[float, float]:
     "The scale of one band, from its `summaries` `(images, 4)`."
-    low = np.quantile(summaries[:, 1], 0.01, method="higher")
-    high = np.quantile(summaries[:, 2], 0.99, method="lower")
+    strays = (len(summaries) + 90) // 100
+    low = np.sort(summaries[:, 1])[strays]
+    high = np.sort(summaries[:, 2])[-1 - strays]
     reach = high - low if high > low else np.inf
     near = summaries[(summaries >= low - reach) & (summaries <= high + reach)]
     return float(near.min()), float(near.max())

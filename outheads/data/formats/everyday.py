@@ -63,30 +63,29 @@ def _deep_ppm(image: Any, data: bytes) -> ndarray | None:
 
 _DEEP = {"PNG": _deep_png, "JPEG2000": _deep_jpeg2000, "PPM": _deep_ppm}
 
-# %% ../../../nbs/api/data/formats/00_everyday.ipynb #dd8c775b
+# %% ../../../nbs/api/data/formats/00_everyday.ipynb #bbeec5f3
 def _deep_colour(image: Image.Image, file: BinaryIO) -> ndarray | None:
     if image.format not in _DEEP or image.mode not in ("RGB", "RGBA", "LA"):
         return None
     file.seek(0)
-    try:
-        array = _DEEP[image.format](image, file.read())
-    except RuntimeError as error:
-        raise ValueError(f"it is damaged ({error})") from error
+    array = _DEEP[image.format](image, file.read())
     if array is None:
         return None
     if array.shape[2] in (2, 4):
         array = over_white(array[..., :-1], array[..., -1])
     return upright(array, orientation(image))
 
-# %% ../../../nbs/api/data/formats/00_everyday.ipynb #9bd624f4
+# %% ../../../nbs/api/data/formats/00_everyday.ipynb #f21f24e4
 def read_everyday(file: BinaryIO) -> ndarray:
     "The pixels in a file that Pillow opens."
     try:
         image = Image.open(file)
+        check_header(image)
+        deep = _deep_colour(image, file)
+        return pillow_pixels(image) if deep is None else deep
     except Image.UnidentifiedImageError:
         raise ValueError("it is empty, or not an image") from None
     except Image.DecompressionBombError as error:
         raise ValueError(f"it is far over the limit on pixels; shrink it ({error})") from None
-    check_header(image)
-    deep = _deep_colour(image, file)
-    return pillow_pixels(image) if deep is None else deep
+    except RuntimeError as error:
+        raise ValueError(f"it is damaged ({error})") from error

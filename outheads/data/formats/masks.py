@@ -121,7 +121,7 @@ def _thresholded(image: Image.Image) -> Image.Image:
         return image
     return Image.fromarray(np.where(grey < 128, 0, 255).astype(np.uint8))
 
-# %% ../../../nbs/api/data/formats/06_masks.ipynb #74509d2e
+# %% ../../../nbs/api/data/formats/06_masks.ipynb #921d245f
 _TURNS = ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 
 
@@ -129,7 +129,7 @@ def open_mask(path: Path) -> Image.Image:
     "The mask image in `path`, upright."
     with path.open("rb") as file:
         try:
-            image = Image.open(file)
+            image: Image.Image = Image.open(file)
             check_header(image)
         except (ValueError, Image.UnidentifiedImageError, Image.DecompressionBombError) as error:
             raise ValueError(f"its mask {path} is not one image within the limits: {error}") from error
