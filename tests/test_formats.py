@@ -407,7 +407,8 @@ def test_rules_1_list_and_read_as_the_first_release_did():
     assert_array_equal(first, colour.transpose(2, 0, 1) >> 8)
     assert second.unique().tolist() == [64]
     masks = with_masks({"a_mask.png": LEFT, "a_mask_1.png": RIGHT})
-    assert any("a_mask_1.png: this mask has no" in each for each in list_source(Paired(masks), Options(rules=1)).problems)
+    problems = list_source(Paired(masks), Options(rules=1)).problems
+    assert any("a_mask_1.png: this mask has no image" in each for each in problems)
 
 
 def test_only_old_pickles_get_the_old_readers():
