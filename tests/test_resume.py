@@ -125,7 +125,7 @@ def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
     # As a later release might have it:
     monkeypatch.setitem(RECIPES, "sgd", Recipe(lr=0.3, bs=8, zoom=0.2))
     monkeypatch.setitem(request.DEFAULTS, "arch", "resnet18")
-    monkeypatch.setattr(setup, "draw_folds", None)
+    monkeypatch.setattr(setup, "read_and_split", None)
     for arguments in (given, {}):
         assert_same_numbers(compare(source, out="study", n_jobs=1, **arguments), first)
     assert Store(Path("study")).runs() == before

@@ -23,7 +23,7 @@ jobs:
           cache: pip
           cache-dependency-path: settings.ini
       - uses: mamba-org/setup-micromamba@v2
-      - run: pip install --editable '.[dev,medical]'
+      - run: pip install --editable '.[dev,heic,medical,parquet]'
       - run: bash .ci/docs
       - uses: actions/upload-pages-artifact@v3
         with:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'Original', 'Decoded', 'Corpus']
 
-# %% ../../nbs/api/data/08_corpus.ipynb #5f071a48
+# %% ../../nbs/api/data/08_corpus.ipynb #ba119bc1
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from .images import Reader
 from .pixels import Pixels, share_memory
 from .scans import ScanReader
 from .sets import ImageSet
-from .splits import Fold, Member
+from .splits import Fold, Member, used
 from ..tasks.base import Case, Task
 
 # %% ../../nbs/api/data/08_corpus.ipynb #8c583a28
@@ -60,11 +60,11 @@ class Decoded:
     blank: bool  # all one value, and so like any other blank image
     original: Original
 
-# %% ../../nbs/api/data/08_corpus.ipynb #c57a9917
+# %% ../../nbs/api/data/08_corpus.ipynb #6a43e56c
 @dataclass(eq=False, repr=False)
 class _Contents:
     examples: list[Example]
-    decoded: list[Decoded | str]
+    decoded: list[Decoded | str | None]  # `None` for one that no fold uses
     task: Task
     reader: Reader | ScanReader  # not yet fitted to a training set
     room: float  # bytes for decoded pixels
@@ -75,13 +75,11 @@ class _Contents:
         "The records of those examples at `positions` that could be read."
         return [each for i in positions if isinstance(each := self.decoded[i], Decoded)]
 
-    def fingerprint(self) -> str:
-        "A hash of the pixels, targets, groups and given splits. The files' names and places are no part of it."
-        contents = [
-            (each.pixel_digest, each.truth_digest) if isinstance(each, Decoded) else () for each in self.decoded
-        ]
-        places = [(example.group, example.split) for example in self.examples]
-        return hashlib.sha256(json.dumps([self.task.names, contents, places]).encode()).hexdigest()
+    def fingerprint(self, folds: Sequence[Fold]) -> str:
+        "A hash of all labels, groups and given splits, and of the pixels that `folds` use, but not of files' names."
+        contents = [(each.pixel_digest, each.truth_digest) for each in self.at(used(folds))]
+        listed = [(example.label, example.group, example.split) for example in self.examples]
+        return hashlib.sha256(json.dumps([self.task.names, contents, listed]).encode()).hexdigest()
 
 # %% ../../nbs/api/data/08_corpus.ipynb #8b1b4735
 class _Examples(_Contents):
@@ -134,10 +132,9 @@ def _warn_of_conflicts(corpus: _Examples) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/api/data/08_corpus.ipynb #3a4e062f
+# %% ../../nbs/api/data/08_corpus.ipynb #626777a0
 def _check(corpus: _Examples, folds: list[Fold], skip_broken: bool) -> None:
-    used = sorted({i for fold in folds for part in fold for i in part})
-    report([each for i in used if isinstance(each := corpus.decoded[i], str)], "images", skip=skip_broken)
+    report([each for i in used(folds) if isinstance(each := corpus.decoded[i], str)], "images", skip=skip_broken)
     _warn_of_conflicts(corpus)
     for fold in folds:
         for name, positions in fold._asdict().items():

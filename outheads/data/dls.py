@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #8ec36f70
+# %% ../../nbs/api/data/13_dls.ipynb #315cbc25
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from fastai.data.core import DataLoaders
@@ -17,13 +18,13 @@ from .notices import say
 from .options import Groups, Options, Source
 from .patients import with_patients
 from .pixels import MEMORY_GIB
-from .reading import Size, choose_size, describe, read_corpus
+from .reading import Size, choose_size, describe, read_and_split, read_corpus
 from .sources.layouts import list_source
 from .sources.paired import Folder, Paired
-from .splits import Splitting, draw_folds
+from .splits import Splitting
 from ..recipes import Recipe, choose_recipe, get_recipe, suggest_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #fd02ca01
+# %% ../../nbs/api/data/13_dls.ipynb #424d2368
 def _dls(
     source: Source,
     options: Options,
@@ -40,8 +41,9 @@ def _dls(
     listing = with_patients(list_source(source, options), options)
     shape = choose_size(listing, size, asked)
     chosen = choose_recipe(asked, suggest_recipe(listing.recipe, max(shape)), flip=flip)
-    corpus = read_corpus(listing, shape, chosen, options, memory=memory, progress=progress)
-    [sets] = corpus.sets(draw_folds(corpus.members(), splitting), skip_broken=options.skip_broken)
+    read = partial(read_corpus, listing, shape, chosen, options, memory=memory, progress=progress)
+    corpus, folds = read_and_split(read, splitting)
+    [sets] = corpus.sets(folds, skip_broken=options.skip_broken)
     if progress:
         say(describe(corpus, sets, chosen))
     dls = make_loaders(sets, chosen, bs=bs, seed=splitting.seed)
@@ -49,7 +51,7 @@ def _dls(
         dls.asked, dls.suggested = None, chosen
     return dls
 
-# %% ../../nbs/api/data/13_dls.ipynb #dfa982e7
+# %% ../../nbs/api/data/13_dls.ipynb #0ed7b794
 def image_dls(
     source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
     *,
@@ -66,7 +68,7 @@ def image_dls(
     per_patient: bool | None = None,  # Score each patient's images together, as one
     images: str | os.PathLike[str] | None = None,  # The folder of a table's images, or of a named set
     file_col: str | None = None,  # The table's column of file names, if it is not obvious
-    label_col: str | None = None,  # Its column of classes
+    label_col: str | Sequence[str] | None = None,  # Its column of labels, or several columns of 0 and 1
     split_col: str | bool | None = None,  # Its column of train, valid and test; `False` to split afresh
     skip_broken: bool = False,  # Leave out unreadable images and rows with a warning, and not refuse them
     memory: float = MEMORY_GIB,  # GiB of decoded images to keep; any more are read from disk batch by batch

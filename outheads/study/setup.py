@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #d4f22391
+# %% ../../nbs/api/study/04_setup.ipynb #eb032079
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from ..data.corpus import Corpus
 from ..data.notices import collected_warnings
 from ..data.options import Source
 from ..data.patients import with_patients
-from ..data.reading import describe, read_corpus
+from ..data.reading import describe, read_and_split, read_corpus
 from ..data.sources.external import list_sources
-from ..data.splits import Fold, Splitting, draw_folds
+from ..data.splits import Fold, Splitting, used
 from ..engine.arms import Arm
 from ..engine.checkpoints import check_callbacks
 from ..engine.plan import Search
@@ -28,7 +29,7 @@ from ..engine.pool import Bench
 from ..engine.store import fingerprint
 from ..engine.trainer import own_randomness
 from ..models.backbones import as_backbone
-from .format1 import recovered_splits
+from .format1 import fingerprint_1
 from outheads.study.manifest import (
     OTHER_DATA,
     Manifest,
@@ -65,18 +66,22 @@ class Setup:
         "What was read, in words."
         return describe(self.corpus, self.bench.folds[0], self.settings.recipe)
 
-# %% ../../nbs/api/study/04_setup.ipynb #47308c1d
-def _splits(corpus: Corpus, request: Request, need_test: bool, folder: Path, stored: Manifest | None) -> list[Fold]:
+# %% ../../nbs/api/study/04_setup.ipynb #7e841f15
+def _read(
+    read: Callable[..., Corpus], request: Request, need_test: bool, folder: Path, stored: Manifest | None
+) -> tuple[Corpus, list[Fold]]:
+    if stored is not None and stored.splits is not None:
+        corpus = read(wanted=set(used(stored.splits)))
+        if max(used(stored.splits)) >= len(corpus.examples) or corpus.fingerprint(stored.splits) != stored.data:
+            refuse(folder, [OTHER_DATA])
+        return corpus, stored.splits
     splitting = Splitting(per_class=request.per_class, folds=request.folds, need_test=need_test)
-    if stored is None:
-        folds = draw_folds(corpus.members(), splitting)
-        return folds if need_test else [fold._replace(test=[]) for fold in folds]
-    if stored.splits is None:
-        recovered = recovered_splits(corpus, splitting, stored.data, request.options.skip_broken)
-        return recovered or refuse(folder, [OTHER_DATA])
-    return stored.splits if stored.data == corpus.fingerprint() else refuse(folder, [OTHER_DATA])
+    corpus, folds = read_and_split(read, splitting)
+    if stored is not None and fingerprint_1(corpus.sets(folds, skip_broken=request.options.skip_broken)) != stored.data:
+        refuse(folder, [OTHER_DATA])
+    return corpus, folds if need_test else [fold._replace(test=[]) for fold in folds]
 
-# %% ../../nbs/api/study/04_setup.ipynb #9444f2ba
+# %% ../../nbs/api/study/04_setup.ipynb #206a3c65
 def set_up(request: Request, folder: Path | None = None, *, only_head: str | None = None) -> Setup:
     "Prepare the study in `folder`; or, with `only_head`, one model, which needs no test set."
     if request.folds is not None and request.test is not None:
@@ -96,9 +101,9 @@ def set_up(request: Request, folder: Path | None = None, *, only_head: str | Non
         if folder and stored:
             check_settings(folder, stored, settings)
         how: Any = {"memory": request.memory, "progress": request.progress}
-        corpus = read_corpus(listing, settings.size, settings.recipe, request.options, **how)
+        read = partial(read_corpus, listing, settings.size, settings.recipe, request.options, **how)
+        corpus, splits = _read(read, request, only_head is None, folder or Path(), stored)
         corpus.task.check_metric(settings.metric)
-        splits = _splits(corpus, request, only_head is None, folder or Path(), stored)
         sets = corpus.sets(splits, skip_broken=request.options.skip_broken)
     for valid in (each[1] for each in sets if len(each[1])):
         valid.task.answers(valid.cases)  # which refuses a patient who cannot be scored as one
@@ -134,12 +139,12 @@ def _description(setup: Setup, source: Source) -> str:
         f"{recipe.optimizer} at rate {recipe.lr:g} and decay {recipe.wd:g}; {settings.trials} tuning trials a head."
     )
 
-# %% ../../nbs/api/study/04_setup.ipynb #0a1a1b76
+# %% ../../nbs/api/study/04_setup.ipynb #59c7da36
 def manifest_of(setup: Setup, source: Source) -> Manifest:
     return Manifest(
         settings=setup.settings,
         task=setup.corpus.task,
-        data=setup.corpus.fingerprint(),
+        data=setup.corpus.fingerprint(setup.splits),
         splits=setup.splits,
         test=[Tested.of(test) for _, _, test in setup.bench.folds],
         search=Search.default(setup.settings.trials, setup.settings.recipe),
