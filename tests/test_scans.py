@@ -128,15 +128,16 @@ def test_given_splits_and_an_external_test_set():
 
 
 def test_augmentation_moves_image_and_mask_together():
-    for letter in "abcd":
-        save(100 * LABELS, f"data/images/{letter}.png")
-        save(LABELS, f"data/masks/{letter}.png")
+    masks = {letter: np.roll(LABELS, i, axis=1) for i, letter in enumerate("abcd")}
+    for letter, mask in masks.items():
+        save(100 * mask, f"data/images/{letter}.png")
+        save(mask, f"data/masks/{letter}.png")
     dls = mask_dls("data", recipe="masks:zoom=0,shift=0.2,flip=True,flip_vertical=True")
     batches = [dls.train.decode(dls.train.one_batch()) for _ in range(10)]
     x, y = (torch.cat([t.as_subclass(torch.Tensor) for t in each]) for each in zip(*batches, strict=True))
     torch.testing.assert_close(255 * x[:, 0], 100.0 * y, atol=0.01, rtol=0)
     assert len(y.unique(dim=0)) > 25
-    assert (dls.valid.one_batch()[1].numpy() == LABELS).all()
+    assert (dls.valid.one_batch()[1].numpy() == masks[Path(dls.valid_ds.ids[0]).stem]).all()
 
 
 VOLUME = np.random.default_rng(0).integers(-900, 3000, size=(7, 6, 5)).astype(np.int16)  # in DICOM's axes
@@ -265,8 +266,8 @@ def test_limits_and_the_missing_extra(monkeypatch):
 def test_layouts_pair_up_and_keep_patients_whole(scan, mask):
     for p, name in enumerate(["Ana", "Ben", "Cem", "Dee", "Eli"]):
         for i in range(3):
-            save(np.roll(LABELS, i) * 10 + np.uint8(p), Path("data", scan.format(p=p, i=i, name=name)))
-            save(np.roll(LABELS, i), Path("data", mask.format(p=p, i=i, name=name)))
+            save(np.roll(LABELS, 3 * p + i) * 10 + np.uint8(p), Path("data", scan.format(p=p, i=i, name=name)))
+            save(np.roll(LABELS, 3 * p + i), Path("data", mask.format(p=p, i=i, name=name)))
     sets = [dl.dataset for dl in mask_dls("data").loaders]
     pixels = [(255 * ds.images[:, 0]).round() for ds in sets]
     assert all(torch.equal(x // 10, ds.labels.float()) for x, ds in zip(pixels, sets, strict=True))

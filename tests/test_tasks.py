@@ -161,7 +161,7 @@ def test_a_new_task_and_a_new_layout_are_a_line_each(monkeypatch):
             return as_listing({"train": [Example(PHOTOS[i], str(COLOURS[i, 0]), str(i)) for i in range(source)]})
 
     monkeypatch.setattr(task_table, "TASKS", [*task_table.TASKS, Redness])
-    monkeypatch.setattr(layouts, "LAYOUTS", [*layouts.LAYOUTS, first_photos])
+    monkeypatch.setitem(layouts.RULE_BOOKS, 2, layouts.RULE_BOOKS[2]._replace(layouts=[*layouts.LAYOUTS, first_photos]))
     study = quick(150, task="redness", per_class=None, epochs=8, lr=0.02, trials=2, seeds=1, out="study")
     assert study.metric == "error" and study.table["error"].min() < 0.15
     assert Study.open("study").learner(arch=tiny_net).predict(PHOTOS[0])[2].shape == (1,)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# %% ../../nbs/api/data/01_options.ipynb #6243e2e6
+# %% ../../nbs/api/data/01_options.ipynb #704e2a9c
 Source = Any
 Groups = str | Callable[[str], Any] | bool
 RULES = 2
@@ -26,7 +26,7 @@ class Options:
     groups: Any = None
     images: str | os.PathLike[str] | None = None
     file_col: str | None = None
-    label_col: Any = None
+    label_col: str | Sequence[str] | None = None
     split_col: str | bool | None = None
     skip_broken: bool = False
     classes: Mapping[Any, str] | Sequence[str] | None = None

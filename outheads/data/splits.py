@@ -79,7 +79,7 @@ def _stratified_parts(members: Members, k: int, seed: Seed) -> list[tuple[Member
         pairs = StratifiedGroupKFold(k).split(strata, strata, rng.permutation(len(names))[index])
     return [([members[i] for i in part], [members[i] for i in rest]) for rest, part in pairs]
 
-# %% ../../nbs/api/data/07_splits.ipynb #793c621d
+# %% ../../nbs/api/data/07_splits.ipynb #ac030811
 def _stratified_hold_out(members: Members, share: float, name: str, seed: Seed) -> tuple[Members, Members]:
     if members[0].group is None:
         held, rest = _take(members, lambda n: min(max(round(share * n), 1), n - 1), seed)
@@ -90,7 +90,7 @@ def _stratified_hold_out(members: Members, share: float, name: str, seed: Seed) 
         if share > 0.25 and abs(actual - share) > 0.05:
             warn(f"To keep groups whole, the {name} set has {actual:.0%}, not {share:.0%}.", stacklevel=2)
     if not held:
-        raise ValueError(f"There are too few images to set a {name} set aside. Each class needs at least 3.")
+        raise ValueError(f"There are too few images to set a {name} set aside. Each class needs 3 that are not copies.")
     return held, rest
 
 # %% ../../nbs/api/data/07_splits.ipynb #5483f73c
@@ -202,7 +202,7 @@ def _warn_of_gaps(strata: set[Hashable], parts: dict[str, Members]) -> None:
             effect = "they cannot be learned" if name == "training" else "its scores say nothing about them"
             warn(f"The {name} set has no images of {sorted(map(str, missing))}, so {effect}.", stacklevel=2)
 
-# %% ../../nbs/api/data/07_splits.ipynb #16ee319a
+# %% ../../nbs/api/data/07_splits.ipynb #54871517
 def _complete(train: Members, valid: Members, test: Members, how: Splitting) -> Fold:
     strata = {member.stratum for member in train}
     if how.need_test and not test:
@@ -215,7 +215,7 @@ def _complete(train: Members, valid: Members, test: Members, how: Splitting) -> 
     if not valid and how.need_test:
         raise ValueError("A study needs a patient each for training, validation and test. Add scans.")
     if not valid:
-        warn("There is no validation set, because the training scans are all of one patient.", stacklevel=2)
+        warn("There is no validation set, because the training scans are all one patient's, or copies.", stacklevel=2)
     if how.per_class is not None:
         train = _thin_out(train, how.per_class, [how.seed, 2])
     _warn_of_gaps(strata, {"training": train, "validation": valid, "test": [] if how.folds else test})
