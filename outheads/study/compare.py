@@ -58,7 +58,7 @@ def as_request(arguments: Mapping[str, Any]) -> Request:
 
     return Request(**own(Request), options=Options(**own(Options)))
 
-# %% ../../nbs/api/study/10_compare.ipynb #8fa25d9c
+# %% ../../nbs/api/study/10_compare.ipynb #38a67e69
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     *,
@@ -83,7 +83,7 @@ def compare(
     flip: bool | None = None,  # `False` turns off the recipe's flips
     images: str | os.PathLike[str] | None = None,  # The folder of a table's images, or of a named set
     file_col: str | None = None,  # The table's column of file names, if it is not obvious
-    label_col: str | None = None,  # Its column of labels
+    label_col: str | Sequence[str] | None = None,  # Its column of labels, or several columns of 0 and 1
     split_col: str | bool | None = None,  # Its column of train, valid and test; `False` to split afresh
     skip_broken: bool = False,  # Leave out unreadable images and rows with a warning, and not refuse them
     memory: float = MEMORY_GIB,  # GiB of decoded images to keep in each process, for all folds together

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'LAYOUTS', 'RULE_BOOKS', 'list_examples', 'tidied', 'list_source']
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #163ae2e5
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #591e349e
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from ...checks import check_choice
 from ..examples import SPLITS, Example, Listing, as_listing
+from ..first_release import types_under
 from ..options import TABLE_OPTIONS, Options, Source, find_group
 from outheads.data.sources import (
     arrays,
@@ -199,14 +200,15 @@ def _finished(example: Example, root: Path | None, home: Source, groups: object)
         return example
     return replace(example, group=None if groups is False else find_group(groups, name))
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #75c8bfd0
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #22a01ef1
 def list_examples(source: Source, options: Options) -> Listing:
     "The examples in `source`, with their labels as the layout found them."
     home = options.images or source
     if options.images is not None and not isinstance(source, Mapping):
         options = replace(options, images=places.existing(options.images, "the folder with the images as images="))
     source = _located(source)
-    listing = _first_fit(source, options)
+    with types_under(options.rules):
+        listing = _first_fit(source, options)
     _check_used(listing, options)
     root = _root(source, options)
     groups = None if "groups" in listing.options_used else options.groups
