@@ -10,6 +10,7 @@ A set's rows replace its old ones in default_check_runs.csv and default_check.cs
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from fitting import read_sets, train_small
 from joblib import Parallel, delayed
@@ -20,7 +21,8 @@ from outheads.data.sets import ImageSet
 from outheads.data.sources.layouts import list_source
 from outheads.engine.plan import TUNING_SEED, rates_and_decays
 from outheads.engine.runs import Job, Outcome
-from outheads.study.stats import difference, resampled, resamples
+from outheads.analysis.intervals import leave_outs
+from outheads.study.stats import Scores, differences
 from outheads.tasks.classes import Classes
 
 SETS = {"digits": (16, 10), "imagenette": (48, None), "cub20": (48, None)}  # the size, and training images a class
@@ -59,14 +61,16 @@ def check(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     ]
     runs = {"trial": table(train(sets, recipe, jobs))}
     best = runs["trial"].groupby(["lr", "wd"], sort=False)["valid_accuracy"].mean().idxmax()
-    rows, scores, weights = [], {}, resamples(test.ids)
+    rows, scores, weights = [], {}, leave_outs(test.ids)
+    metric = Classes.metric("accuracy")
     for candidate, settings in ({"plain, tuned": ("trained", *map(float, best))} | UNTUNED).items():
         outcomes = train(sets, recipe, [Job(*settings, EPOCHS, seed, 0, True) for seed in SEEDS])
-        predictions = [outcome.tensors["test"].numpy() for outcome in outcomes]
-        scores[candidate] = resampled(Classes.metric("accuracy"), predictions, test.labels.numpy(), weights)
-        runs[candidate] = table(outcomes).assign(accuracy=scores[candidate][:, 0])
-        gap = difference(scores[candidate], scores["plain, tuned"], n_groups=len(test), n_rivals=1)
-        rows.append({"candidate": candidate, "difference": gap.mean, "margin": gap.margin, "test_images": len(test)})
+        draws = np.array([metric.function(o.tensors["test"].numpy(), test.labels.numpy(), weights) for o in outcomes])
+        scores[candidate] = Scores(draws, draws[:, :1])
+        runs[candidate] = table(outcomes).assign(accuracy=draws[:, 0])
+        pair = {"tuned": scores["plain, tuned"], "candidate": scores[candidate]}
+        gap = differences(pair, "tuned", metric, n_groups=len(test))["candidate"]
+        rows.append({"candidate": candidate, "difference": gap.mean, "margin": gap.margin(), "test_images": len(test)})
     return pd.concat(runs, names=["candidate"]).reset_index(0), pd.DataFrame(rows)
 
 

@@ -7,7 +7,7 @@ the head (by patient, and by image), a part for the run, and noise. Accuracy is 
 heads are equal over the population, so every call is false. Otherwise one head is better by that many points.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -52,6 +52,11 @@ def margins(design: Design, rng: np.random.Generator) -> tuple[np.ndarray, np.nd
     return skill[..., fold] + by_patient + by_run + noise, norm.cdf(skill / spread).mean((1, 2))
 
 
+def draw_labels(design: Design, rng: np.random.Generator) -> np.ndarray:
+    n = design.patients * design.images_each
+    return rng.integers(5, size=n) if design.metric == "kappa" else (rng.random(n) < design.rare) * 1
+
+
 def probabilities(lead: np.ndarray, labels: np.ndarray, design: Design) -> np.ndarray:
     if design.metric == "kappa":  # five grades; the less the lead, the further off, away from the nearer end
         off = np.ceil(np.maximum(-lead, 0)).astype(int) * np.where(labels < 3, 1, -1)
@@ -61,26 +66,39 @@ def probabilities(lead: np.ndarray, labels: np.ndarray, design: Design) -> np.nd
 
 
 def simulate(design: Design) -> dict[str, float]:
-    """The share of studies with any interval that misses the truth, and in which the better head is found; the median
-    half-width in points; and how often the interval of one model's own score covers the mean of all such scores."""
+    """The share of studies with any interval that misses the truth, and in which the better head is found; and the
+    median half-width in points."""
     rng, metric, n = np.random.default_rng(0), Classes.metric(design.metric), design.patients * design.images_each
     weights = leave_outs(np.arange(n) // design.images_each)
     folds = np.eye(design.folds)[np.arange(n) * design.folds // n].T * design.folds / n
-    rows, singles = [], []
+    rows = []
     for _ in range(design.studies):
-        labels = rng.integers(5, size=n) if design.metric == "kappa" else (rng.random(n) < design.rare) * 1
+        labels = draw_labels(design, rng)
         lead, truth = margins(design, rng)
         both = np.vstack([weights, folds])
-        scored = np.array([[metric.function(p, labels, both) for p in probabilities(each, labels, design)] for each in lead])
+        scored = np.array(
+            [[metric.function(p, labels, both) for p in probabilities(each, labels, design)] for each in lead]
+        )
         arms = {head: Scores(*np.split(each, [len(weights)], axis=1)) for head, each in enumerate(scored)}
         found = differences(arms, 0, metric, n_groups=design.patients)
         true_gaps = truth - truth[0] if design.metric == "accuracy" else 0 * truth
         missed = any(abs(d.mean - true_gaps[head]) > d.margin() for head, d in found.items())
         rows.append((missed, bool(design.gain) and found[1].clear and found[1].mean > 0, 100 * found[1].margin()))
-        singles.append(estimate(arms[0].draws.mean(0), metric.bounds))
-    (missed, hits, widths), (values, lows, highs) = np.transpose(rows), np.transpose(singles)
-    covered = np.mean((lows <= values.mean()) & (values.mean() <= highs))
-    return {"false_call": missed.mean(), "found": hits.mean(), "half_width": np.median(widths), "score_covered": covered}
+    missed, hits, widths = np.transpose(rows)
+    return {"false_call": missed.mean(), "found": hits.mean(), "half_width": np.median(widths)}
+
+
+def coverage(design: Design) -> float:
+    "How often the interval of one model's own score covers that model's mean score over many test sets."
+    design, rng = replace(design, heads=2, seeds=1, seed_sd=0, erratic=None, tuning_sd=0), np.random.default_rng(1)
+    metric, found = Classes.metric(design.metric), []
+    weights = leave_outs(np.arange(design.patients * design.images_each) // design.images_each)
+    for _ in range(design.studies):
+        labels = draw_labels(design, rng)
+        p = probabilities(margins(design, rng)[0][0, 0], labels, design)
+        found.append(estimate(metric.function(p, labels, weights), metric.bounds))
+    values, lows, highs = np.transpose(found)
+    return np.mean((lows <= values.mean()) & (values.mean() <= highs))
 
 
 DESIGNS = {
@@ -88,7 +106,7 @@ DESIGNS = {
     "a gain of 5": Design(gain=5, studies=5000),
     "a gain of 2": Design(gain=2),
     "a gain of 5, 120 images": Design(gain=5, patients=120),
-    "a gain of 5, 120 images, by 5 folds of 600": Design(gain=5, patients=600, folds=5, seeds=1),
+    "a gain of 5, 5 folds of 120 images": Design(gain=5, patients=600, folds=5, seeds=2),
     "a gain of 2, 2,000 images": Design(gain=2, patients=2000, studies=1000),
     "two seeds": Design(seeds=2),
     "two heads": Design(heads=2),
@@ -106,11 +124,14 @@ DESIGNS = {
     "AUC, 5% rare": Design(metric="auc", patients=200, rare=0.05, studies=1000),
     "5 folds, one seed": Design(folds=5, seeds=1),
     "5 folds, one seed, noisy runs": Design(folds=5, seeds=1, seed_sd=0.2),
-    "3 folds, two seeds": Design(folds=3, seeds=2),
+    "5 folds, two seeds": Design(folds=5, seeds=2),
     "tuning": Design(tuning_sd=0.05),
-    "tuning in each of 5 folds": Design(tuning_sd=0.05, folds=5, seeds=1),
+    "tuning in each of 5 folds": Design(tuning_sd=0.05, folds=5, seeds=2),
 }
 
 if __name__ == "__main__":
-    rows = {name: asdict(design) | simulate(design) for name, design in DESIGNS.items()}
+    rows = {
+        name: asdict(design) | simulate(design) | {"score_covered": coverage(design)}
+        for name, design in DESIGNS.items()
+    }
     print(pd.DataFrame.from_dict(rows, orient="index").round(4).to_csv(index_label="design"), end="")

@@ -137,7 +137,7 @@ def _data_flags(add: Callable[..., Any]) -> None:
         "--memory", type=float, metavar="GIB", help="for decoded images in each process; more are streamed (default: 2)"
     )
 
-# %% ../nbs/api/90_cli.ipynb #fe606e99
+# %% ../nbs/api/90_cli.ipynb #6fdfea3a
 def _training_flags(add: Callable[..., Any]) -> None:
     _data_flags(add)
     add("--arch", help="small (default), unet, unet:width=32,depth=4, or a torchvision or timm name")
@@ -145,6 +145,8 @@ def _training_flags(add: Callable[..., Any]) -> None:
     add("--warm-start", action=BooleanOptionalAction, help="fit the head first (default: if pretrained)")
     add("--recipe", metavar="NAME", help="see `outheads recipes`; override with NAME:bs=16,zoom=0.1")
     add("--flip", action=BooleanOptionalAction, help="--no-flip for digits and text (default: the recipe's)")
+    add("--sensitivity", type=float, metavar="SHARE", help="for two classes: set a threshold that reaches this")
+    add("--positive", metavar="CLASS", help="the class that it is for (default: the second)")
     add("--lr", type=float, help="default: the recipe's")
     add("--wd", type=float, help="default: the recipe's")
     add("--size", type=int, metavar="PIXELS", help="default: the images' own, up to 64 for small and otherwise 224")
@@ -161,7 +163,7 @@ def _check_flags(add: Callable[..., Any]) -> None:
     add("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
     _data_flags(add)
 
-# %% ../nbs/api/90_cli.ipynb #6024b26e
+# %% ../nbs/api/90_cli.ipynb #c78d3282
 def _compare_flags(add: Callable[..., Any]) -> None:
     add("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
     add("--test", metavar="SOURCE", help="test images, in place of the source's own")
@@ -169,12 +171,8 @@ def _compare_flags(add: Callable[..., Any]) -> None:
     add("--folds", type=int, metavar="K", help="cross-validate, in place of one held-out test set")
     add("--heads", nargs="+", metavar="SPEC", help="such as random sparse:q=0.99 fastai (default: the paper's)")
     add("--baseline", metavar="SPEC", help="default: trained")
-    add(
-        "--metric",
-        help="accuracy (default), balanced_accuracy, top5, kappa, log_loss, calibration_error, parameters, seconds; "
-        "with masks, dice (default) or jaccard",
-    )
-    add("--seeds", type=int, metavar="N", help="final runs for each head (default: 5)")
+    add("--metric", help="such as accuracy, balanced_accuracy, auc, macro_f1, kappa or log_loss (default: the task's)")
+    add("--seeds", type=int, metavar="N", help="final runs for each head (default: 5, or 2 in each fold)")
     add("--trials", type=int, metavar="N", help="tuning trials for each head (default: 9); 0 for none")
     add("--out", metavar="DIR", help="the study's folder (default: outheads-study-*); repeat a command to carry on")
     add("--n-jobs", type=int, metavar="N", help="runs at once (default: one a core, or one a GPU)")

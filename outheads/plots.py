@@ -104,17 +104,17 @@ def add_legend(ax: Axes) -> None:
     if handles:
         ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
 
-# %% ../nbs/api/02_plots.ipynb #9b7f63d7
+# %% ../nbs/api/02_plots.ipynb #71f781e7
 def _two_axes() -> Sequence[Axes]:
     _, axes = plt.subplots(ncols=2, figsize=(9, 3.2), dpi=80, layout="constrained")
     return axes
 
 
 def plot_curves(points: pd.DataFrame, *, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
-    "The last two columns, such as `train_loss` and `valid_accuracy`, against `epoch`."
+    "`train_loss` and the last column, such as `valid_accuracy`, against `epoch`."
     if axes is None:
         axes = _two_axes()
-    for column, ax in zip(points.columns[-2:], axes, strict=True):
+    for column, ax in zip(("train_loss", points.columns[-1]), axes, strict=True):
         _lines(points, "epoch", column, ax)
     add_legend(axes[1] if axes[1].lines else axes[0])
     return axes

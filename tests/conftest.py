@@ -24,6 +24,13 @@ def _isolated(tmp_path, monkeypatch):
     matplotlib.pyplot.close("all")
 
 
+@pytest.fixture(autouse=True)
+def _no_report(request, monkeypatch):
+    """Drawing a report takes longer than a tiny study does, so only the tests marked `report` get one."""
+    if not request.node.get_closest_marker("report"):
+        monkeypatch.setattr("outheads.study.compare.write_report", lambda study, folder: None)
+
+
 @pytest.fixture
 def dls():
     """100 training and 48 validation digits."""

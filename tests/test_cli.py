@@ -48,6 +48,7 @@ def test_train_defaults_to_the_plain_head_at_its_own_settings(photos):
     assert not default.equal(weights("c", "--head", "trained", "--recipe", "sgd"))
 
 
+@pytest.mark.report
 def test_compare_carries_on_by_itself_and_its_study_predicts(photos, capsys):
     flags = [
         "compare",

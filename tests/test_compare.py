@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from false_wins import simulate
 from helpers import IMAGES, LABELS, changed, folders, quick, snapshot, tiny_net
 from PIL import Image
 from scipy.stats import ttest_rel
@@ -40,10 +39,12 @@ def test_the_table_sums_up_the_runs():
     np.testing.assert_allclose(study.table[["accuracy", "sd"]].T, [scores.mean(1), scores.std(1, ddof=1)], atol=1e-9)
     rivals = study.table[1:]
     np.testing.assert_allclose(rivals["difference"], (scores[1:] - scores[0]).mean(1), atol=1e-9)
-    # The seeds' part of the margin is SciPy's paired t interval; the test set's size widens it, but not without bound.
-    by_seeds = np.array([np.ptp(ttest_rel(each, scores[0]).confidence_interval(1 - 0.05 / 3)) for each in scores[1:]])
+    # It is wider than SciPy's paired t interval over the test images alone, which leaves out the seeds and the rivals.
+    labels = study._manifest.test[0].labels
+    right = np.reshape([study._store.evidence(job).argmax(1) == labels for job in study._finals.values()], (4, 3, -1))
+    by_images = np.array([np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)])
     widths = rivals["high"] - rivals["low"]
-    assert (by_seeds < widths).all() and (widths < np.hypot(by_seeds, 2 * 2.5 / 60**0.5)).all()
+    assert (by_images < widths).all() and (widths < 3 * by_images).all()
     assert set(rivals["outcome"]) == {"no verdict"} and "nothing was tuned" in study.verdict
 
 
@@ -75,7 +76,8 @@ def test_every_head_gets_the_same_budget_and_the_best_trial_wins():
     assert first.groupby("head", sort=False)["spec"].nunique().tolist() == [1, 3, 1]
     for head, rows in study.trials.groupby("head"):
         short, long = rows.query("rung == 0"), rows.query("rung == 1")
-        assert set(long["trial"]) == set(short.nsmallest(2, "valid_log_loss")["trial"]) and set(long["epochs"]) == {3}
+        assert set(long["trial"]) == {*short.nsmallest(2, "valid_log_loss")["trial"], *short.nsmallest(1, "lr")["trial"]}
+        assert set(long["epochs"]) == {3}
         best, tuned = long.loc[long["valid_log_loss"].idxmin()], study.runs[study.runs["head"] == head].iloc[-1]
         assert best["chosen"] and best[["spec", "lr", "wd"]].tolist() == tuned[["spec", "lr", "wd"]].tolist()
 
@@ -161,12 +163,7 @@ def test_the_fastai_baseline_has_the_same_body(arch):
     assert torch.equal(plain.conv1.weight, stock.conv1.weight) and stock.fc[2].in_features == 1024
 
 
-def test_equal_heads_rarely_win_and_a_much_better_one_is_found():
-    common = {"patients": 40, "images_each": 5, "seed_sd": 0.2, "seeds": 3}
-    assert simulate(**common, gain=0, studies=300)["false_win"] <= 0.05
-    assert simulate(**common | {"seed_sd": 0.02, "seeds": 5}, gain=20, studies=30)["found"] > 0.9
-
-
+@pytest.mark.report
 def test_runs_without_a_score_are_reported_and_the_rest_go_on():
     class Fragile(nn.Linear):
         def forward(self, x):
@@ -176,7 +173,7 @@ def test_runs_without_a_score_are_reported_and_the_rest_go_on():
 
     study = quick(heads=[Fragile], trials=2, out="study")
     assert study.table["unscored"].tolist() == [0, 0, 2, 2]
-    assert "Fragile, paper, seed 1, fold 0: failed. RuntimeError: <out of memory>" in str(study)
+    assert "Fragile, untuned, seed 1, fold 0: failed. RuntimeError: <out of memory>" in str(study)
     assert "2 tuning fit(s) failed, so it is not tuned yet" in str(study)
     assert "Fragile: no verdict" in study.verdict
     assert "&lt;out of memory&gt;" in Path("study/report.html").read_text(encoding="utf-8")

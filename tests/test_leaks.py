@@ -151,6 +151,7 @@ def test_a_guess_that_the_sources_splits_contradict_is_a_warning():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.report
 def test_warnings_are_stored_and_stand_in_the_verdict_and_the_report():
     root = folders("data", ["train/cat", "train/dog", "train/<fox>", "test/cat", "test/dog"])
     (root / "test/cat/0.png").write_bytes((root / "train/dog/1.png").read_bytes())

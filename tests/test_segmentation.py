@@ -183,6 +183,7 @@ def study_of(source="data", **options):
     return compare(source, masks=source, **settings | {"n_jobs": 1, "progress": False} | options)
 
 
+@pytest.mark.report
 def test_a_studys_scores_equal_scikit_learns_at_the_masks_own_size():
     write_shapes("data")
     live = study_of(seeds=1, epochs=20, out="study")

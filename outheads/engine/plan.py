@@ -61,7 +61,7 @@ def rungs(trials: int, epochs: int) -> list[tuple[int, int]]:
         counts.append(-(-counts[-1] // 3))
     return [(count, round(epochs / 3 ** (len(counts) - 1 - i))) for i, count in enumerate(counts)]
 
-# %% ../../nbs/api/engine/02_plan.ipynb #918c800c
+# %% ../../nbs/api/engine/02_plan.ipynb #e30a434b
 @dataclass(frozen=True)
 class Search:
     "The tuning of a study, as plain data."
@@ -70,11 +70,13 @@ class Search:
     rungs: Sequence[Sequence[int]]  # how many trials, and their epochs
     settings: Sequence[Sequence[float]]  # each trial's rate and decay
     specs: Mapping[str, Sequence[str]]  # for each arm, each trial's head
+    spared: Sequence[int] = ()  # the trials that are never dropped
 
     @classmethod
     def default(cls, trials: int, recipe: Recipe) -> "Search":
         settings = rates_and_decays(recipe, trials) if trials else []
-        return cls(TUNING_SEED, rungs(trials, recipe.epochs), settings, {})
+        slowest = sorted(range(trials), key=lambda i: settings[i][0])[:1]
+        return cls(TUNING_SEED, rungs(trials, recipe.epochs), settings, {}, spared=slowest)
 
     def including(self, arms: Sequence[str]) -> "Search":
         "This search, with trials for those of `arms` that it does not have yet."
@@ -99,7 +101,7 @@ class Final(NamedTuple):
     seed: int
     fold: int
 
-# %% ../../nbs/api/engine/02_plan.ipynb #d6c73760
+# %% ../../nbs/api/engine/02_plan.ipynb #6e9eb7df
 @dataclass(frozen=True)
 class _Tuning:
     search: Search
@@ -121,7 +123,7 @@ class _Tuning:
         seen: list[Trial] = []
         alive = list(range(len(self.search.settings)))
         for rung, (count, _) in enumerate(self.search.rungs):
-            trials = [self._trial(arm, fold, rung, number) for number in sorted(alive[:count])]
+            trials = [self._trial(arm, fold, rung, number) for number in sorted({*alive[:count], *self.search.spared})]
             seen += trials
             if any(t.job.key not in runs or runs[t.job.key].status == Status.FAILED for t in trials):
                 return seen, None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Bench', 'run_plan']
 
-# %% ../../nbs/api/engine/07_pool.ipynb #3b966a7a
+# %% ../../nbs/api/engine/07_pool.ipynb #f6be27bc
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -19,10 +19,10 @@ from .arms import Arm
 from .plan import Plan, Runs
 from .runs import Job, Outcome, Run, Status
 from .store import Store
-from .trainer import Fit, train
+from .trainer import Fit, Judging, train
 from .workers import Workers
 
-# %% ../../nbs/api/engine/07_pool.ipynb #7985fd66
+# %% ../../nbs/api/engine/07_pool.ipynb #7d4aef4c
 CHECKPOINT_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))
 
 
@@ -32,6 +32,7 @@ class Bench:
 
     arms: Mapping[str, Arm]
     folds: Sequence[Sequence[ImageSet]]
+    judging: Judging = Judging()
 
 # %% ../../nbs/api/engine/07_pool.ipynb #79ecf5d3
 def _deciding(plan: Plan, runs: Runs) -> set[Job]:
@@ -44,19 +45,19 @@ def _ready(plan: Plan, store: Store, runs: Runs) -> list[Job]:
     scored = [job for job in _deciding(plan, runs) if job.key in runs and runs[job.key].status == Status.OK]
     return [job for job in scored if not store.has_model(job)]
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b305cb56
+# %% ../../nbs/api/engine/07_pool.ipynb #16f9bcc7
 def _epochs_left(plan: Plan, bench: Bench, runs: Runs) -> int:
     def epochs(arm: str, n: int) -> int:
         return bench.arms[arm].total_epochs(replace(plan.recipe, epochs=n))
 
-    left = 0
+    left, spared, trials = 0, len(plan.search.spared), len(plan.search.settings)
     for arm, fold in plan.searches:
-        left += sum(count * epochs(arm, n) for count, n in plan.search.rungs)
+        left += sum(min(count + spared, trials) * epochs(arm, n) for count, n in plan.search.rungs)
         left -= sum(epochs(arm, trial.job.epochs) for trial in plan.tuning(arm, fold, runs)[0] if trial.job.key in runs)
     unfinished = [place for place, job in plan.finals(runs) if not (job and job.key in runs)]
     return left + sum(epochs(place.arm, plan.recipe.epochs) for place in unfinished)
 
-# %% ../../nbs/api/engine/07_pool.ipynb #0001c275
+# %% ../../nbs/api/engine/07_pool.ipynb #b3718c9c
 class _Dispatch:
     def __init__(self, plan: Plan, bench: Bench, workers: Workers) -> None:
         self.plan, self.bench, self.workers, self.store = plan, bench, workers, workers.store
@@ -76,7 +77,9 @@ class _Dispatch:
     def _submit(self, job: Job) -> None:
         arm, sets = self.bench.arms[job.arm], self.bench.folds[job.fold]
         fit = Fit.of(job, arm, sets, self.plan.recipe, keep_model=job in _deciding(self.plan, self.runs))
-        work = partial(train, fit, self.store.checkpoint(job), every=CHECKPOINT_SECONDS)
+        work = partial(
+            train, replace(fit, judging=self.bench.judging), self.store.checkpoint(job), every=CHECKPOINT_SECONDS
+        )
         self.running[self.workers.submit(work)] = job
 
 # %% ../../nbs/api/engine/07_pool.ipynb #b4231113

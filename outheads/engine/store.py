@@ -38,7 +38,7 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
     except (OSError, RuntimeError, ValueError):  # the run has not begun, has just ended, or will start afresh
         return []
 
-# %% ../../nbs/api/engine/05_store.ipynb #531277d0
+# %% ../../nbs/api/engine/05_store.ipynb #0443badd
 @dataclass(frozen=True)
 class _Shelves:
     folder: Path
@@ -63,8 +63,8 @@ class _Shelves:
                 return bool(read_tensors(path, notes_only=True)[1])
         return False
 
-    def evidence(self, job: Job) -> ndarray:
-        return read_tensors(self.path("runs", job))[0]["test"].double().numpy()
+    def evidence(self, job: Job, split: str = "test") -> ndarray:
+        return read_tensors(self.path("runs", job))[0][split].double().numpy()
 
     def checkpoint(self, job: Job) -> Outcome | None:
         if (path := self.path("checkpoints", job)).exists():

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['run_study', 'as_request', 'compare']
 
-# %% ../../nbs/api/study/10_compare.ipynb #32c99041
+# %% ../../nbs/api/study/10_compare.ipynb #bb51b585
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,7 +29,7 @@ from .request import Request
 from .results import Study
 from .setup import check_outside, manifest_of, set_up
 
-# %% ../../nbs/api/study/10_compare.ipynb #f6937ac4
+# %% ../../nbs/api/study/10_compare.ipynb #a43cd075
 def run_study(request: Request, out: str | os.PathLike[str] | None, n_jobs: int | None) -> Study:
     "Run, or carry on with, the study that `request` describes."
     n_workers = count_workers(n_jobs)
@@ -48,6 +48,7 @@ def run_study(request: Request, out: str | os.PathLike[str] | None, n_jobs: int 
         run_plan(plan, setup.bench, hire(n_workers, store), progress=request.progress)
         study = Study(store, setup.bench, temporary)
         if out is not None:
+            study._keep_own_scores()
             write_report(study, store.folder)
     return study
 
@@ -58,7 +59,7 @@ def as_request(arguments: Mapping[str, Any]) -> Request:
 
     return Request(**own(Request), options=Options(**own(Options)))
 
-# %% ../../nbs/api/study/10_compare.ipynb #38a67e69
+# %% ../../nbs/api/study/10_compare.ipynb #a7b0d644
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     *,
@@ -69,7 +70,12 @@ def compare(
     per_patient: bool | None = None,  # Score each patient's images together, as one
     folds: int | None = None,  # Cross-validate over all of the source's images, in place of one held-out test set
     task: str | None = None,  # The kind of target, as in `image_dls`
-    metric: str | None = None,  # The one that tunes and decides; by default the task's first, such as accuracy
+    metric: str
+    | Callable[..., float]
+    | None = None,  # The one that tunes and decides, or your own function of `(y, p)`
+    sensitivity: float
+    | None = None,  # For two classes: give each model a threshold that reaches this on validation data
+    positive: str | None = None,  # The class that `sensitivity` is for; by default the second
     heads: Sequence[Spec]
     | None = None,  # Heads, block variants, `"fastai"` or named callables; by default the paper's six
     baseline: Spec | None = None,  # What they are compared with, by default `"trained"`; it is added to `heads`
@@ -90,7 +96,7 @@ def compare(
     epochs: int | None = None,  # By default the recipe's
     lr: float | None = None,  # The untuned rate, around which tuning searches; by default the recipe's
     wd: float | None = None,  # The same for weight decay
-    seeds: int | None = None,  # Final runs for each head and setting; by default 5
+    seeds: int | None = None,  # Final runs for each head and setting; by default 5, or 2 in each of several folds
     trials: int | None = None,  # Tuning trials for each head, by default 9; 0 runs the recipe as it stands
     out: str | os.PathLike[str] | None = None,  # The study's folder; if it holds one, that supplies the defaults
     n_jobs: int | None = None,  # Runs at once; by default one a core, or one a GPU

@@ -16,7 +16,7 @@ from ..data.pixels import load
 from ..data.sets import ImageSet
 from ..engine.store import fingerprint
 
-# %% ../../nbs/api/study/03_format1.ipynb #6391293c
+# %% ../../nbs/api/study/03_format1.ipynb #a1e251db
 _UNRECORDED = {
     "flip_vertical": False,
     "zoom": 0.0,
@@ -32,11 +32,13 @@ def upgraded(old: dict[str, Any]) -> dict[str, Any]:
     task = "masks" if old.get("masks") else "classes"
     settings = _UNRECORDED | old["settings"] | {name: old[name] for name in ("heads", "baseline", "seeds")}
     return old | {
-        "settings": settings | {"task": task, "rules": 1},
+        "settings": settings | {"task": task, "rules": 1, "caution": 0},
         "task": {"name": task, "names": old["classes"]},
         "data": settings["data"],
         "splits": None,
         "warnings": [],
+        "valid": [],
+        "examples": None,
     }
 
 # %% ../../nbs/api/study/03_format1.ipynb #13eba390

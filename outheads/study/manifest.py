@@ -6,8 +6,9 @@
 __all__ = ['FORMAT', 'OTHER_DATA', 'Tested', 'Manifest', 'read_manifest', 'write_manifest', 'refuse', 'check_settings',
            'library_versions', 'begin']
 
-# %% ../../nbs/api/study/02_manifest.ipynb #9393ad83
-from dataclasses import asdict, dataclass, replace
+# %% ../../nbs/api/study/02_manifest.ipynb #c3dd3fa2
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -21,27 +22,30 @@ from ..files import read_json, write_json
 from .format1 import upgraded
 from .settings import Settings, conflicts
 from ..tasks.base import Task, by_unit
+from ..tasks.metrics import Metric
 from ..tasks.table import task_as_json, task_from_json
 
-# %% ../../nbs/api/study/02_manifest.ipynb #a5454a8a
+# %% ../../nbs/api/study/02_manifest.ipynb #0413b9f7
 FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Tested:
-    "One fold's test set, with an entry for each unit that is scored."
+    "One fold's test or validation set, with an entry for each unit that is scored."
 
     ids: list[str]
     groups: list[str]
     labels: list[Any]
+    columns: dict[str, list[str]] = field(default_factory=dict)  # of the user's table
 
     @classmethod
-    def of(cls, ds: ImageSet) -> Self:
+    def of(cls, ds: ImageSet, columns: Sequence[str] = ()) -> Self:
         firsts = [ds.cases[unit[0]] for unit in by_unit(ds.cases)]
         ids = [case.unit or case.id for case in firsts]
-        return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist())
+        cells = {name: [case.columns.get(name, "") for case in firsts] for name in columns}
+        return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
 
-# %% ../../nbs/api/study/02_manifest.ipynb #0152dbfb
+# %% ../../nbs/api/study/02_manifest.ipynb #17282ffc
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     "The content of `study.json`."
@@ -51,6 +55,8 @@ class Manifest:
     data: str
     splits: list[Fold] | None  # format 1 did not store them
     test: list[Tested]
+    valid: list[Tested]  # empty for format 1
+    examples: int | None  # in the whole source
     search: Search
     networks: dict[str, str]
     description: str
@@ -58,13 +64,20 @@ class Manifest:
     versions: dict[str, str]
 
     @property
+    def metric(self) -> Metric:
+        "The deciding one. The user's own comes without its function."
+        name = self.settings.metric
+        if name.startswith("own_"):
+            return Metric(name, None, self.settings.direction, spelling=name.removeprefix("own_").replace("_", " "))
+        return self.task.metric(name)
+
+    @property
     def plan(self) -> Plan:
-        "Where a cost decides the study, trials are still ranked by the task's default metric."
-        settings, metric = self.settings, self.task.metric(self.settings.metric)
-        ranking = metric if metric.function else self.task.metric(None)
+        "Where a cost decides the study, runs are still ranked by the task's default metric."
+        settings, ranking = self.settings, self.task.metric(None) if self.metric.is_cost else self.metric
         return Plan(self.search, ranking, tuple(settings.heads), settings.seeds, settings.folds, settings.recipe)
 
-# %% ../../nbs/api/study/02_manifest.ipynb #0d8d9024
+# %% ../../nbs/api/study/02_manifest.ipynb #13112ce8
 def read_manifest(folder: Path) -> Manifest | None:
     "The manifest of the study in `folder`, if there is one."
     path = folder / "study.json"
@@ -79,8 +92,9 @@ def read_manifest(folder: Path) -> Manifest | None:
         task=task_from_json(data["task"]),
         splits=data["splits"] and [Fold(*fold) for fold in data["splits"]],
         test=[Tested(**fold) for fold in data["test"]],
+        valid=[Tested(**fold) for fold in data["valid"]],
         search=Search(**data["search"]),
-        **{name: data[name] for name in ("data", "networks", "description", "warnings", "versions")},
+        **{name: data[name] for name in ("data", "examples", "networks", "description", "warnings", "versions")},
     )
 
 
@@ -116,7 +130,7 @@ def _check_same(folder: Path, old: Manifest, new: Manifest) -> None:
 def library_versions() -> dict[str, str]:
     return {"outheads": __version__} | {name: version(name) for name in ("torch", "fastai", "timm", "torchvision")}
 
-# %% ../../nbs/api/study/02_manifest.ipynb #6de11cbe
+# %% ../../nbs/api/study/02_manifest.ipynb #859edb89
 def begin(folder: Path, new: Manifest) -> Manifest:
     "Write the manifest `new`, merged with that of the study in `folder`. The caller holds the lock."
     old = read_manifest(folder)
@@ -125,6 +139,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
     if old is not None:
         _check_same(folder, old, new)
         settings = replace(new.settings, recipe_name=old.settings.recipe_name or new.settings.recipe_name)
+        settings = replace(settings, caution=old.settings.caution)
         new = replace(new, settings=settings, search=old.search, networks=old.networks | new.networks)
         new = replace(new, versions=old.versions, warnings=old.warnings or new.warnings)
     new = replace(new, search=new.search.including(new.settings.heads))

@@ -5,26 +5,30 @@
 # %% auto #0
 __all__ = ['KEYS', 'Records', 'Tables']
 
-# %% ../../nbs/api/study/07_records.ipynb #efc1503e
+# %% ../../nbs/api/study/07_records.ipynb #e82764e7
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..analysis.intervals import leave_outs
 from ..engine.plan import Final
+from ..engine.pool import Bench
 from ..engine.runs import Job, Run, Status
 from ..engine.store import Store
-from .manifest import read_manifest
-from ..tasks.metrics import COSTS
+from ..engine.trainer import Judging
+from ..files import read_json
+from .manifest import Tested, read_manifest
+from ..tasks.metrics import COSTS, Metric
 
-# %% ../../nbs/api/study/07_records.ipynb #0af20bcc
+# %% ../../nbs/api/study/07_records.ipynb #c729f063
 class Records:
     "What a study's folder holds, job by job."
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, bench: Bench | None = None) -> None:
         manifest = read_manifest(store.folder)
         if manifest is None:
             raise FileNotFoundError(
@@ -33,9 +37,12 @@ class Records:
         self._store, self._manifest, self._task, self._plan = store, manifest, manifest.task, manifest.plan
         self._runs = store.runs()
         self._finals = dict(self._plan.finals(self._runs))
-        self._metric = self._task.metric(manifest.settings.metric)
+        self._bench = bench
+        self._metric = (bench and bench.judging.metric) or manifest.metric
         self.baseline, self.metric = manifest.settings.baseline, self._metric.name
-        self.metrics = tuple(metric.name for metric in (*self._task.metrics, *COSTS))
+        self._ranking = self._plan.metric if self._metric.is_cost else self._metric  # by which models are chosen
+        self._scores = Judging(self._ranking).metrics(self._task.metrics)
+        self.metrics = tuple(metric.name for metric in (*self._scores, *COSTS))
         self.description, self.warnings = manifest.description, manifest.warnings
 
     def _run(self, job: Job | None) -> Run:
@@ -56,6 +63,40 @@ class Records:
             for rung, number, job in trials:
                 yield {"head": arm, "fold": fold, "rung": rung, "trial": number, "chosen": job == winner}, job
 
+# %% ../../nbs/api/study/07_records.ipynb #7e47d479
+class _Draws(Records):
+    def _tested(self, split: str) -> list[Tested]:
+        return self._manifest.test if split == "test" else self._manifest.valid
+
+    def _evidence(self, jobs: Sequence[Job], split: str = "test") -> tuple[np.ndarray, np.ndarray]:
+        "The evidence of `jobs`, and the right answers."
+        evidence = np.concatenate([self._store.evidence(job, split) for job in jobs])
+        return evidence, np.concatenate([self._tested(split)[job.fold].labels for job in jobs])
+
+    def _groups(self, jobs: Sequence[Job], split: str = "test") -> list[str]:
+        return [group for job in jobs for group in self._tested(split)[job.fold].groups]
+
+    @cached_property
+    def _own_scores(self) -> dict[str, list[float | None]]:
+        path = self._store.folder / "own-scores.json"
+        return read_json(path) if path.exists() else {}
+
+    def _draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> np.ndarray:
+        groups, is_own = self._groups(jobs, split), metric not in self._task.metrics
+        weights, key = leave_outs(groups, 40 if is_own else 400), " ".join([split, *(job.key for job in jobs)])
+        if not is_own:
+            return metric.function(*self._evidence(jobs, split), weights)  # type: ignore[misc]
+        if key not in self._own_scores and metric.function:
+            draws = metric.function(*self._evidence(jobs, split), weights)
+            self._own_scores[key] = [float(each) if math.isfinite(each) else None for each in draws]
+        return np.array(self._own_scores.get(key, [None] * len(weights)), float)
+
+    def _all_scores(self, jobs: Sequence[Job]) -> dict[str, float]:
+        scores = self._task.scores(*self._evidence(jobs))
+        if self._ranking.name not in scores:
+            scores[self._ranking.name] = float(self._draws(jobs, self._ranking)[0])
+        return scores
+
 # %% ../../nbs/api/study/07_records.ipynb #1ed88dc4
 KEYS = ["head", "setting", "seed", "fold"]  # the place of a final run
 
@@ -63,19 +104,18 @@ KEYS = ["head", "setting", "seed", "fold"]  # the place of a final run
 def _number(value: float | None) -> float:
     return math.nan if value is None else value
 
-# %% ../../nbs/api/study/07_records.ipynb #8e416e20
-class _Runs(Records):
+# %% ../../nbs/api/study/07_records.ipynb #de90dcf4
+class _Runs(_Draws):
     def _columns(self, job: Job | None) -> dict[str, Any]:
         run = self._run(job)
         settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
-        valid = {f"valid_{metric.name}": run.valid.get(metric.name, math.nan) for metric in self._task.metrics}
+        valid = {f"valid_{metric.name}": run.valid.get(metric.name, math.nan) for metric in self._scores}
         return settings | {"status": str(run.status), "error": run.error} | valid
 
     def _measures(self, job: Job | None) -> dict[str, float]:
         run, measures = self._run(job), dict.fromkeys(self.metrics, math.nan)
         if run.status == Status.OK:
-            answers = np.array(self._manifest.test[run.job.fold].labels)
-            measures |= self._task.scores(self._store.evidence(run.job), answers)
+            measures |= self._all_scores([run.job])
         if run.status != Status.PENDING:
             measures |= {"parameters": _number(run.parameters), "seconds": run.seconds}
         return measures | {"dependency": _number(run.dependency)}
@@ -92,7 +132,7 @@ class _Runs(Records):
         rows = [place | self._columns(job) for place, job in self._tried()]
         return pd.DataFrame(rows, columns=None if rows else ["head", "fold", "rung", "trial", "chosen", "status"])
 
-# %% ../../nbs/api/study/07_records.ipynb #b2049fc7
+# %% ../../nbs/api/study/07_records.ipynb #78be1f4f
 class Tables(_Runs):
     @cached_property
     def curves(self) -> pd.DataFrame:
@@ -103,7 +143,10 @@ class Tables(_Runs):
         for place, job in fits:
             curve = self._run(job).curve or self._store.curve_so_far(job)
             rows += [dict(zip(KEYS, place, strict=True)) | point for point in curve]
-        return pd.DataFrame(rows, columns=[*KEYS, "epoch", "train_loss", f"valid_{self.metrics[0]}"])
+        scores = [f"valid_{self.metrics[0]}"]
+        if any(f"valid_{self.metric}" in row for row in rows):  # the first release kept only the default metric
+            scores.append(f"valid_{self.metric}")
+        return pd.DataFrame(rows, columns=[*KEYS, "epoch", "train_loss", *dict.fromkeys(scores)])
 
     @cached_property
     def neurons(self) -> pd.DataFrame:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #eb032079
+# %% ../../nbs/api/study/04_setup.ipynb #0bedc7cc
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+import torch
 from fastcore.foundation import L
 
 from ..data.corpus import Corpus
@@ -20,6 +23,7 @@ from ..data.notices import collected_warnings
 from ..data.options import Source
 from ..data.patients import with_patients
 from ..data.reading import describe, read_and_split, read_corpus
+from ..data.sets import ImageSet
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, used
 from ..engine.arms import Arm
@@ -27,7 +31,7 @@ from ..engine.checkpoints import check_callbacks
 from ..engine.plan import Search
 from ..engine.pool import Bench
 from ..engine.store import fingerprint
-from ..engine.trainer import own_randomness
+from ..engine.trainer import Judging, own_randomness
 from ..models.backbones import as_backbone
 from .format1 import fingerprint_1
 from outheads.study.manifest import (
@@ -39,8 +43,8 @@ from outheads.study.manifest import (
     read_manifest,
     refuse,
 )
-from .request import DEFAULTS, Request, named_heads, with_demo
-from .settings import Settings, following, resolve
+from .request import Request, named_heads, with_defaults, with_demo
+from .settings import Settings, deciding_metric, following, resolve
 
 # %% ../../nbs/api/study/04_setup.ipynb #0063045f
 def check_outside(out: Path, sources: Sequence[Source]) -> None:
@@ -81,7 +85,27 @@ def _read(
         refuse(folder, [OTHER_DATA])
     return corpus, folds if need_test else [fold._replace(test=[]) for fold in folds]
 
-# %% ../../nbs/api/study/04_setup.ipynb #206a3c65
+# %% ../../nbs/api/study/04_setup.ipynb #48ea5d08
+def _try_scoring(valid: ImageSet, judging: Judging) -> None:
+    task, answers = valid.task, valid.task.answers(valid.cases)
+    if judging.sensitivity is None and judging.metric in (None, *task.metrics):
+        return
+    generator = torch.Generator().manual_seed(0)
+    shape = (1, len(task.names), *valid.cases[0].shape[1:])
+    logits = (torch.randn(shape, generator=generator) for _ in range(len(valid)))
+    evidence = task.evidence(task.predict(logits, valid.cases), valid.cases).double().numpy()
+    judging.settled(task, evidence, answers)
+    try:
+        if judging.metric and not math.isfinite(judging.metric(evidence, answers)):
+            raise ValueError("it gave NaN")
+    except Exception as error:
+        raise ValueError(
+            f"metric failed on answers of shape {answers.shape} and predictions of shape {evidence.shape}: {error}. "
+            "It must take those two, and return a number. For classes, the predictions are probabilities: use "
+            "p.argmax(1) for the decisions, or p[:, 1] for the second class's."
+        ) from error
+
+# %% ../../nbs/api/study/04_setup.ipynb #09881338
 def set_up(request: Request, folder: Path | None = None, *, only_head: str | None = None) -> Setup:
     "Prepare the study in `folder`; or, with `only_head`, one model, which needs no test set."
     if request.folds is not None and request.test is not None:
@@ -89,7 +113,7 @@ def set_up(request: Request, folder: Path | None = None, *, only_head: str | Non
     stored = read_manifest(folder) if folder else None
     if stored:
         request = following(request, stored.settings)
-    request = request.filled(**DEFAULTS)
+    request = with_defaults(request)
     heads = named_heads(request)
     backbone = as_backbone(request.arch, request.pretrained)  # type: ignore[arg-type]
     request = with_demo(request, backbone.pretrained)
@@ -105,10 +129,12 @@ def set_up(request: Request, folder: Path | None = None, *, only_head: str | Non
         corpus, splits = _read(read, request, only_head is None, folder or Path(), stored)
         corpus.task.check_metric(settings.metric)
         sets = corpus.sets(splits, skip_broken=request.options.skip_broken)
+    metric = deciding_metric(corpus.task, request.metric)
+    judging = Judging(None if metric.is_cost else metric, settings.sensitivity, settings.positive)
     for valid in (each[1] for each in sets if len(each[1])):
-        valid.task.answers(valid.cases)  # which refuses a patient who cannot be scored as one
+        _try_scoring(valid, judging)
     arms = {name: Arm(backbone, head, settings.warm_start, tuple(L(request.cbs))) for name, head in heads.items()}
-    return Setup(settings, corpus, splits, Bench(arms, sets), warnings)
+    return Setup(settings, corpus, splits, Bench(arms, sets, judging), warnings)
 
 # %% ../../nbs/api/study/04_setup.ipynb #332a28aa
 def _network(setup: Setup, arm: Arm) -> str:
@@ -139,14 +165,23 @@ def _description(setup: Setup, source: Source) -> str:
         f"{recipe.optimizer} at rate {recipe.lr:g} and decay {recipe.wd:g}; {settings.trials} tuning trials a head."
     )
 
-# %% ../../nbs/api/study/04_setup.ipynb #59c7da36
+# %% ../../nbs/api/study/04_setup.ipynb #199cd8f8
+def _useful_columns(corpus: Corpus) -> list[str]:
+    table = pd.DataFrame([example.columns for example in corpus.examples]).fillna("")
+    numeric = {name for name in table if pd.to_numeric(table[name][table[name] != ""], errors="coerce").notna().all()}
+    return [name for name in table if table[name].nunique() > 1 and (name in numeric or table[name].nunique() <= 12)]
+
+# %% ../../nbs/api/study/04_setup.ipynb #041f974e
 def manifest_of(setup: Setup, source: Source) -> Manifest:
+    columns = _useful_columns(setup.corpus)
     return Manifest(
         settings=setup.settings,
         task=setup.corpus.task,
         data=setup.corpus.fingerprint(setup.splits),
         splits=setup.splits,
-        test=[Tested.of(test) for _, _, test in setup.bench.folds],
+        valid=[Tested.of(valid) for _, valid, _ in setup.bench.folds],
+        examples=len(setup.corpus.examples),
+        test=[Tested.of(test, columns) for _, _, test in setup.bench.folds],
         search=Search.default(setup.settings.trials, setup.settings.recipe),
         networks={name: _network(setup, arm) for name, arm in setup.bench.arms.items()},
         description=_description(setup, source),

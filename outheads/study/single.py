@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['check_new_file', 'Trained', 'train_model']
 
-# %% ../../nbs/api/study/12_single.ipynb #2a3f7415
+# %% ../../nbs/api/study/12_single.ipynb #40f56b74
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ def check_new_file(out: Path) -> None:
     except OSError as error:
         raise OSError(f"Cannot write to out ({out}): {error.strerror}. Choose another place.") from error
 
-# %% ../../nbs/api/study/12_single.ipynb #75791357
+# %% ../../nbs/api/study/12_single.ipynb #2d662f39
 class Trained(NamedTuple):
     task: Task
     valid: dict[str, float]  # the validation scores
@@ -49,7 +50,7 @@ def _only_fit(arguments: dict[str, Any], head: str, seed: int) -> Fit:
     if request.progress:
         print(setup.found, file=sys.stderr)
     job = Job(head, recipe.lr, recipe.wd, recipe.epochs, seed)
-    return Fit.of(job, setup.bench.arms[head], sets, recipe, keep_model=True)
+    return replace(Fit.of(job, setup.bench.arms[head], sets, recipe, keep_model=True), judging=setup.bench.judging)
 
 # %% ../../nbs/api/study/12_single.ipynb #29c4f824
 def train_model(

@@ -149,7 +149,7 @@ def refuse_ten_crop(recipe: Recipe) -> None:
     if recipe.ten_crop:
         raise ValueError("ten_crop is for one class an image. Add ten_crop=False to the recipe, or use another.")
 
-# %% ../../nbs/api/tasks/01_base.ipynb #73853b6a
+# %% ../../nbs/api/tasks/01_base.ipynb #8f986d9a
 class Scoring(Learning):
     "How logits become stored predictions, and those become scores."
 
@@ -183,10 +183,10 @@ class Scoring(Learning):
         "What a learning curve keeps of one validation batch."
         return self._activated(outputs).double().numpy(), targets.numpy()
 
-    def tallied_score(self, tallies: list[Any]) -> float:
-        "The default metric, from the tallies of a pass over the validation set."
+    def tallied_score(self, tallies: list[Any], metric: Metric) -> float:
+        "`metric`, from the tallies of a pass over the validation set."
         predicted, answers = zip(*tallies, strict=True)
-        return self.metrics[0](np.concatenate(predicted), np.concatenate(answers))
+        return metric(np.concatenate(predicted), np.concatenate(answers))
 
     def breakdown(self, evidence: ndarray, ids: Sequence[str]) -> pd.DataFrame:
         "Scores for each of the units `ids`, where those mean something."

@@ -108,7 +108,7 @@ class _MaskLearning(_MaskTargets):
     def check_averaging(cls) -> None:
         raise ValueError("tta would average masks that have been moved apart. Use get_preds.")
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #62312286
+# %% ../../nbs/api/tasks/05_masks.ipynb #195ca26e
 class Masks(_MaskLearning):
     "Each pixel is of one class. The first class is the background."
 
@@ -141,8 +141,8 @@ class Masks(_MaskLearning):
     def tally(self, outputs: Tensor, targets: Tensor) -> ndarray:
         return pixel_counts(outputs.max(1).indices.numpy(), targets.numpy(), len(self.names))
 
-    def tallied_score(self, tallies: list[ndarray]) -> float:
-        return self.metrics[0](np.sum(tallies, axis=0)[None], np.zeros(1))
+    def tallied_score(self, tallies: list[ndarray], metric: Metric) -> float:
+        return metric(np.sum(tallies, axis=0)[None], np.zeros(1))
 
     def breakdown(self, evidence: ndarray, ids: Sequence[str]) -> pd.DataFrame:
         return overlap_table(evidence, ids, self.names)
