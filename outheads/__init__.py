@@ -9,12 +9,13 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #0490d453
+# %% ../nbs/api/99_init.ipynb #108871c9
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
     from outheads.analysis.classes import class_report
     from outheads.analysis.cost import cost
+    from outheads.analysis.evaluation import evaluate
     from outheads.analysis.maps import activation_maps
     from outheads.analysis.maximize import maximize
     from outheads.analysis.neurons import Neurons
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #3c2405a5
+# %% ../nbs/api/99_init.ipynb #88b10031
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -80,6 +81,7 @@ _MODULES = {
     "analysis.classes": "class_report",
     "analysis.votes": "Votes",
     "analysis.calibration": "calibrate",
+    "analysis.evaluation": "evaluate",
     "analysis.maps": "activation_maps",
     "analysis.maximize": "maximize",
     "analysis.cost": "cost",

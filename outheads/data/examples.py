@@ -30,7 +30,7 @@ def split_named(name: str) -> str | None:
     found = {SPLITS[word] for word in words(name) if word in SPLITS}
     return found.pop() if len(found) == 1 else None
 
-# %% ../../nbs/api/data/00_examples.ipynb #cef8f4fb
+# %% ../../nbs/api/data/00_examples.ipynb #2a2ecd6c
 @dataclass(frozen=True, eq=False, repr=False)
 class Example:
     "An image (a path or an array), its label, and an `id` that says where it came from."
@@ -41,6 +41,7 @@ class Example:
     group: str | None = None
     split: str = "train"
     unit: str | None = None  # as in a task's `Case`
+    columns: dict[str, str] = field(default_factory=dict)  # the rest of its row, if it is from a table
 
     def __repr__(self) -> str:
         return f"{self.id} ({self.label})"

@@ -45,7 +45,7 @@ class Decoding:
     def room(self) -> float:
         return check_float("memory", self.memory, zero=True) * 2**30
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #1db19584
+# %% ../../nbs/api/data/09_image_corpus.ipynb #4a341423
 def _pixels(image: Tensor, example: Example, reader: Reader, whole: bool) -> Pixels:
     row = reader.shrunk(image, whole=whole)
     stream = streamed(example.image, partial(reader.row, whole=whole), row)
@@ -58,7 +58,7 @@ def _decode(example: Example, reader: Reader, targets: dict[Example, ndarray]) -
     trained = _pixels(image, example, reader, whole=True) if reader.short_side else tested
     trained.summary = reader.summary(image, trained.rows()[0])  # type: ignore[arg-type]
     row = _in_channels(tested.rows()[0])  # type: ignore[arg-type]
-    case = Case(example.id, example.group, example.unit, example.label, target)
+    case = Case(example.id, example.group, example.unit, example.label, target, columns=example.columns)
     return Decoded(
         case, [target], tested, trained, digest(row), digest(target), row.min() == row.max(), Original.of(image)
     )

@@ -6,8 +6,9 @@
 __all__ = ['accuracy', 'balanced_accuracy', 'top5', 'kappa', 'log_loss', 'calibration_error', 'auc', 'average_precision',
            'macro_f1', 'Classes']
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #a25e4c60
+# %% ../../nbs/api/tasks/02_classes.ipynb #979d65e4
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 from warnings import warn
@@ -18,9 +19,11 @@ from fastai.losses import CrossEntropyLossFlat
 from numpy import ndarray
 from torch import Tensor
 
+from ..checks import check_choice
 from . import ranking
 from .base import Case, Task, by_unit
 from .metrics import SHARE, SIGNED, SIZE, Metric
+from .thresholds import ByThreshold, as_probabilities, deciding_by, threshold_for
 from .titles import Name
 
 # %% ../../nbs/api/tasks/02_classes.ipynb #ede2f0e3
@@ -111,25 +114,78 @@ class _ClassTargets(Task):
         first = [*self.names[:4], "…"] if len(self.names) > 4 else self.names
         return f"{len(self.names)} classes ({', '.join(first)})"
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #c2dd9ba9
-class Classes(_ClassTargets):
+# %% ../../nbs/api/tasks/02_classes.ipynb #b32406c7
+@dataclass(frozen=True)
+class _ClassDecisions(_ClassTargets):
+    threshold: float | None = None
+    positive: str | None = None
+
+    @property
+    def positive_index(self) -> int:
+        return 1 if self.positive is None else self.names.index(self.positive)
+
+    @property
+    def rule(self) -> ByThreshold | None:
+        return None if self.threshold is None else ByThreshold(self.threshold, self.positive_index)
+
+    def decisions(self, evidence: ndarray) -> ndarray:
+        return self.rule.decide(evidence) if self.rule else evidence.argmax(1)
+
+    def as_evidence(self, decisions: ndarray) -> ndarray:
+        return np.eye(len(self.names))[decisions]
+
+    def labels_of(self, answers: ndarray) -> list[Any]:
+        return [self.names[int(index)] for index in answers]
+
+    @classmethod
+    def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
+        one_each = targets.numel() == len(targets) and not targets.is_floating_point()
+        if not (one_each and predicted.ndim == 2 and predicted.shape[1] > 1):
+            return None
+        return as_probabilities(predicted).double().numpy(), targets.flatten().long().numpy()
+
+# %% ../../nbs/api/tasks/02_classes.ipynb #453c1a34
+class _ClassThresholds(_ClassDecisions):
+    def at_threshold(self, threshold: float | None, positive: str | None = None) -> Self:
+        if len(self.names) != 2:
+            raise ValueError(
+                f"A threshold and a positive class need two classes, and there are {len(self.names)}. "
+                "Leave sensitivity and positive out."
+            )
+        name = self.names[self.positive_index] if positive is None else str(positive)
+        return replace(self, threshold=threshold, positive=check_choice("positive", name, self.names))
+
+    def at_sensitivity(
+        self, evidence: ndarray, answers: ndarray, sensitivity: float, positive: str | None = None
+    ) -> Self:
+        task = self.at_threshold(None, positive)
+        is_positive = answers == task.positive_index
+        if not is_positive.any():
+            raise ValueError(
+                f"No validation image is of class {task.positive!r}, so no threshold can be chosen. Add some."
+            )
+        return task.at_threshold(threshold_for(evidence[:, task.positive_index], is_positive, sensitivity))
+
+# %% ../../nbs/api/tasks/02_classes.ipynb #b46bcb7e
+class Classes(_ClassThresholds):
     "Each image is of one class."
 
     name = "classes"
+    view = "classes"
     metrics: ClassVar[tuple[Metric, ...]] = (
-        Metric("accuracy", accuracy, percent=True, bounds=SHARE),
-        Metric("balanced_accuracy", balanced_accuracy, percent=True, bounds=SHARE),
+        Metric("accuracy", accuracy, percent=True, bounds=SHARE, decided=True),
+        Metric("balanced_accuracy", balanced_accuracy, percent=True, bounds=SHARE, decided=True),
         Metric("top5", top5, spelling="top-5 accuracy", percent=True, bounds=SHARE),
-        Metric("kappa", kappa, bounds=SIGNED, spelling="quadratic kappa"),
+        Metric("kappa", kappa, bounds=SIGNED, spelling="quadratic kappa", decided=True),
         Metric("log_loss", log_loss, direction=-1, bounds=SIZE),
         Metric("calibration_error", calibration_error, direction=-1, percent=True, bounds=SHARE),
         Metric("auc", auc, bounds=SHARE, spelling="AUC"),
         Metric("average_precision", average_precision, bounds=SHARE),
-        Metric("macro_f1", macro_f1, bounds=SHARE, spelling="macro F1"),
+        Metric("macro_f1", macro_f1, bounds=SHARE, spelling="macro F1", decided=True),
     )
 
     def loss(self) -> CrossEntropyLossFlat:
-        return CrossEntropyLossFlat()
+        return deciding_by(CrossEntropyLossFlat(), self.rule)
 
     def answers(self, cases: Sequence[Case]) -> ndarray:
         units = by_unit(cases)
@@ -154,5 +210,7 @@ class Classes(_ClassTargets):
             warn(f"kappa takes the classes to be in the order {order}. If they are not, number them.", stacklevel=2)
 
     def table(self, predicted: ndarray) -> pd.DataFrame:
-        decisions = pd.DataFrame({"label": np.array(self.names)[predicted.argmax(1)], "confidence": predicted.max(1)})
+        given = self.decisions(predicted)
+        confidence = predicted[np.arange(len(given)), given]
+        decisions = pd.DataFrame({"label": np.array(self.names)[given], "confidence": confidence})
         return decisions.join(pd.DataFrame(predicted, columns=[f"p({name})" for name in self.names]))

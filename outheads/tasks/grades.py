@@ -38,16 +38,16 @@ def _by_words(names: tuple[str, ...]) -> tuple[str, ...] | None:
             return tuple(sorted(names, key=lambda name: scale.index(name.lower())))
     return None
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #b06ecb2c
+# %% ../../nbs/api/tasks/06_grades.ipynb #c011370a
 class Grades(Classes):
     "Each image has one of several ordered grades."
 
     name = "grades"
     metrics = (
         *(Classes.metric(name) for name in ("kappa", "accuracy", "balanced_accuracy")),
-        Metric("grade_error", grade_error, direction=-1, bounds=SIZE),
-        Metric("within_one", within_one, percent=True, bounds=SHARE),
-        *(Classes.metric(name) for name in ("log_loss", "calibration_error", "auc", "macro_f1")),
+        Metric("grade_error", grade_error, direction=-1, bounds=SIZE, decided=True),
+        Metric("within_one", within_one, percent=True, bounds=SHARE, decided=True),
+        *(Classes.metric(name) for name in ("log_loss", "calibration_error", "auc", "average_precision", "macro_f1")),
     )
 
     def in_order(self) -> Self:

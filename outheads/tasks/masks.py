@@ -108,8 +108,23 @@ class _MaskLearning(_MaskTargets):
     def check_averaging(cls) -> None:
         raise ValueError("tta would average masks that have been moved apart. Use get_preds.")
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #62312286
-class Masks(_MaskLearning):
+# %% ../../nbs/api/tasks/05_masks.ipynb #a8fd8c0b
+class _MaskDecisions(_MaskLearning):
+    view = "masks"
+
+    def labels_of(self, answers: ndarray) -> list[Any]:
+        return [None] * len(answers)
+
+    @classmethod
+    def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
+        if targets.ndim < 3 or targets.is_floating_point() or predicted.shape[2:] != targets.shape[1:]:
+            return None
+        pairs = zip(predicted.max(1).indices.numpy(), targets.numpy(), strict=True)
+        counts = [pixel_counts(given, true, predicted.shape[1]) for given, true in pairs]
+        return np.stack(counts), np.zeros(len(counts), int)
+
+# %% ../../nbs/api/tasks/05_masks.ipynb #0b249dda
+class Masks(_MaskDecisions):
     "Each pixel is of one class. The first class is the background."
 
     name = "masks"
@@ -120,8 +135,8 @@ class Masks(_MaskLearning):
     writes = "masks"
     details = "volumes"
 
-    def predict(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
-        slices = chain.from_iterable(logits)
+    def kept(self, outputs: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
+        slices = chain.from_iterable(outputs)
         prediction = {"shapes": torch.tensor([case.shape for case in cases])}
         for i, case in enumerate(cases):
             masks = [decide(each, case.shape[1:]) for each in islice(slices, case.shape[0])]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-# %% ../../nbs/api/tasks/00_metrics.ipynb #7a9a7d71
+# %% ../../nbs/api/tasks/00_metrics.ipynb #6ecaa0c2
 SHARE, SIGNED, SIZE = (0, 1), (-1, 1), (0, math.inf)  # the usual bounds
 
 
@@ -30,6 +30,7 @@ class Metric:
     bounds: tuple[float, float] = (-math.inf, math.inf)  # what it can be
     digits: int = 3
     spelling: str | None = None  # in a sentence, if not its name with spaces
+    decided: bool = False  # whether it looks only at decisions, and so depends on a threshold
 
     def __call__(self, predicted: ndarray, answers: ndarray) -> float:
         "The score with all examples weighing the same."

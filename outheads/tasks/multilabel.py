@@ -6,12 +6,12 @@
 __all__ = ['separator', 'parts', 'part_stands_alone', 'auc', 'average_precision', 'macro_f1', 'exact_match', 'log_loss',
            'MultiLabel']
 
-# %% ../../nbs/api/tasks/07_multilabel.ipynb #23e23932
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #9f0ac5cf
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -115,16 +115,34 @@ class _LabelTargets(Task):
         first = [*self.names[:4], "…"] if len(self.names) > 4 else self.names
         return f"Multi-label, with {len(self.names)} labels ({', '.join(first)})"
 
-# %% ../../nbs/api/tasks/07_multilabel.ipynb #32e52afe
-class MultiLabel(_LabelTargets):
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #bf037033
+class _LabelDecisions(_LabelTargets):
+    view = "labels"
+
+    def decisions(self, evidence: ndarray) -> ndarray:
+        return (evidence > 0.5).astype(np.float32)
+
+    def labels_of(self, answers: ndarray) -> list[Any]:
+        return ["|".join(np.array(self.names)[row > 0.5]) for row in answers]
+
+    @classmethod
+    def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
+        if predicted.ndim != 2 or predicted.shape != targets.shape or ((targets != 0) & (targets != 1)).any():
+            return None
+        if predicted.min() < 0 or predicted.max() > 1:
+            predicted = predicted.sigmoid()
+        return predicted.double().numpy(), targets.double().numpy()
+
+# %% ../../nbs/api/tasks/07_multilabel.ipynb #93188867
+class MultiLabel(_LabelDecisions):
     "Each image has any number of labels."
 
     name = "multilabel"
     metrics = (
         Metric("auc", auc, spelling="AUC", bounds=SHARE),
         Metric("average_precision", average_precision, bounds=SHARE),
-        Metric("macro_f1", macro_f1, spelling="macro F1", bounds=SHARE),
-        Metric("exact_match", exact_match, percent=True, bounds=SHARE),
+        Metric("macro_f1", macro_f1, spelling="macro F1", bounds=SHARE, decided=True),
+        Metric("exact_match", exact_match, percent=True, bounds=SHARE, decided=True),
         Metric("log_loss", log_loss, direction=-1, bounds=SIZE),
     )
 
@@ -144,5 +162,5 @@ class MultiLabel(_LabelTargets):
         return rows.max(0)
 
     def table(self, predicted: ndarray) -> pd.DataFrame:
-        given = ["|".join(np.array(self.names)[row > 0.5]) for row in predicted]
+        given = self.labels_of(self.decisions(predicted))
         return pd.DataFrame({"label": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))

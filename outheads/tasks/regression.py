@@ -129,11 +129,12 @@ class _NumberTargets(Task):
     def vocab(self) -> CategoryMap:
         raise AttributeError("Regression has no classes, and so no vocab.")
 
-# %% ../../nbs/api/tasks/08_regression.ipynb #c6db0060
+# %% ../../nbs/api/tasks/08_regression.ipynb #bb463b96
 class Regression(_NumberTargets):
     "Each image has a number."
 
     name = "regression"
+    view = "numbers"
     metrics = (
         Metric("mae", mae, direction=-1, spelling="mean absolute error", bounds=SIZE),
         Metric("rmse", rmse, direction=-1, spelling="root mean squared error", bounds=SIZE),
@@ -157,3 +158,9 @@ class Regression(_NumberTargets):
 
     def outputs(self, logits: Tensor) -> Tensor:
         return logits * self.std + self.mean
+
+    @classmethod
+    def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
+        if not (targets.is_floating_point() and predicted.numel() == targets.numel() == len(targets)):
+            return None
+        return predicted.reshape(-1, 1).double().numpy(), targets.reshape(-1, 1).double().numpy()

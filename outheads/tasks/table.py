@@ -32,9 +32,10 @@ def task_named(name: str) -> type[Task]:
 def task_of_labels(labels: Sequence[str]) -> type[Task]:
     return next((task for task in TASKS if task.fits(labels)), classes.Classes)
 
-# %% ../../nbs/api/tasks/09_table.ipynb #647ed9bd
+# %% ../../nbs/api/tasks/09_table.ipynb #b0fbb4c9
 def task_as_json(task: Task) -> dict[str, Any]:
-    return {"name": task.name} | asdict(task)
+    fields = {key: value for key, value in asdict(task).items() if value is not None}
+    return {"name": task.name} | fields
 
 
 def task_from_json(data: dict[str, Any]) -> Task:

@@ -200,11 +200,12 @@ def _problem(row: _Row, sheet: Sheet) -> str | None:
         return f"{row.cells['image']} could be {row.files[0]} or {row.files[1]}; add its folder to the cell"
     return None
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #9f43f3e2
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #84f4cd4a
 def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> list[tuple[str | None, Example]]:
     "Each usable row's split and example. What is wrong with the others goes into `problems`."
     examples = []
-    for row in _rows(sheet, find, name):
+    taken = {sheet.roles["image"], sheet.roles["class"], *sheet.roles["class"].split(" + ")}
+    for row, cells in zip(_rows(sheet, find, name), sheet.table.to_numpy(), strict=True):
         problem = _problem(row, sheet)
         if not row.files and row.lacking:
             warn(
@@ -214,7 +215,9 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> lis
             problems.append(f"{name}, row {row.number}: {problem}")
         else:
             path = row.files[0] if row.files else find.root / row.cells["image"].replace("\\", "/")
-            examples.append((row.split, Example(path, row.values["class"], str(path), row.values.get("group"))))
+            others = {column: cell for column, cell in zip(sheet.table, cells, strict=True) if column not in taken}
+            example = Example(path, row.values["class"], str(path), row.values.get("group"), columns=others)
+            examples.append((row.split, example))
     return examples
 
 # %% ../../../nbs/api/data/sources/06_tables.ipynb #de9aef71
