@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Values', 'Evaluation', 'evaluate']
 
-# %% ../../nbs/api/analysis/17_evaluation.ipynb #e4ab3263
+# %% ../../nbs/api/analysis/17_evaluation.ipynb #c9c1db84
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from html import escape
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -28,8 +29,8 @@ from ..data.sources.tables import plain_value
 from ..pages import html_figure, html_table, html_text
 from ..tasks.thresholds import check_sensitivity
 
-# %% ../../nbs/api/analysis/17_evaluation.ipynb #a457c702
-Values = str | Sequence[Any] | np.ndarray | pd.Series
+# %% ../../nbs/api/analysis/17_evaluation.ipynb #633c9e9e
+Values: TypeAlias = str | Sequence[Any] | np.ndarray | pd.Series
 
 
 def _values(scored: Scored, given: Values, argument: str) -> pd.Series:
@@ -87,7 +88,7 @@ class _Numbers:
                 rows[level, metric.name] = view.score(metric)._asdict() | counts
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis([values.name or "group", "metric"])
 
-# %% ../../nbs/api/analysis/17_evaluation.ipynb #20fa071d
+# %% ../../nbs/api/analysis/17_evaluation.ipynb #47af1876
 class _Words(_Numbers):
     def notes(self) -> list[str]:
         "Sentences that say what was scored, and how decisions were made."
@@ -104,11 +105,15 @@ class _Words(_Numbers):
         tables = {"Scores": pd.DataFrame(rows, columns=["metric", "value (95% interval)"])} | self.view.tables()
         worst = self.view.worst()
         if len(worst):
-            worst.insert(0, "example", [self.scored.ids[row] for row in worst.index])
+            folder = os.path.commonprefix(list(self.scored.ids)).rpartition(os.sep)[0] + os.sep
+            worst.insert(0, "example", [self.scored.ids[row].removeprefix(folder) for row in worst.index])
             tables[self.view.worst_title] = worst.reset_index(drop=True)
         return tables
 
-    def table_by(self, column: Values) -> pd.DataFrame:
+    def table_by(
+        self,
+        column: Values,  # As in `by`
+    ) -> pd.DataFrame:
         "`by(column)` as text, with a row for each value."
         found, rows = self.by(column), []
         for level, part in found.groupby(level=0, sort=False):
@@ -132,7 +137,7 @@ class _Figures(_Words):
         "All the figures as one."
         return together(self._panels())
 
-# %% ../../nbs/api/analysis/17_evaluation.ipynb #77b647a9
+# %% ../../nbs/api/analysis/17_evaluation.ipynb #d16704ca
 class Evaluation(_Figures):
     "What `evaluate` returns."
 
@@ -156,7 +161,7 @@ class Evaluation(_Figures):
 
     def __repr__(self) -> str:
         tables = [f"{title}\n{table.to_string(index=False)}" for title, table in self.tables().items()]
-        return "\n\n".join([" ".join(self.notes()), *tables])
+        return "\n\n".join([" ".join(self.notes()), *tables, *self.view.in_place_of_figures()])
 
     def _repr_html_(self) -> str:
         tables = [f"<h4>{escape(title)}</h4>{html_table(table)}" for title, table in self.tables().items()]

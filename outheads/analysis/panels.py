@@ -7,8 +7,9 @@ __all__ = ['WIDTH', 'NAMED', 'Panel', 'alone', 'together', 'short', 'draw_estima
            'Curve', 'draw_curves', 'draw_reliability', 'draw_against', 'draw_residuals', 'draw_pictures',
            'pictures_panel']
 
-# %% ../../nbs/api/analysis/13_panels.ipynb #6ad88e6f
+# %% ../../nbs/api/analysis/13_panels.ipynb #893248c9
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,12 +56,12 @@ def together(panels: dict[str, Panel]) -> Figure:
         panel.draw(part)
     return figure
 
-# %% ../../nbs/api/analysis/13_panels.ipynb #48204958
-def short(name: object, width: int = 18) -> str:
+# %% ../../nbs/api/analysis/13_panels.ipynb #0810fda5
+def short(name: object, width: int = 18, lines: int = 1) -> str:
     text = " ".join(str(name).split())
     if len(text) > width:
         text = f"{text[: width // 2]}…{text[1 - width // 2 :]}"
-    return text.replace("$", r"\$")
+    return textwrap.fill(text, math.ceil(width / lines)).replace("$", r"\$")
 
 
 def _axes(figure: Any, **settings: Any) -> Any:
@@ -97,7 +98,7 @@ def draw_confusion(counts: ndarray, names: Sequence[str], figure: Any) -> None:
     ax.set_yticks(range(len(names)), labels, fontsize=7 if many else 9)
     ax.set(xlabel="predicted", ylabel="true")
 
-# %% ../../nbs/api/analysis/13_panels.ipynb #7161641c
+# %% ../../nbs/api/analysis/13_panels.ipynb #3f6cdbc2
 NAMED = 5
 
 
@@ -118,7 +119,7 @@ def draw_curves(curves: Sequence[Curve], x: str, y: str, steps: str, figure: Any
         ax.plot(*curve.point, "o", color=colour)
     title = "Dots mark the decisions."
     if len(curves) > NAMED:
-        title += f" The {NAMED} lowest are named."
+        title += f" The {NAMED} of lowest AUC are named."
     labels = [curve.label for curve in curves[:NAMED]]
     figure.legend(lines, labels, loc="outside lower center", frameon=False, fontsize=9, title=title, title_fontsize=8)
 
@@ -148,16 +149,17 @@ def draw_residuals(true: ndarray, predicted: ndarray, levels: Sequence[Estimate]
         ax.axhspan(low, high, color=ORANGE, alpha=0.12, linewidth=0)
     ax.set_title("Bias and limits of agreement, with 95% intervals.", fontsize=8, color=GREY)
 
-# %% ../../nbs/api/analysis/13_panels.ipynb #27491fbc
+# %% ../../nbs/api/analysis/13_panels.ipynb #9b09aa4c
 def draw_pictures(pictures: Sequence[tuple[Image.Image, Sequence[str]]], figure: Any) -> None:
     axes = figure.subplots(math.ceil(len(pictures) / 3), 3, squeeze=False).ravel()
     for ax, (picture, lines) in zip(axes, pictures, strict=False):
         ax.imshow(picture.convert("RGB"))
         ax.set(xticks=[], yticks=[])
-        ax.set_xlabel("\n".join(short(line, 22) for line in lines), fontsize=7.5)
+        ax.set_xlabel("\n".join(short(line, 42, lines=2) for line in lines), fontsize=7.5)
     for ax in axes[len(pictures) :]:
         ax.set_axis_off()
 
 
 def pictures_panel(pictures: Sequence[tuple[Image.Image, Sequence[str]]]) -> Panel:
-    return Panel(partial(draw_pictures, pictures), 1.95 * math.ceil(len(pictures) / 3))
+    lines = max(sum(1 + (len(line) > 21) for line in caption) for _, caption in pictures)
+    return Panel(partial(draw_pictures, pictures), (1.45 + 0.13 * lines) * math.ceil(len(pictures) / 3))

@@ -59,13 +59,13 @@ class Scored:
         arrays: Any = {"evidence": self.evidence[rows], "answers": self.answers[rows], "decisions": self.given[rows]}
         return replace(self, ids=ids, groups=groups, columns=pd.DataFrame(), picture=None, **arrays)
 
-# %% ../../nbs/api/analysis/12_scored.ipynb #8b169565
+# %% ../../nbs/api/analysis/12_scored.ipynb #d8859393
 class Jackknife:
     "Intervals for scores of `scored`."
 
     def __init__(self, scored: Scored) -> None:
         self.patients = scored.patients
-        blocks = min(max(10**8 // scored.evidence.size, 50), 400)
+        blocks = min(max(5 * 10**7 // scored.evidence.size, 50), 400)
         self.weights = leave_outs(self.patients.tolist(), blocks)
 
     def count(self, among: ndarray) -> int:

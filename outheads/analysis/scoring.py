@@ -79,23 +79,25 @@ def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
         rows.append(row)
     return pd.DataFrame(rows).fillna("")
 
-# %% ../../nbs/api/analysis/15_scoring.ipynb #db3e43ec
+# %% ../../nbs/api/analysis/15_scoring.ipynb #60caf772
 _NO_LABELS = "These images have no labels to be scored against. For a test_dl, say with_labels=True."
 
 
 def _of_our_set(learn: Learner, dl: Any, split: str) -> Scored:
-    ds, task = dl.dataset, getattr(learn.dls.valid_ds, "task", dl.dataset.task)
+    ds = dl.dataset
     if ds.targets is None:
         raise ValueError(_NO_LABELS)
     cases = ds.cases
     if cases[0].truth is None:  # as in a test_dl
         cases = [replace(case, truth=target) for case, target in zip(cases, ds.targets, strict=True)]
-    evidence = task.evidence(task.kept(_outputs(learn, dl), cases), cases).double().numpy()
+    prediction = ds.task.kept(_outputs(learn, dl), cases)
+    task = getattr(learn.dls.valid_ds, "task", ds.task)  # only now, since predicting drops a stale threshold
+    evidence = task.evidence(prediction, cases).double().numpy()
     firsts = [cases[unit[0]] for unit in by_unit(cases)]
     ids, groups = [case.unit or case.id for case in firsts], [case.group for case in firsts]
     return Scored(task, evidence, task.answers(cases), ids, groups, unit_columns(cases), unit_pictures(ds), split)
 
-# %% ../../nbs/api/analysis/15_scoring.ipynb #af0392cd
+# %% ../../nbs/api/analysis/15_scoring.ipynb #ae350e16
 def _read(learn: Learner, predicted: Any, targets: Any) -> tuple[Any, np.ndarray, np.ndarray]:
     if targets is None:
         raise ValueError(_NO_LABELS)
@@ -107,7 +109,7 @@ def _read(learn: Learner, predicted: Any, targets: Any) -> tuple[Any, np.ndarray
         if found := kind.read_predictions(finite(predicted), targets.as_subclass(Tensor)):
             return kind(tuple(class_names(learn, found[0].shape[1]))), *found
     raise ValueError(
-        f"Cannot tell what predictions of shape {tuple(predicted.shape)} mean for targets of shape {tuple(targets.shape)}. "
+        f"Cannot tell what predictions {tuple(predicted.shape)} mean for targets {tuple(targets.shape)}. "
         "evaluate takes a logit for each class or label, one number, or masks."
     )
 

@@ -48,7 +48,7 @@ class _Scores:
         draws = metric.function(evidence, scored.answers, self.jackknife.weights)
         return estimate(draws.round(12), metric.bounds, count)
 
-# %% ../../nbs/api/analysis/14_views.ipynb #f989c676
+# %% ../../nbs/api/analysis/14_views.ipynb #a6c7af37
 WORST = 9
 
 
@@ -65,6 +65,10 @@ class View(_Scores):
 
     def panels(self) -> dict[str, Panel]:
         return {}
+
+    def in_place_of_figures(self) -> list[str]:
+        "Text for where no figure can be shown."
+        return []
 
     def worst(self) -> pd.DataFrame:
         "Text about the worst units, indexed by their rows."
@@ -108,7 +112,7 @@ class _Questions(View):
             table[metric.title] = [cell(metric, figures[metric.name]) for figures in self.each]
         return {f"Each {self.kind}": table}
 
-# %% ../../nbs/api/analysis/14_views.ipynb #df23a1e1
+# %% ../../nbs/api/analysis/14_views.ipynb #bc24b2b1
 class _Curves(_Questions):
     def drawn(self) -> list[int]:
         "The outputs that get a curve."
@@ -125,7 +129,7 @@ class _Curves(_Questions):
 
     def curves(self, metric: Metric, x: str, y: str, steps: str) -> Panel | None:
         drawn = [k for k in self.drawn() if not math.isnan(self.each[k]["auc"].value)]
-        drawn.sort(key=lambda k: self.each[k][metric.name].value)
+        drawn.sort(key=lambda k: self.each[k]["auc"].value)
         curves = [self._curve(k, metric) for k in drawn]
         height = 3.4 + 0.2 * min(len(curves), panels.NAMED)
         return Panel(partial(panels.draw_curves, curves, x, y, steps), height) if curves else None
@@ -180,8 +184,8 @@ class LabelsView(_Errors):
         super().__init__(scored)
         self.true, self.given = scored.answers > 0.5, scored.given > 0.5
 
-# %% ../../nbs/api/analysis/14_views.ipynb #1238df34
-class ClassesView(_Errors):
+# %% ../../nbs/api/analysis/14_views.ipynb #dcd98225
+class _OneClassEach(_Errors):
     def __init__(self, scored: Scored) -> None:
         super().__init__(scored)
         classes = np.arange(len(self.task.names))
@@ -198,8 +202,14 @@ class ClassesView(_Errors):
         right = evidence.argmax(1) == self.scored.answers
         return evidence.max(1)[:, None], right[:, None], "probability of the likeliest class", "share right"
 
+# %% ../../nbs/api/analysis/14_views.ipynb #baba3608
+class ClassesView(_OneClassEach):
     def confusion(self) -> ndarray:
         return confusion_matrix(self.scored.answers, self.scored.given, labels=range(len(self.task.names)))
+
+    def in_place_of_figures(self) -> list[str]:
+        table = pd.DataFrame(self.confusion(), self.task.names, self.task.names)
+        return [f"Confusion matrix, with a row for each true class\n{table.to_string()}"] if len(table) <= 10 else []
 
     def panels(self) -> dict[str, Panel]:
         counts = self.confusion()
@@ -209,7 +219,7 @@ class ClassesView(_Errors):
         draw = partial(panels.draw_confusion, counts[np.ix_(kept, kept)], [self.task.names[k] for k in kept])
         return {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
 
-# %% ../../nbs/api/analysis/14_views.ipynb #0cc476a0
+# %% ../../nbs/api/analysis/14_views.ipynb #23479d50
 class TwoClassesView(ClassesView):
     def metrics(self) -> list[Metric]:
         return [*self.task.telling(), *YES_OR_NO[:4]]
@@ -230,7 +240,7 @@ class TwoClassesView(ClassesView):
     def claims(self) -> tuple[ndarray, ndarray, str, str]:
         [k] = self.drawn()
         name = short(self.task.names[k])
-        return self.scored.evidence[:, [k]], self.true[:, [k]], f"probability of {name}", "share that are"
+        return self.scored.evidence[:, [k]], self.true[:, [k]], f"probability of {name}", "observed share"
 
     def notes(self) -> list[str]:
         notes = [f"The positive class is {self.task.names[self.task.positive_index]!r}."]

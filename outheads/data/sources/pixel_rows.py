@@ -32,7 +32,7 @@ def _pixel_columns(path: Path) -> list[str]:
         names = re.findall(r"\bpixel_?\d+\b", file.readline(2**20))
     return names if len(names) >= 64 and math.isqrt(len(names)) ** 2 == len(names) else []
 
-# %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #45f0a53d
+# %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #223c73c5
 def _examples(path: Path, options: Options) -> list[Example]:
     if path.stat().st_size > MAX_SHEET_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_SHEET_BYTES // 2**20} MiB. Give (images, labels).")
@@ -46,7 +46,9 @@ def _examples(path: Path, options: Options) -> list[Example]:
     column = named_column(rest, options.label_col, "label_col") if options.label_col else label_column(rest, [])
     side = math.isqrt(len(names))
     images = table[names].to_numpy(np.uint8).reshape(-1, side, side).copy()
-    return array_examples(images, table[column].to_numpy(), path.name, None, None)
+    examples = array_examples(images, table[column].to_numpy(), path.name, None, None)
+    others = rest.drop(columns=column).to_dict("index").values()
+    return [replace(example, columns=row) for example, row in zip(examples, others, strict=True)]
 
 # %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #c6c08b93
 def pixel_tables(source: Any, options: Options) -> Listing | None:
