@@ -16,12 +16,12 @@ from fitting import read_sets, train_small
 from joblib import Parallel, delayed
 
 from outheads import Recipe
+from outheads.analysis.intervals import leave_outs
 from outheads.data.demo import digits
 from outheads.data.sets import ImageSet
 from outheads.data.sources.layouts import list_source
 from outheads.engine.plan import TUNING_SEED, rates_and_decays
 from outheads.engine.runs import Job, Outcome
-from outheads.analysis.intervals import leave_outs
 from outheads.study.stats import Scores, differences
 from outheads.tasks.classes import Classes
 

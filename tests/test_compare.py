@@ -42,7 +42,9 @@ def test_the_table_sums_up_the_runs():
     # It is wider than SciPy's paired t interval over the test images alone, which leaves out the seeds and the rivals.
     labels = study._manifest.test[0].labels
     right = np.reshape([study._store.evidence(job).argmax(1) == labels for job in study._finals.values()], (4, 3, -1))
-    by_images = np.array([np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)])
+    by_images = np.array(
+        [np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)]
+    )
     widths = rivals["high"] - rivals["low"]
     assert (by_images < widths).all() and (widths < 3 * by_images).all()
     assert set(rivals["outcome"]) == {"no verdict"} and "nothing was tuned" in study.verdict
@@ -76,7 +78,10 @@ def test_every_head_gets_the_same_budget_and_the_best_trial_wins():
     assert first.groupby("head", sort=False)["spec"].nunique().tolist() == [1, 3, 1]
     for head, rows in study.trials.groupby("head"):
         short, long = rows.query("rung == 0"), rows.query("rung == 1")
-        assert set(long["trial"]) == {*short.nsmallest(2, "valid_log_loss")["trial"], *short.nsmallest(1, "lr")["trial"]}
+        assert set(long["trial"]) == {
+            *short.nsmallest(2, "valid_log_loss")["trial"],
+            *short.nsmallest(1, "lr")["trial"],
+        }
         assert set(long["epochs"]) == {3}
         best, tuned = long.loc[long["valid_log_loss"].idxmin()], study.runs[study.runs["head"] == head].iloc[-1]
         assert best["chosen"] and best[["spec", "lr", "wd"]].tolist() == tuned[["spec", "lr", "wd"]].tolist()

@@ -153,7 +153,9 @@ def test_a_reopened_learner_is_evaluated_as_the_live_one_until_it_changes():
     live = quick(out="study", seeds=1).learner()
     reopened = Study.open("study").learner(arch=tiny_net)
     for split in ("valid", "test"):
-        pd.testing.assert_frame_equal(evaluate(reopened, split=split).table, evaluate(live, split=split).table, atol=1e-5)
+        pd.testing.assert_frame_equal(
+            evaluate(reopened, split=split).table, evaluate(live, split=split).table, atol=1e-5
+        )
     next(reopened.model.parameters()).data += 1
     with pytest.raises(ValueError, match="has changed since its study"):
         evaluate(reopened, split="test")
@@ -171,7 +173,9 @@ def test_the_report_opens_with_the_decision_and_comes_with_its_files(capsys):
     study, page = Study.open("study"), Path("study/report.html").read_text(encoding="utf-8")
     assert capsys.readouterr().out.lstrip().startswith(study.verdict)
     text = re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", page)
-    places = [text.index(each) for each in ("Use the ", "Study.open(", "north", "Did a head help", "warnings", "Methods")]
+    places = [
+        text.index(each) for each in ("Use the ", "Study.open(", "north", "Did a head help", "warnings", "Methods")
+    ]
     assert places == sorted(places) and "<i>" not in page
     assert not re.search("kappa|top-?5|paper", text.partition("Terms")[0])
     assert "for 2 epochs with SGD" in Path("study/methods.txt").read_text(encoding="utf-8")

@@ -57,7 +57,7 @@ class _Rows:
             return (x,)
         return x, self.task.typed(torch.from_numpy(np.array([self.targets[i] for i in positions])))
 
-# %% ../../nbs/api/data/06_sets.ipynb #bcc6c75e
+# %% ../../nbs/api/data/06_sets.ipynb #f0857ffe
 class _Views(_Rows):
     @property
     def ids(self) -> list[str]:
@@ -89,7 +89,7 @@ class _Views(_Rows):
         self.targets = labels.numpy()
 
     def unlabelled(self) -> Self:
-        cases = [replace(case, label=None, truth=None) for case in self.cases]
+        cases = [replace(case, label=None, truth=None, columns={}) for case in self.cases]
         return replace(self, cases=cases, targets=None)
 
 # %% ../../nbs/api/data/06_sets.ipynb #27629c01

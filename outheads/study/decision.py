@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Best', 'Decision']
 
-# %% ../../nbs/api/study/08_decision.ipynb #462bf0c3
+# %% ../../nbs/api/study/08_decision.ipynb #8da78779
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ..analysis.evaluation import Scored, unit_pictures
+from ..analysis.evaluation import Evaluation, Scored, unit_pictures
 from ..analysis.intervals import Estimate, estimate
 from ..data.formats.pictures import load_image
 from ..engine.runs import Job
@@ -71,7 +71,7 @@ class Best(str):
         vars(best).update(seed=job.seed, fold=job.fold)
         return best
 
-# %% ../../nbs/api/study/08_decision.ipynb #766c26e9
+# %% ../../nbs/api/study/08_decision.ipynb #98681e9e
 class _Chosen(_Choosing):
     def _model(self, arm: str | None, folds: Sequence[int]) -> Job | None:
         return min(self._jobs(arm, folds), key=self._rank) if arm else None
@@ -94,14 +94,6 @@ class _Chosen(_Choosing):
         "The head to use, with the options that tuning gave it. It is chosen on validation data."
         return Best.of(self._best_job, self._manifest.settings.arch.partition(" ")[0])
 
-    @cached_property
-    def score(self) -> Estimate:
-        "`(value, low, high)` of the deciding metric, on images that had no part in training or choosing."
-        if not self._nested:
-            return Estimate(math.nan, math.nan, math.nan)
-        count = len(set(self._groups(self._nested)))
-        return estimate(self._draws(self._nested, self._ranking), self._ranking.bounds, count)
-
 # %% ../../nbs/api/study/08_decision.ipynb #601cec28
 def _from_file(name: str) -> Image.Image | None:
     try:
@@ -111,7 +103,7 @@ def _from_file(name: str) -> Image.Image | None:
     grey = 255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
     return Image.fromarray(grey[: 3 if len(grey) == 3 else 1].expand(3, -1, -1).permute(1, 2, 0).byte().numpy())
 
-# %% ../../nbs/api/study/08_decision.ipynb #75a8011c
+# %% ../../nbs/api/study/08_decision.ipynb #933d99dc
 class _Predicted(_Chosen):
     def _task_of(self, job: Job) -> Task:
         settings = self._manifest.settings
@@ -139,12 +131,13 @@ class _Predicted(_Chosen):
             [pd.DataFrame(each.columns, index=range(len(each.ids))) for each in sets], ignore_index=True
         )
         ids, groups = [name for each in sets for name in each.ids], self._groups(jobs, split)
+        patients: Any = [None] * len(ids) if groups == ids else groups
         picture = partial(self._picture, jobs, split)
         return Scored(
-            tasks[0], *self._evidence(jobs, split), ids, groups, columns, picture, split, np.concatenate(decisions)
+            tasks[0], *self._evidence(jobs, split), ids, patients, columns, picture, split, np.concatenate(decisions)
         )
 
-# %% ../../nbs/api/study/08_decision.ipynb #7e3035db
+# %% ../../nbs/api/study/08_decision.ipynb #3b172cc9
 class Decision(_Predicted):
     def _finished_choice(self) -> list[Job]:
         if not self._nested:
@@ -152,10 +145,22 @@ class Decision(_Predicted):
         return self._nested
 
     @cached_property
+    def score(self) -> Estimate:
+        "`(value, low, high)` of the deciding metric, on images that had no part in training or choosing."
+        if not self._nested:
+            return Estimate(math.nan, math.nan, math.nan)
+        count = len(set(self._groups(self._nested)))
+        if self._ranking.decided and self._manifest.settings.sensitivity is not None:  # by the threshold, then
+            return Estimate(*Evaluation(self._as_scored(self._nested)).view.score(self._ranking))
+        return estimate(self._draws(self._nested, self._ranking), self._ranking.bounds, count)
+
+    @cached_property
     def predictions(self) -> pd.DataFrame:
         "A row for each test example, with the prediction that `score` is taken on."
         scored = self._as_scored(self._finished_choice())
         jobs = [job for job in self._nested for _ in self._manifest.test[job.fold].ids]
-        table = pd.DataFrame({"id": scored.ids, "group": scored.groups, "fold": [job.fold for job in jobs]})
+        table = pd.DataFrame(
+            {"id": scored.ids, "group": self._groups(self._nested), "fold": [job.fold for job in jobs]}
+        )
         table = table.join(self._task.listed(scored.evidence, scored.answers, scored.decisions))
         return table.assign(head=[job.arm for job in jobs])

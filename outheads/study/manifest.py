@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'OTHER_DATA', 'Tested', 'Manifest', 'read_manifest', 'write_manifest', 'refuse', 'check_settings',
            'library_versions', 'begin']
 
-# %% ../../nbs/api/study/02_manifest.ipynb #c3dd3fa2
+# %% ../../nbs/api/study/02_manifest.ipynb #ab99a780
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Self
 from warnings import warn
 
 from .. import __version__
+from ..analysis.scoring import unit_columns
 from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..engine.plan import Plan, Search
@@ -25,7 +26,7 @@ from ..tasks.base import Task, by_unit
 from ..tasks.metrics import Metric
 from ..tasks.table import task_as_json, task_from_json
 
-# %% ../../nbs/api/study/02_manifest.ipynb #0413b9f7
+# %% ../../nbs/api/study/02_manifest.ipynb #7b218ea1
 FORMAT = 2
 
 
@@ -42,7 +43,7 @@ class Tested:
     def of(cls, ds: ImageSet, columns: Sequence[str] = ()) -> Self:
         firsts = [ds.cases[unit[0]] for unit in by_unit(ds.cases)]
         ids = [case.unit or case.id for case in firsts]
-        cells = {name: [case.columns.get(name, "") for case in firsts] for name in columns}
+        cells = unit_columns(ds.cases).reindex(columns=columns, fill_value="").to_dict("list") if columns else {}
         return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
 
 # %% ../../nbs/api/study/02_manifest.ipynb #17282ffc

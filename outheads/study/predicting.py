@@ -57,7 +57,7 @@ def _patients(files: list[Path], groups: Groups | None) -> list[str]:
     listing = with_patients(Listing(examples, []), Options(groups, per_patient=True))
     return [str(example.group) for example in listing.examples]
 
-# %% ../../nbs/api/study/13_predicting.ipynb #9c5a2973
+# %% ../../nbs/api/study/13_predicting.ipynb #eb32f374
 def predict_images(
     learn: Learner,
     images: Sequence[str | os.PathLike[str]],
@@ -74,10 +74,10 @@ def predict_images(
     with learn.no_bar():
         predicted = learn.get_preds(dl=learn.dls.test_dl(files))[0].double().numpy()
     if patients is None:
-        return pd.DataFrame({"file": map(str, files)}).join(task.table(predicted.round(6)))
+        return pd.DataFrame({"file": map(str, files)}).join(task.table(predicted).round(6))
     rows = pd.Series(patients).groupby(patients, sort=False).indices
     pooled = np.stack([task.pooled(predicted[each]) for each in rows.values()])
-    return pd.DataFrame({"patient": list(rows), "images": map(len, rows.values())}).join(task.table(pooled.round(6)))
+    return pd.DataFrame({"patient": list(rows), "images": map(len, rows.values())}).join(task.table(pooled).round(6))
 
 # %% ../../nbs/api/study/13_predicting.ipynb #0c53988a
 def _write_table(learn: Learner, images: Sequence[str], out: Path | None, **options: Any) -> str:

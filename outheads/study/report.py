@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
-# %% ../../nbs/api/study/09_report.ipynb #dfd3219c
+# %% ../../nbs/api/study/09_report.ipynb #f1a2b378
 import base64
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,11 +131,11 @@ figure { margin: 0; break-inside: avoid } img { width: 100% } tr { break-inside:
   td { white-space: normal } .figures { grid-template-columns: 1fr 1fr } }
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #ff8c5801
+# %% ../../nbs/api/study/09_report.ipynb #44cdf145
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>outheads study</title><style>{{ style|safe }}</style>
-{% macro show(tables, figures) %}
+{% macro show(tables, figures, notes) %}{% if notes %}<p>{{ notes|join(' ') }}</p>{% endif %}
 {% for title, table in tables.items() %}<h3>{{ title }}</h3><div class="table">{{ table.to_html(index=False, border=0)|safe }}</div>
 {% endfor %}<div class="figures">{% for title, data in figures.items() %}
 <figure><figcaption>{{ title }}</figcaption><img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}"></figure>
@@ -144,7 +144,7 @@ _PAGE = """<!doctype html>
 <div class="decision"><p>{{ decision[0] }}</p>{% for line in finding %}<p>{{ line }}</p>{% endfor %}
 {% if loading %}<p>Load it with <code>{{ loading }}</code></p>{% endif %}
 {% if warnings %}<p><a href="#warnings">{{ warnings|length }} warning(s)</a> bear on this result.</p>{% endif %}</div>
-{% if model.tables %}<h2>How good it is</h2><p>All figures are on test data, with 95% intervals.</p>{{ show(*model) }}{% endif %}
+{% if model.tables %}<h2>How good it is</h2>{{ show(*model) }}{% endif %}
 <h2>Did a head help?</h2>
 {% if comparisons %}<p>{{ heading }}</p><ul>{% for line in comparisons %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}
 {% for line in advice %}<p>{{ line }}</p>{% endfor %}{{ show(*heads) }}
@@ -174,18 +174,21 @@ _TERMS = {
     "dependency": "How much a prediction's probability falls when its most important neuron is silenced.",
 }
 
-# %% ../../nbs/api/study/09_report.ipynb #cc0a4c3f
+# %% ../../nbs/api/study/09_report.ipynb #73f28b3f
 class _Section(NamedTuple):
     tables: dict[str, pd.DataFrame]
     figures: dict[str, Any]
+    notes: Sequence[str] = ()
 
 
 def _model_section(study: Any) -> _Section:
     if not study._nested:
         return _Section({}, {})
-    evaluation, columns = study.evaluate(), study._as_scored(study._nested).columns
+    evaluation = study.evaluate()
+    columns = evaluation.scored.columns
     few = [name for name in columns if 1 < columns[name].nunique() <= 12][:4]
-    return _Section(evaluation.tables(by=few), evaluation.figures())
+    breakdowns = {f"By {name}": evaluation.table_by(name) for name in few}
+    return _Section(evaluation.tables() | breakdowns, evaluation.figures(), evaluation.notes())
 
 
 def _heads_section(study: Any) -> _Section:

@@ -57,9 +57,10 @@ class _Plots(Verdict):
         bare = [spoken(arm.partition(":")[0]) for arm in self._plan.arms]
         return {arm: name if bare.count(name) == 1 else arm for arm, name in zip(self._plan.arms, bare, strict=True)}
 
-# %% ../../nbs/api/study/08_results.ipynb #ceb9ee7d
+# %% ../../nbs/api/study/08_results.ipynb #63b4a3bb
 def _state(learn: Learner) -> str:
-    return fingerprint([*learn.model.state_dict().values(), sorted(type(cb).__name__ for cb in learn.cbs)])
+    altering = sorted(type(cb).__name__ for cb in learn.cbs if hasattr(type(cb), "after_pred"))
+    return fingerprint([*learn.model.state_dict().values(), altering])
 
 
 class _StoredScores:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'packed', 'unpacked', 'decide', 'Masks', 'masks_of']
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #f2dbd041
+# %% ../../nbs/api/tasks/05_masks.ipynb #174d1881
 import zlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -26,7 +26,7 @@ from ..recipes import Recipe
 from .base import Case, Task, by_unit
 from .loss import MaskLoss
 from .metrics import SHARE, Metric
-from .overlap import dice, jaccard, overlap_table, pixel_counts
+from .overlap import dice, foreground_mean, jaccard, overlap_table, overlaps, pixel_counts
 
 # %% ../../nbs/api/tasks/05_masks.ipynb #d8493af9
 IGNORE = 255  # the label of pixels that neither loss nor scores count
@@ -108,8 +108,28 @@ class _MaskLearning(_MaskTargets):
     def check_averaging(cls) -> None:
         raise ValueError("tta would average masks that have been moved apart. Use get_preds.")
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #195ca26e
-class Masks(_MaskLearning):
+# %% ../../nbs/api/tasks/05_masks.ipynb #6267c85a
+class _MaskDecisions(_MaskLearning):
+    units = "scans"
+    view = "masks"
+
+    def listed(self, evidence: ndarray, answers: ndarray, decisions: ndarray) -> pd.DataFrame:
+        "A mask is no cell of a table, so its scores stand for it."
+        return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(evidence).items()})
+
+    def labels_of(self, answers: ndarray) -> list[Any]:
+        return [None] * len(answers)
+
+    @classmethod
+    def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
+        if targets.ndim < 3 or targets.is_floating_point() or predicted.shape[2:] != targets.shape[1:]:
+            return None
+        pairs = zip(predicted.max(1).indices.numpy(), targets.numpy(), strict=True)
+        counts = [pixel_counts(given, true, predicted.shape[1]) for given, true in pairs]
+        return np.stack(counts), np.zeros(len(counts), int)
+
+# %% ../../nbs/api/tasks/05_masks.ipynb #8ec20650
+class Masks(_MaskDecisions):
     "Each pixel is of one class. The first class is the background."
 
     name = "masks"
@@ -120,8 +140,8 @@ class Masks(_MaskLearning):
     writes = "masks"
     details = "volumes"
 
-    def predict(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
-        slices = chain.from_iterable(logits)
+    def kept(self, outputs: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
+        slices = chain.from_iterable(outputs)
         prediction = {"shapes": torch.tensor([case.shape for case in cases])}
         for i, case in enumerate(cases):
             masks = [decide(each, case.shape[1:]) for each in islice(slices, case.shape[0])]

@@ -40,7 +40,7 @@ def test_the_walkthrough_runs_from_top_to_bottom():
     env = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run([python, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("Against an equally tuned trained head") >= 2
+    assert done.stdout.count("Against an equally tuned plain head") >= 2
     assert 'role=\\"alert' not in done.stdout
     assert all(Path(name).exists() for name in ("learner.pkl", "model.pt2", "my-study/report.html"))
 

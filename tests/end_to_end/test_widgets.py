@@ -179,6 +179,6 @@ def test_training_race(page, version):
     expect(view).to_contain_text("Stopped.")
     assert not [p for p in psutil.Process().children(recursive=True) if "--heads" in p.cmdline()]
     redraws(view.locator("img"), start.click)
-    expect(view).to_contain_text("Against an equally tuned trained head")
+    expect(view).to_contain_text("Against an equally tuned plain head")
     expect(view).to_contain_text("compare(heads=['trained', 'ensemble'], epochs=10, seeds=2, trials=2, n_jobs=1)")
     photograph(view, "race", version)
