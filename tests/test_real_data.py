@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 from fastai.metrics import accuracy
+from PIL import Image
 
 from outheads import Votes, compare, head_learner, image_dls, mask_dls, maximize
 from outheads.analysis.maps import standardising
@@ -68,3 +70,22 @@ def test_hippocampus_volumes_come_to_one_scale(real_data):
     means = torch.stack([volume.mean() for volume in ds.images.split([shape[0] for shape in ds.shapes])])
     assert (ds.c, len(means)) == (3, 80)
     assert 0.4 < means.min() < means.max() < 0.8
+
+
+def organ_table(root):
+    organs = {63: "liver", 126: "right kidney", 189: "left kidney", 252: "spleen"}
+    masks = {path.name: np.asarray(Image.open(path)) for path in sorted((root / "masks_organs").glob("*.png"))}
+    shown = ["|".join(name for value, name in organs.items() if value in mask) for mask in masks.values()]
+    return pd.DataFrame(
+        {"file": list(masks), "organs": shown, "area": [100 * (m == 63).mean() for m in masks.values()]}
+    )
+
+
+@pytest.mark.parametrize(("column", "metric", "least"), [("organs", "auc", 0.75), ("area", "correlation", 0.4)])
+def test_organs_and_the_livers_area_are_learned_across_patients(real_data, column, metric, least):
+    root = real_data / "chaos_mr_liver"
+    settings = {"heads": ["ensemble"], "size": 48, "epochs": 20, "lr": 0.02, **QUICK}
+    study = compare(organ_table(root), images=root / "images", label_col=column, **settings)
+    assert "split by group (2 + 1 + 1)" in study.description
+    assert "has no images" not in study.verdict
+    assert study.runs[metric].min() > least  # a constant scores an AUC of 0.5, and no correlation

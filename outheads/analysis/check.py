@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Check', 'check']
 
-# %% ../../nbs/api/analysis/10_check.ipynb #524a912d
+# %% ../../nbs/api/analysis/10_check.ipynb #0eec5fe3
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from textwrap import fill
 from typing import Any
 
-import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ..data.corpus import Corpus
@@ -68,7 +69,7 @@ def _varied(ds: ImageSet, n: int) -> list[int]:
     turns = shuffled.groupby(shuffled).cumcount()
     return shuffled[turns.sort_values(kind="stable").index[:n]].sort_values(kind="stable").index.tolist()
 
-# %% ../../nbs/api/analysis/10_check.ipynb #0cbaaf39
+# %% ../../nbs/api/analysis/10_check.ipynb #db24274b
 def _sheet(ds: ImageSet, n: int) -> Figure:
     rows, plain = _varied(ds, n), replace(ds, split_idx=1)
     lines = math.ceil(len(rows) / 6)
@@ -77,11 +78,18 @@ def _sheet(ds: ImageSet, n: int) -> Figure:
         ax = figure.add_subplot(lines, 6, place)
         for part in plain.decode(plain[row]):
             part.show(ctx=ax)
+        for mask in ax.images[1:]:  # a class has one colour throughout, and the background none
+            mask.set(cmap=colormaps["tab10"].with_extremes(under="none"), clim=(0.5, max(10.5, len(ds.task.names))))
         title = ax.get_title().replace(";", "; ").replace(r"\$", "$")
         ax.set_title(fill(title, 18, max_lines=3, placeholder="…"), fontsize=9, parse_math=False)
     return figure
 
-# %% ../../nbs/api/analysis/10_check.ipynb #3280fb3c
+# %% ../../nbs/api/analysis/10_check.ipynb #65fc79a9
+def _shortened(warning: str) -> str:
+    lines = warning.splitlines()
+    return warning if len(lines) <= 12 else "\n".join([*lines[:11], f"  and {len(lines) - 11:,} more"])
+
+# %% ../../nbs/api/analysis/10_check.ipynb #2c34db0b
 @dataclass(repr=False)
 class Check:
     "What `check` found. It prints as text, and a notebook shows the sheet too."
@@ -107,7 +115,7 @@ class Check:
 
     def _text(self) -> tuple[str, str]:
         copies = "" if len(self.copies) else "\nNo image is a copy of another."
-        warnings = "".join(f"\n- {text}" for text in self.warnings) or " none."
+        warnings = "".join(f"\n- {_shortened(text)}" for text in self.warnings) or " none."
         return f"Task: {self.task}.\n{self.summary}{copies}", f"Warnings:{warnings}"
 
     def __repr__(self) -> str:
@@ -118,7 +126,19 @@ class Check:
         tables = [html_text(title) + html_table(table) for title, table in self._sections().items()]
         return "\n".join([*map(html_text, self._text()), *tables, html_figure(self.plot(), "Training images")])
 
-# %% ../../nbs/api/analysis/10_check.ipynb #27131117
+# %% ../../nbs/api/analysis/10_check.ipynb #52284d43
+@contextmanager
+def _warnings_or_error() -> Iterator[list[str]]:
+    warnings: list[str] = []
+    try:
+        with collected_warnings(show=False) as warnings:
+            yield warnings
+    except ValueError as error:
+        if not warnings:
+            raise
+        raise ValueError("\n".join([*map(_shortened, warnings), f"After that: {error}"])) from error
+
+# %% ../../nbs/api/analysis/10_check.ipynb #6fe1cd5e
 def check(
     source: Source,  # As in `image_dls`; or, with `masks`, as in `mask_dls`
     *,
@@ -131,12 +151,14 @@ def check(
 ) -> Check:
     "Read `source`, and show its task, classes, patients, sizes, copies and images."
     reading = replace(Options(**options), skip_broken=True)
-    with collected_warnings(show=False) as warnings:
+    with _warnings_or_error() as warnings:
         listing = with_patients(list_sources(source, reading, masks=masks, test=test), reading)
         shape = choose_size(listing, size, recipe)
         recipe = choose_recipe(recipe, suggest_recipe(listing.recipe, max(shape)))
         corpus = read_corpus(listing, shape, recipe, reading, memory=memory, progress=True)
         [fold] = draw_folds(corpus.members(), Splitting())
         [sets] = corpus.sets([fold], skip_broken=True)
+    if not options.get("skip_broken") and any(text.startswith("Skipped") for text in warnings):
+        warnings.append("Training refuses what was skipped here, unless you say skip_broken=True (--skip-broken).")
     tables = _counts(sets), _sizes(corpus), _copies(corpus, fold)
     return Check(describe(corpus, sets, recipe), corpus.task.name, *tables, warnings, sets[0])

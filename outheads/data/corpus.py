@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'Original', 'Decoded', 'Corpus']
 
-# %% ../../nbs/api/data/08_corpus.ipynb #ba119bc1
+# %% ../../nbs/api/data/08_corpus.ipynb #3f502f24
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import NamedTuple
 from warnings import warn
 
+import torch
 from numpy import ndarray
 from torch import Tensor
 
@@ -81,7 +82,15 @@ class _Contents:
         listed = [(example.label, example.group, example.split) for example in self.examples]
         return hashlib.sha256(json.dumps([self.task.names, contents, listed]).encode()).hexdigest()
 
-# %% ../../nbs/api/data/08_corpus.ipynb #8b1b4735
+# %% ../../nbs/api/data/08_corpus.ipynb #c5acceb7
+def _outputs(task: Task, label: str | None) -> tuple[str, ...] | None:
+    "The outputs that `label` is an example of; `None` for a plain class."
+    if label is None or task.stratum(label) == label:
+        return None
+    counts = task.counts(torch.as_tensor(task.target(label))[None])
+    return tuple(name for name, count in zip(task.names, counts, strict=True) if count)
+
+# %% ../../nbs/api/data/08_corpus.ipynb #9fe46969
 class _Examples(_Contents):
     @cached_property
     def originals(self) -> list[int]:
@@ -101,10 +110,10 @@ class _Examples(_Contents):
 
     def members(self) -> list[Member]:
         "What `draw_folds` needs."
+        originals = self.originals if self.tie_copies else [None] * len(self.examples)
+        outputs = {label: _outputs(self.task, label) for label in {e.label for e in self.examples}}
         return [
-            Member(
-                i, e.id, self.task.stratum(e.label), e.group, e.split, self.originals[i] if self.tie_copies else None
-            )
+            Member(i, e.id, self.task.stratum(e.label), e.group, e.split, originals[i], outputs[e.label])
             for i, e in enumerate(self.examples)
         ]
 

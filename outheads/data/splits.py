@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Members', 'Seed', 'Fold', 'used', 'Member', 'Splitting', 'draw_folds']
 
-# %% ../../nbs/api/data/07_splits.ipynb #67b674a0
+# %% ../../nbs/api/data/07_splits.ipynb #d7b31396
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-from warnings import warn
+from warnings import catch_warnings, filterwarnings, warn
 
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
@@ -30,7 +30,7 @@ class Fold(NamedTuple):
 def used(folds: Sequence[Fold]) -> list[int]:
     return sorted({position for fold in folds for part in fold for position in part})
 
-# %% ../../nbs/api/data/07_splits.ipynb #160e96e4
+# %% ../../nbs/api/data/07_splits.ipynb #1b7f7c30
 class Member(NamedTuple):
     position: int
     id: str
@@ -38,6 +38,7 @@ class Member(NamedTuple):
     group: str | None = None
     split: str = "train"
     original: int | None = None  # the same position for all copies of a picture
+    outputs: tuple[str, ...] | None = None  # those that it is an example of, if that is not just its stratum
 
 
 Members = list[Member]
@@ -63,7 +64,7 @@ def _take(members: Members, count: Callable[[int], int], seed: Seed) -> tuple[Me
         wanted[members[i].stratum] -= 1
     return _divide(members, taken)
 
-# %% ../../nbs/api/data/07_splits.ipynb #2256b206
+# %% ../../nbs/api/data/07_splits.ipynb #2407478a
 def _stratified_parts(members: Members, k: int, seed: Seed) -> list[tuple[Members, Members]]:
     "Each of `k` parts of `members`, with the rest."
     strata, groups = [member.stratum for member in members], _groups(members)
@@ -77,7 +78,9 @@ def _stratified_parts(members: Members, k: int, seed: Seed) -> list[tuple[Member
     else:  # shuffled here, because scikit-learn's own shuffle has spoiled the stratification in some versions
         names, index = np.unique(groups, return_inverse=True)
         pairs = StratifiedGroupKFold(k).split(strata, strata, rng.permutation(len(names))[index])
-    return [([members[i] for i in part], [members[i] for i in rest]) for rest, part in pairs]
+    with catch_warnings():
+        filterwarnings("ignore", "The least populated class")  # a class that a split lacks is named later
+        return [([members[i] for i in part], [members[i] for i in rest]) for rest, part in pairs]
 
 # %% ../../nbs/api/data/07_splits.ipynb #ac030811
 def _stratified_hold_out(members: Members, share: float, name: str, seed: Seed) -> tuple[Members, Members]:
@@ -195,16 +198,20 @@ class Splitting:
         if self.folds is not None:
             check_int("folds", self.folds, low=2)
 
-# %% ../../nbs/api/data/07_splits.ipynb #05ecf484
+# %% ../../nbs/api/data/07_splits.ipynb #a315d65a
+def _covered(members: Members) -> set[Hashable]:
+    return {name for member in members for name in ([member.stratum] if member.outputs is None else member.outputs)}
+
+
 def _warn_of_gaps(strata: set[Hashable], parts: dict[str, Members]) -> None:
     for name, part in parts.items():
-        if part and (missing := strata - {member.stratum for member in part}):
+        if part and (missing := strata - _covered(part)):
             effect = "they cannot be learned" if name == "training" else "its scores say nothing about them"
             warn(f"The {name} set has no images of {sorted(map(str, missing))}, so {effect}.", stacklevel=2)
 
-# %% ../../nbs/api/data/07_splits.ipynb #54871517
+# %% ../../nbs/api/data/07_splits.ipynb #13f50294
 def _complete(train: Members, valid: Members, test: Members, how: Splitting) -> Fold:
-    strata = {member.stratum for member in train}
+    strata = _covered(train)
     if how.need_test and not test:
         if valid:
             test, valid = valid, []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_learner', 'predict_images', 'predict_files']
 
-# %% ../../nbs/api/study/13_predicting.ipynb #815df2d2
+# %% ../../nbs/api/study/13_predicting.ipynb #874fe0a2
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..data.examples import Example, Listing, report
 from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
 from ..data.options import Groups, Options, find_group
-from ..data.patients import with_patients
+from ..data.patients import with_any_patients, with_patients
 from ..data.sources.folders import find_images, walk
 from ..data.sources.pairs import ScanFiles, find_cases, looks_like_mask
 from ..data.streams import attempts
@@ -49,12 +49,15 @@ def _readable(learn: Learner, files: list[Path]) -> list[Path]:
     report(list(filter(None, problems)), "images", skip=bool(kept))
     return kept
 
-# %% ../../nbs/api/study/13_predicting.ipynb #4fc9973b
+# %% ../../nbs/api/study/13_predicting.ipynb #5608815a
 def _patients(files: list[Path], groups: Groups | None) -> list[str]:
     examples = [
         Example(file, None, str(file), find_group(groups, file.as_posix()) if groups else None) for file in files
     ]
-    listing = with_patients(Listing(examples, []), Options(groups, per_patient=True))
+    listing = Listing(examples, [])
+    if groups is None:
+        listing = with_any_patients(listing)
+    listing = with_patients(listing, Options(groups, per_patient=True))
     return [str(example.group) for example in listing.examples]
 
 # %% ../../nbs/api/study/13_predicting.ipynb #9c5a2973

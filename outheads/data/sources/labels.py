@@ -138,7 +138,13 @@ def in_given_order(listing: Listing, options: Options) -> Listing:
     task = listing.task or options.task or "classes"
     return replace(_with(listing, listing.examples, given), ordered=True, task=task)
 
-# %% ../../../nbs/api/data/sources/12_labels.ipynb #6b3f8190
+# %% ../../../nbs/api/data/sources/12_labels.ipynb #38774510
+def _few_words(labels: list[str]) -> bool:
+    "Whether `labels` of many lengths are made of fewer words than there are labels."
+    lists = [label.split() for label in labels]
+    return len(set(map(len, lists))) > 2 and len(set().union(*lists)) < len(labels)
+
+
 def warn_of_other_tasks(listing: Listing, options: Options) -> Listing:
     counts = Counter(str(e.label) for e in listing.examples)
     labels = list(counts)
@@ -148,7 +154,7 @@ def warn_of_other_tasks(listing: Listing, options: Options) -> Listing:
     if numbers and len(labels) > 10 and min(counts.values()) < 3:
         cause = f"The labels are {len(labels)} different numbers, and are read as classes"
         warn(f'{cause}. If they are measurements, say task="regression".', stacklevel=2)
-    elif separator(labels) == " " and part_stands_alone(labels, " "):
+    elif separator(labels) == " " and (part_stands_alone(labels, " ") or _few_words(labels)):
         cause = f"Labels such as {max(labels, key=len)!r} are read as one class"
         warn(f'{cause}. If each lists several labels, say task="multilabel".', stacklevel=2)
     return listing

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'LAYOUTS', 'RULE_BOOKS', 'list_examples', 'tidied', 'list_source']
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #591e349e
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #488c7b32
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,6 +29,7 @@ from outheads.data.sources import (
     folders,
     labels,
     lists,
+    metadata,
     named,
     nested,
     paired,
@@ -106,7 +107,7 @@ def _by_split(source: Source, options: Options) -> Listing | None:
     used = (*TABLE_OPTIONS, "groups")
     return replace(as_listing(splits, train.classes), ordered=train.ordered, task=task, options_used=used)
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #e526ead2
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #479797de
 Layout = Callable[[Source, Options], Listing | None]
 LAYOUTS: list[Layout] = [
     paired.scans_with_masks,
@@ -116,6 +117,7 @@ LAYOUTS: list[Layout] = [
     parquet.parquet_files,
     exports.tables_by_split,
     pixel_rows.pixel_tables,
+    metadata.table_with_metadata,
     partial(places.folder_with_table, dialect=roles.CURRENT),
     exports.json_records,
     lists.text_lists,

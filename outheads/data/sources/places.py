@@ -44,12 +44,27 @@ def has_class_folders(folder: Path) -> bool:
     generic = r"images|imgs|masks|part_?\d|^(image|img|data)$"
     return len(names) > 1 and not any(re.search(generic, name) for name in names)
 
-# %% ../../../nbs/api/data/sources/11_places.ipynb #63da1c86
+# %% ../../../nbs/api/data/sources/11_places.ipynb #61468a5c
+def _has_patient_folders(folder: Path) -> bool:
+    homes = [folder, *(path for path in entries(folder) if path.is_dir() and path.name.lower() in SPLITS)]
+    names = [path.name.lower() for home in homes for path in entries(home) if path.is_dir() and path not in homes]
+    return all(re.fullmatch(r"(patient|subject|case|study)[-_ ]?\d+|\d+(\.\d+){4,}", name) for name in names)
+
+
+def _describes_a_folder(table: Path) -> bool:
+    name = re.sub(r"[-_. ]?metadata$", "", table.stem, flags=re.IGNORECASE)
+    return bool(name) and name.lower() not in SPLITS and (table.parent / name).is_dir()
+
+# %% ../../../nbs/api/data/sources/11_places.ipynb #a3b2ca55
 def folder_with_table(source: Any, options: Options, dialect: Dialect = FIRST) -> Listing | None:
     "The layout for a folder that holds its table of labels."
     if not (isinstance(source, Path) and source.is_dir() and (tables := tables_in(source))):
         return None
     by_table = any(getattr(options, name) for name in TABLE_OPTIONS) or not has_class_folders(source)
+    if options.rules > 1:
+        by_table = by_table or _has_patient_folders(source)
+        if not by_table and len(tables) > 1 and all(map(_describes_a_folder, tables)):
+            return None
     try:
         return from_table(
             list_tables(tables, Path(options.images or source), options, dialect, guess=by_table), options

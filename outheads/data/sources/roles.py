@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['CURRENT', 'AddressFinder', 'patient_column', 'interpret']
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #2ff20570
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #18751f87
+import filecmp
 import re
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
+from warnings import warn
 
 import pandas as pd
 
@@ -17,11 +19,24 @@ from ..examples import words
 from ..options import Options
 from . import cells, columns
 from .columns import Finder, named_column
+from .folders import is_first_type
 from .labels import given_classes, respelled
 from .tables import Dialect, Sheet, merged_fractions, stray_words
 from ...tasks.regression import Regression
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #bb778f42
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #1ce35463
+def _one_version(files: list[Path], root: Path) -> list[Path]:
+    everyday = [path for path in files if is_first_type(path)]
+    if everyday and everyday != files:
+        other = next(path.suffix or "DICOM" for path in files if path not in everyday)
+        cause = f"Images in {root} come as both {everyday[0].suffix} and {other} files, and the former are used"
+        warn(f"{cause}. To choose, give their folder as images=, or add the suffix to the cells.", stacklevel=2)
+        files = everyday
+    if len(files) == 2 and files[0].stat().st_size and filecmp.cmp(files[0], files[1], shallow=False):
+        return files[:1]
+    return files
+
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #902807f1
 class AddressFinder(Finder):
     "Also finds the images that an address on a server could mean."
 
@@ -35,6 +50,7 @@ class AddressFinder(Finder):
     def _find(self, cell: str, split: str | None) -> list[Path]:
         found = super()._find(cell, split)
         found = [path for path in found if path.parent.name.lower() not in ("mask", "masks")] or found
+        found = _one_version(found, self.root)
         if found or not re.search(r"://|/data/(upload|local-files)/", cell):
             return found
         address = unquote(cell.split("?d=")[-1].split("?")[0])
