@@ -146,3 +146,18 @@ def test_even_one_patient_is_enough_to_predict_for(names, expected):
     learn = head_learner(image_dls((images, [0, 1] * 5)), "small")
     rows = predict_images(learn, ["data"], per_patient=True)
     assert dict(zip(rows["patient"], rows["images"], strict=True)) == expected
+
+
+def test_a_masks_class_has_one_colour_throughout_the_sheet():
+    save(*(f"images/{i}.png" for i in range(10)))
+    Path("data/masks").mkdir()
+    for i in range(10):
+        Image.fromarray(np.eye(8, dtype=np.uint8) * np.uint8(1 + i % 2)).save(f"data/masks/{i}.png")
+    masks = [ax.images[1] for ax in check("data", masks="data").plot().axes]
+    [[background, first, second]] = {tuple(map(tuple, mask.to_rgba(np.arange(3)))) for mask in masks}
+    assert background[3] == 0 and first != second
+
+
+def test_a_code_for_each_small_class_is_no_patient():
+    save(*(f"{'abcdefgh'[c]}/{5000 + c}_{i}.png" for c, i in np.ndindex(8, 5)))
+    assert sorted(image_dls("data").valid_ds.labels.tolist()) == list(range(8))

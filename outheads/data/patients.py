@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_any_patients', 'with_patients']
 
-# %% ../../nbs/api/data/07_patients.ipynb #2e28bcd7
+# %% ../../nbs/api/data/07_patients.ipynb #0f6d7813
 import os
 import re
 from collections import Counter
@@ -19,6 +19,7 @@ from .examples import Example, Listing
 from .formats.dicom import dicom_header, is_dicom
 from .formats.scans import UNREADABLE
 from .options import Options
+from ..tasks.regression import Regression
 
 # %% ../../nbs/api/data/07_patients.ipynb #e565adcd
 def _plain(group: str) -> tuple[str | int, ...]:
@@ -76,14 +77,16 @@ _CODED_FOLDER = re.compile(r"(?:^|/)(?![^/]*(?:batch|part|image|shard|chunk)|n\d
 _CODED_FILE = re.compile(r"(?:^|/)([^/]*?\d{4,}[a-z]{0,3})(?:[-_]0?\d{1,4})+\.\w+$")
 _DATE = re.compile(r"(?<!\d)(19|20)\d\d([01]\d[0-3]\d)?(?!\d)")
 
-# %% ../../nbs/api/data/07_patients.ipynb #b4b1339d
+# %% ../../nbs/api/data/07_patients.ipynb #aa51f0e6
 def _convincing(examples: list[Example], codes: list[str | None]) -> bool:
     counts = Counter(filter(None, codes))
     n_dates = sum(bool(_DATE.search(code)) for code in counts)
     if counts.total() < max(0.9 * len(codes), 2 * len(counts)) or n_dates > len(counts) / 2:
         return False
     groups = [code or example.id for example, code in zip(examples, codes, strict=True)]
-    return len(counts) >= 6 and _enough(examples, groups)
+    labels = list({str(example.label) for example in examples})
+    n_classes = 1 if Regression.fits(labels) else len(labels)
+    return len(counts) >= max(6, 2 * n_classes) and _enough(examples, groups)
 
 
 def _codes(examples: list[Example], names: list[str]) -> list[str | None]:
