@@ -18,6 +18,7 @@ from torch import nn
 from outheads import Study, evaluate, head_learner, image_dls
 from outheads.analysis.intervals import estimate, leave_outs
 from outheads.cli import main
+from outheads.engine import plan
 from outheads.study.stats import Scores, differences
 from outheads.tasks.classes import Classes
 
@@ -63,7 +64,8 @@ def test_a_tie_keeps_the_plain_head_and_says_how_much_there_is_to_gain():
     assert str(study).startswith(use) and study._repr_html_().startswith("<p>Use the plain head")
 
 
-def test_a_clear_winner_is_chosen_with_the_options_that_it_had():
+def test_a_clear_winner_is_chosen_with_the_options_that_it_had(monkeypatch):
+    monkeypatch.setattr(plan, "spec_of_trial", lambda head, trial: head.replace("1.0", "2.0"))
     study = quick(heads=["ensemble"], baseline=blind, epochs=9, trials=3, recipe="digits")
     best, tuned = study.best, study.runs.query("setting == 'tuned' and head != 'blind'")
     row = study.table.iloc[-1]
@@ -81,7 +83,7 @@ def test_a_clear_winner_is_chosen_with_the_options_that_it_had():
 def test_the_score_is_not_that_of_the_luckiest_run():
     labels = np.random.default_rng(0).integers(2, size=400)  # nothing can be learned
     study = quick((IMAGES[:400], labels), heads=["random", "1to1", "scaled"], seeds=3, epochs=1, folds=2, per_class=30)
-    assert study.score.low < 0.5 < study.score.high
+    assert study.score.value == pytest.approx((study.predictions["label"] == study.predictions["predicted"]).mean())
     for fold, rows in study.predictions.groupby("fold"):
         runs = study.runs[(study.runs["fold"] == fold) & (study.runs["head"] == rows["head"].iloc[0])]
         chosen = runs.sort_values(["valid_accuracy", "valid_log_loss"], ascending=[False, True]).iloc[0]
@@ -137,9 +139,10 @@ def test_your_own_metric_tunes_decides_and_is_there_when_the_study_is_reopened()
 def test_a_threshold_is_set_on_validation_data_and_kept_with_the_model():
     study = quick(ODD, sensitivity=0.95, positive="even", heads=["trained"], seeds=1, per_class=40, out="study")
     p, y = study.learner().get_preds()
-    threshold = np.sort(p[y == 0, 0])[int(0.05 * (y == 0).sum())]
-    table = study.predictions
-    assert (table["predicted"] == "even").equals(table["p(even)"] >= threshold - 1e-7)
+    table, threshold = study.predictions, study.evaluate().threshold
+    assert 0.95 <= (p[y == 0, 0] >= threshold).double().mean() < 0.95 + 1 / (y == 0).sum()
+    assert (table["predicted"] == "even").equals(table["p(even)"] >= threshold)
+    assert study.score.value == pytest.approx((table["label"] == table["predicted"]).mean())
     changed = table[(table["p(even)"] > 0.5) != (table["predicted"] == "even")].iloc[0]
     learn = Study.open("study").learner(arch=tiny_net)
     learn.export()
@@ -169,7 +172,8 @@ def test_the_report_opens_with_the_decision_and_comes_with_its_files(capsys):
     columns = {"label": np.array(["<i>_a", "50% b"])[LABELS[:120] % 2], "site": ["north", "south"] * 60}
     table = pd.DataFrame({"image": [f"{i}.png" for i in range(120)], "name": [f"Ms {i}" for i in range(120)]} | columns)
     table.to_csv("data/labels.csv", index=False)
-    assert main("compare data --heads ensemble --epochs 2 --seeds 2 --trials 2 --n-jobs 1 --out study".split()) == 0
+    command = "compare data --heads ensemble --epochs 2 --seeds 2 --trials 2 --n-jobs 1 --out study"
+    assert main(command.split()) == 0
     study, page = Study.open("study"), Path("study/report.html").read_text(encoding="utf-8")
     assert capsys.readouterr().out.lstrip().startswith(study.verdict)
     text = re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", page)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Check', 'check']
 
-# %% ../../nbs/api/analysis/10_check.ipynb #0eec5fe3
+# %% ../../nbs/api/analysis/10_check.ipynb #b84cfe2d
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -23,12 +23,12 @@ from ..data.notices import collected_warnings
 from ..data.options import Options, Source
 from ..data.patients import with_patients
 from ..data.pixels import MEMORY_GIB
-from ..data.reading import Size, choose_size, describe, read_corpus
+from ..data.reading import Size, choose_size, describe, read_corpus, suggested_recipe
 from ..data.sets import ImageSet
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, draw_folds
 from ..pages import html_figure, html_table, html_text
-from ..recipes import Recipe, choose_recipe, suggest_recipe
+from ..recipes import Recipe, choose_recipe
 
 # %% ../../nbs/api/analysis/10_check.ipynb #28c29f2f
 def _counts(sets: Sequence[ImageSet]) -> pd.DataFrame:
@@ -138,7 +138,7 @@ def _warnings_or_error() -> Iterator[list[str]]:
             raise
         raise ValueError("\n".join([*map(_shortened, warnings), f"After that: {error}"])) from error
 
-# %% ../../nbs/api/analysis/10_check.ipynb #6fe1cd5e
+# %% ../../nbs/api/analysis/10_check.ipynb #0cc96886
 def check(
     source: Source,  # As in `image_dls`; or, with `masks`, as in `mask_dls`
     *,
@@ -154,7 +154,7 @@ def check(
     with _warnings_or_error() as warnings:
         listing = with_patients(list_sources(source, reading, masks=masks, test=test), reading)
         shape = choose_size(listing, size, recipe)
-        recipe = choose_recipe(recipe, suggest_recipe(listing.recipe, max(shape)))
+        recipe = choose_recipe(recipe, suggested_recipe(listing, shape, reading))
         corpus = read_corpus(listing, shape, recipe, reading, memory=memory, progress=True)
         [fold] = draw_folds(corpus.members(), Splitting())
         [sets] = corpus.sets([fold], skip_broken=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #315cbc25
+# %% ../../nbs/api/data/13_dls.ipynb #a8a24f47
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,13 +18,13 @@ from .notices import say
 from .options import Groups, Options, Source
 from .patients import with_patients
 from .pixels import MEMORY_GIB
-from .reading import Size, choose_size, describe, read_and_split, read_corpus
+from .reading import Size, choose_size, describe, read_and_split, read_corpus, suggested_recipe
 from .sources.layouts import list_source
 from .sources.paired import Folder, Paired
 from .splits import Splitting
-from ..recipes import Recipe, choose_recipe, get_recipe, suggest_recipe
+from ..recipes import Recipe, choose_recipe, get_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #424d2368
+# %% ../../nbs/api/data/13_dls.ipynb #72c3f835
 def _dls(
     source: Source,
     options: Options,
@@ -40,7 +40,7 @@ def _dls(
     asked = None if recipe is None else get_recipe(recipe)
     listing = with_patients(list_source(source, options), options)
     shape = choose_size(listing, size, asked)
-    chosen = choose_recipe(asked, suggest_recipe(listing.recipe, max(shape)), flip=flip)
+    chosen = choose_recipe(asked, suggested_recipe(listing, shape, options), flip=flip)
     read = partial(read_corpus, listing, shape, chosen, options, memory=memory, progress=progress)
     corpus, folds = read_and_split(read, splitting)
     [sets] = corpus.sets(folds, skip_broken=options.skip_broken)

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Best', 'Decision']
 
-# %% ../../nbs/api/study/08_decision.ipynb #8da78779
+# %% ../../nbs/api/study/08_decision.ipynb #97714c16
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd

@@ -115,48 +115,70 @@ def as_html(study: Any) -> str:
     parts += map(html_text, [*_problems(study), study.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
-# %% ../../nbs/api/study/09_report.ipynb #72b04f9d
+# %% ../../nbs/api/study/09_report.ipynb #02d6a277
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 54em; margin: 1.5em auto; padding: 0 1em; color: #1a1a1a }
-h1 { font-size: 1.6em; margin-bottom: .4em } h2 { font-size: 1.25em; margin-top: 1.6em; border-bottom: 1px solid #ccc }
-h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em } p, li, code { overflow-wrap: anywhere }
-.decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em } .warning { border-color: #d55e00; background: #fdf4ee }
-.decision p:first-child { font-size: 1.1em } .table { overflow-x: auto } table { border-collapse: collapse; font-size: .9em }
-th, td { padding: .25em .5em; text-align: right; border-bottom: 1px solid #ddd } td { white-space: nowrap }
-th:first-child, td:first-child { text-align: left; white-space: normal; padding-left: 0 } dt { font-weight: 600 } dd { margin: 0 0 .5em }
-.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); gap: 0 1.5em; align-items: start }
-figure { margin: 0; break-inside: avoid } img { width: 100% } tr { break-inside: avoid } h2, h3 { break-after: avoid }
+h1 { font-size: 1.6em; margin-bottom: .4em }
+h2 { font-size: 1.25em; margin-top: 1.6em; border-bottom: 1px solid #ccc }
+h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em }
+p, li, code { overflow-wrap: anywhere }
+.decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em }
+.decision p:first-child { font-size: 1.1em }
+.warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em }
+.table { overflow-x: auto }
+table { border-collapse: collapse; font-size: .9em }
+th, td { padding: .25em .5em; text-align: right; border-bottom: 1px solid #ddd }
+td { white-space: nowrap }
+th:first-child, td:first-child { text-align: left; white-space: normal; padding-left: 0 }
+dt { font-weight: 600 } dd { margin: 0 0 .5em }
+.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); gap: 0 1.5em }
+figure { margin: 0 } img { width: 100% }
+figure, tr { break-inside: avoid } h2, h3 { break-after: avoid }
 @media (max-width: 30em) { table { font-size: .8em } th, td { padding: .25em .3em } }
-@media print { body { font-size: 10pt; margin: 0; max-width: none } .table { overflow: visible } table { font-size: 7.5pt }
-  td { white-space: normal } .figures { grid-template-columns: 1fr 1fr } }
+@media print {
+  body { font-size: 10pt; margin: 0; max-width: none } .figures { grid-template-columns: 1fr 1fr }
+  .table { overflow: visible } table { font-size: 7.5pt } td { white-space: normal }
+}
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #44cdf145
+# %% ../../nbs/api/study/09_report.ipynb #999bbb5b
+_SECTION = """{% macro show(tables, figures, notes) %}
+{% if notes %}<p>{{ notes|join(" ") }}</p>{% endif %}
+{% for title, table in tables.items() %}
+  <h3>{{ title }}</h3><div class="table">{{ table.to_html(index=False, border=0)|safe }}</div>
+{% endfor %}
+<div class="figures">{% for title, data in figures.items() %}
+  <figure><figcaption>{{ title }}</figcaption><img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}">
+  </figure>
+{% endfor %}</div>
+{% endmacro -%}
+"""
+
+# %% ../../nbs/api/study/09_report.ipynb #c8e30d41
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>outheads study</title><style>{{ style|safe }}</style>
-{% macro show(tables, figures, notes) %}{% if notes %}<p>{{ notes|join(' ') }}</p>{% endif %}
-{% for title, table in tables.items() %}<h3>{{ title }}</h3><div class="table">{{ table.to_html(index=False, border=0)|safe }}</div>
-{% endfor %}<div class="figures">{% for title, data in figures.items() %}
-<figure><figcaption>{{ title }}</figcaption><img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}"></figure>
-{% endfor %}</div>{% endmacro %}
 <h1>Which model to use</h1>
-<div class="decision"><p>{{ decision[0] }}</p>{% for line in finding %}<p>{{ line }}</p>{% endfor %}
-{% if loading %}<p>Load it with <code>{{ loading }}</code></p>{% endif %}
-{% if warnings %}<p><a href="#warnings">{{ warnings|length }} warning(s)</a> bear on this result.</p>{% endif %}</div>
+<div class="decision">
+  <p>{{ decision[0] }}</p>
+  {% if loading %}<p>Load it with <code>{{ loading }}</code></p>{% endif %}
+  {% for line in finding %}<p>{{ line }}</p>{% endfor %}
+  {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
+</div>
 {% if model.tables %}<h2>How good it is</h2>{{ show(*model) }}{% endif %}
 <h2>Did a head help?</h2>
-{% if comparisons %}<p>{{ heading }}</p><ul>{% for line in comparisons %}<li>{{ line }}</li>{% endfor %}</ul>{% endif %}
-{% for line in advice %}<p>{{ line }}</p>{% endfor %}{{ show(*heads) }}
+{% if comparisons %}<p>{{ heading }}</p><ul>{% for line in comparisons %}<li>{{ line }}{% endfor %}</ul>{% endif %}
+{% for line in advice %}<p>{{ line }}</p>{% endfor %}
+{{ show(*heads) }}
 <h2 id="warnings">The data, and warnings</h2>
 {% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
-{% for text in warnings %}<div class="decision warning"><p style="font-size: 1em">{{ text }}</p></div>{% else %}<p>There were no warnings.</p>{% endfor %}
+{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
 <h2>Methods</h2><p>{{ methods }}</p>
-<h2>Terms</h2><dl>{% for term, meaning in terms.items() %}<dt>{{ term }}</dt><dd>{{ meaning }}</dd>{% endfor %}</dl>
+<h2>Terms</h2><dl>{% for term, meaning in terms.items() %}<dt>{{ term }}<dd>{{ meaning }}{% endfor %}</dl>
 </html>
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #adea5cb4
+# %% ../../nbs/api/study/09_report.ipynb #aa930e0f
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
     "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
@@ -164,7 +186,7 @@ _TERMS = {
     "tuned": "Trained at the rate, decay and options that did best on validation data.",
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
-    "quadratic kappa": "Agreement on ordered classes, where an error costs the square of its size: 0 is chance, 1 perfect.",
+    "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
     "AUC": "The chance that a positive example is ranked above a negative one; 0.5 is guessing.",
     "average precision": "The mean share of true positives among the examples ranked at or above each true positive.",
     "macro F1": "The harmonic mean of sensitivity and positive predictive value, averaged over the classes.",
@@ -199,7 +221,7 @@ def _heads_section(study: Any) -> _Section:
         )
     return _Section({_caption(study): summary(study)} | _other_tables(study), figures)
 
-# %% ../../nbs/api/study/09_report.ipynb #5ff7857a
+# %% ../../nbs/api/study/09_report.ipynb #90fe39e4
 def _page(study: Any, model: _Section, heads: _Section) -> str:
     heading, comparisons = study._comparisons()
     words = {
@@ -215,7 +237,7 @@ def _page(study: Any, model: _Section, heads: _Section) -> str:
     }
     used = " ".join([str(words), *(table.to_csv() for each in (model, heads) for table in each.tables.values())])
     terms = {term: meaning for term, meaning in _TERMS.items() if re.search(rf"\b{term}", used, re.IGNORECASE)}
-    template = Environment(autoescape=True).from_string(_PAGE)
+    template = Environment(autoescape=True).from_string(_SECTION + _PAGE)
     return template.render(style=_STYLE, model=model, heads=heads, terms=terms, **words)
 
 # %% ../../nbs/api/study/09_report.ipynb #dcabecb7

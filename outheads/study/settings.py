@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'deciding_metric', 'resolve', 'following', 'conflicts']
 
-# %% ../../nbs/api/study/01_settings.ipynb #f671868c
+# %% ../../nbs/api/study/01_settings.ipynb #94effb5c
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -16,11 +16,11 @@ from fastcore.foundation import L
 from ..checks import check_float, check_int
 from ..data.examples import Listing
 from ..data.options import RULES, Options
-from ..data.reading import choose_size, choose_task
+from ..data.reading import choose_size, choose_task, suggested_recipe
 from ..engine.arms import is_built_in
 from ..engine.store import fingerprint
 from ..models.backbones import Backbone, is_known
-from ..recipes import Recipe, choose_recipe, suggest_recipe
+from ..recipes import Recipe, choose_recipe
 from .request import Request, named_heads
 from ..tasks.base import Task
 from ..tasks.metrics import Metric, own_metric
@@ -104,7 +104,7 @@ def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: 
 def deciding_metric(task: type[Task] | Task, metric: Any) -> Metric:
     return own_metric(metric) if callable(metric) else task.metric(metric)
 
-# %% ../../nbs/api/study/01_settings.ipynb #3dd68aec
+# %% ../../nbs/api/study/01_settings.ipynb #ccf2390f
 def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head: str | None = None) -> Settings:
     "The settings for `request`. `only_head` is for a single model, whose recipe may suit its head."
     task, heads = choose_task(listing, request.options.task), list(named_heads(request))
@@ -117,7 +117,7 @@ def resolve(request: Request, listing: Listing, backbone: Backbone, *, only_head
         pretrained=backbone.pretrained,
         warm_start=warm_by_default if request.warm_start is None else request.warm_start,
         callbacks=[type(cb).__name__ for cb in L(request.cbs)],
-        recipe=_recipe(request, suggest_recipe(listing.recipe, max(size)), backbone, only_head),
+        recipe=_recipe(request, suggested_recipe(listing, size, request.options), backbone, only_head),
         size=size,
         per_class=None if request.per_class is None else check_int("per_class", request.per_class),
         folds=1 if request.folds is None else check_int("folds", request.folds, low=2),

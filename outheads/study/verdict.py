@@ -31,7 +31,7 @@ def interval(mean: float, low: float, high: float, metric: Metric) -> str:
 def amount(value: float, metric: Metric) -> str:
     return f"{metric.show(value)} points" if metric.percent else metric.show(value)
 
-# %% ../../nbs/api/study/08_verdict.ipynb #66ec8702
+# %% ../../nbs/api/study/08_verdict.ipynb #509ebbb4
 class _Opening(Decision):
     _keep_alive: object = None  # a temporary folder, if that is where the study is
 
@@ -45,7 +45,8 @@ class _Opening(Decision):
         tested = f"{sum(len(fold.ids) for fold in self._manifest.test):,} {self._units}"
         if self._plan.folds == 1:
             return f"Its {metric.title} is {score}, on {tested} that had no part in training or choosing it."
-        return f"Chosen and trained in this way, a model's {metric.title} is {score}, on {tested} in {self._plan.folds} folds."
+        folds = self._plan.folds
+        return f"Chosen and trained in this way, a model's {metric.title} is {score}, on {tested} in {folds} folds."
 
     @property
     def _units(self) -> str:
@@ -66,7 +67,7 @@ class _Opening(Decision):
         use = f"Use the {spoken(best)} head on {best.arch}, at rate {best.lr:g} and decay {best.wd:g}."
         return [f"{use} {self._how_good()}", f"Load it with: {self._loading()}"]
 
-# %% ../../nbs/api/study/08_verdict.ipynb #d176e6c2
+# %% ../../nbs/api/study/08_verdict.ipynb #60dc298e
 class _Finding(_Opening):
     @property
     def _rivals(self) -> dict[str, Difference]:
@@ -92,8 +93,8 @@ class _Finding(_Opening):
         leader = max(rivals, key=lambda arm: (outcome(rivals[arm], self._metric) == "better", sign * rivals[arm].mean))
         if outcome(rivals[leader], self._metric) == "better":
             return (
-                f"Validation data did not prefer another, but on test data {self._name(leader)} is better. If you switch "
-                f"to it, with learner({leader!r}), its test score will be a little flattering."
+                f"Validation data did not prefer another, but on test data {self._name(leader)} is better. "
+                f"If you switch to it, with learner({leader!r}), its test score will be a little flattering."
             )
         most = max(sign * end for d in rivals.values() for end in d.interval)
         among = "No head" if len(rivals) == len(self._plan.arms) - 1 else "No head with a verdict"
@@ -101,7 +102,7 @@ class _Finding(_Opening):
             return f"{among} is better, so keep the {base} one."
         return f"{among} is more than {amount(most, self._metric)} better, so keep the {base} one."
 
-# %% ../../nbs/api/study/08_verdict.ipynb #1a1dec47
+# %% ../../nbs/api/study/08_verdict.ipynb #e6c9e0e6
 class _Advice(_Finding):
     def _by_folds(self, d: Difference) -> str | None:
         examples, tested = self._manifest.examples, len(self._manifest.test[0].ids)
@@ -127,9 +128,8 @@ class _Advice(_Finding):
         if not doubtful or any(outcome(d, self._metric) == "better" for d in self._rivals.values()):
             return []
         arm = max(doubtful, key=lambda arm: sign * doubtful[arm].mean)
-        return [
-            f"If the lead of {self._name(arm)} is real, {self._by_folds(doubtful[arm]) or self._by_more(doubtful[arm])}."
-        ]
+        remedy = self._by_folds(doubtful[arm]) or self._by_more(doubtful[arm])
+        return [f"If the lead of {self._name(arm)} is real, {remedy}."]
 
 # %% ../../nbs/api/study/08_verdict.ipynb #3bceffe0
 class _Evidence(_Advice):

@@ -97,7 +97,7 @@ class Labelling:
     def vocab(self) -> CategoryMap:
         return CategoryMap(list(self.names), sort=False)
 
-# %% ../../nbs/api/tasks/01_base.ipynb #47acb267
+# %% ../../nbs/api/tasks/01_base.ipynb #216078f1
 class Learning:
     "What a task asks of the network and of its training."
 
@@ -136,6 +136,11 @@ class Learning:
     @classmethod
     def check_head(cls, name: str) -> None:
         "Refuse a head that cannot do this task."
+
+    @classmethod
+    def suited(cls, recipe: Recipe) -> Recipe:
+        "The default `recipe` for some images, as this task would have it."
+        return recipe
 
     @classmethod
     def check_recipe(cls, recipe: Recipe) -> None:

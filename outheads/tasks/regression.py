@@ -129,7 +129,7 @@ class _NumberTargets(Task):
     def vocab(self) -> CategoryMap:
         raise AttributeError("Regression has no classes, and so no vocab.")
 
-# %% ../../nbs/api/tasks/08_regression.ipynb #bb463b96
+# %% ../../nbs/api/tasks/08_regression.ipynb #06e903ae
 class Regression(_NumberTargets):
     "Each image has a number."
 
@@ -148,6 +148,11 @@ class Regression(_NumberTargets):
 
     def loss(self) -> RelativeLoss:
         return RelativeLoss(self.std)
+
+    @classmethod
+    def suited(cls, recipe: Recipe) -> Recipe:
+        "No softmax damps the gradient here, and at the classifiers' rate the output swings about."
+        return replace(recipe, lr=recipe.lr / 10)
 
     @classmethod
     def check_recipe(cls, recipe: Recipe) -> None:
