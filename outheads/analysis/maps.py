@@ -48,10 +48,10 @@ def standardising(subject: Subject) -> tuple[Tensor, Tensor]:
     mean, std = (each.as_subclass(Tensor).cpu().view(-1, 1, 1) for each in (norm.mean, norm.std))
     return mean, std
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #3db7f13c
+# %% ../../nbs/api/analysis/05_maps.ipynb #6d28164c
 def _batch_of_one(subject: Subject, image: Any) -> Tensor:
     if isinstance(subject, Learner):
-        items = image if hasattr(image, "columns") else [image]  # a DataFrame of one row
+        items = image if hasattr(image, "iloc") else [image]  # a DataFrame of one row
         return subject.dls.test_dl(items, num_workers=0).one_batch()[0]
     if not isinstance(image, Tensor):
         raise TypeError("A model takes a ready tensor (C, h, w). For a file or an image, pass the Learner.")
