@@ -46,6 +46,12 @@ def masks_study(**options):
     return compare(root, masks=root, **settings | {"seeds": 1, "trials": 0, "n_jobs": 1, "progress": False} | options)
 
 
+def sensitive_study(**options):
+    two = (IMAGES[LABELS < 2][:120], LABELS[LABELS < 2][:120])
+    settings = {"arch": narrow_net, "heads": ["random"], "trials": 2, "epochs": 4, "metric": "auc", "sensitivity": 0.9}
+    return quick(two, **settings | options)
+
+
 def _arguments(function):
     parameters = inspect.signature(function).parameters.values()
     return [f"{p.kind.name.lower()} {p.name}" + ("" if p.default is p.empty else "=") for p in parameters]

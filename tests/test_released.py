@@ -11,11 +11,16 @@ import released
 from fastai.learner import load_learner
 from released import STORED
 
-from outheads import Study, open_model
+from outheads import Study, evaluate, open_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:This study began")
 
-UNFINISHED = {"cut-1": released.cut_study, "folds-1": released.folds_study, "masks-cut-1": released.masks_study}
+UNFINISHED = {
+    "cut-1": released.cut_study,
+    "folds-1": released.folds_study,
+    "masks-cut-1": released.masks_study,
+    "folds-2": released.folds_study,
+}
 
 
 def expected(name):
@@ -85,3 +90,13 @@ def test_a_stored_learner_for_masks_predicts_as_it_did():
     released.write_shapes("shapes", patients=1, slices=1)
     p = load_learner(STORED / "shapes-learner-1.pkl").predict("shapes/images/patient00_000.png")[2]
     assert p.mean((1, 2)).tolist() == pytest.approx(expected("shapes-learner-1"), abs=1e-4)
+
+
+def test_a_stored_study_keeps_its_decision_and_its_model_the_threshold():
+    study, then = Study.open(STORED / "sensitive-2"), expected("sensitive-2")
+    assert_runs(study, then["runs"], 1e-9)
+    assert (study.best, study.score.value) == (then["best"], pytest.approx(then["score"]))
+    learn = study.learner(arch=released.narrow_net)
+    label, _, p = learn.predict(released.IMAGES[0])
+    assert (label, p.tolist()) == (then["label"], pytest.approx(then["p"], abs=1e-4))
+    assert evaluate(learn).threshold == pytest.approx(then["threshold"])
