@@ -59,7 +59,7 @@ def _by_logarithm(value: float, margin: float, bound: float) -> tuple[float, flo
     low, high = sorted([bound + (value - bound) / factor, bound + (value - bound) * factor])
     return low, high
 
-# %% ../../nbs/api/analysis/11_intervals.ipynb #b98346c6
+# %% ../../nbs/api/analysis/11_intervals.ipynb #54da696c
 def estimate(draws: ndarray, bounds: tuple[float, float], count: int | None = None) -> Estimate:
     "The score `draws[0]` with its interval. `count` is how many groups bear on it, if not all do."
     value, pull, (least, most) = float(draws[0]), pulls(draws), bounds
@@ -72,7 +72,7 @@ def estimate(draws: ndarray, bounds: tuple[float, float], count: int | None = No
         informative = variance > 1e-18 and 0 < share < 1
         n = share * (1 - share) * (most - least) ** 2 / variance if informative else count
         t = stats.t.ppf(0.975, len(pull) - 1)  # Wilson's own skew allows for a rare outcome
-        low, high = (least + (most - least) * end for end in _wilson(share, n, t))
+        low, high = (float(least + (most - least) * end) for end in _wilson(share, n, t))
         return Estimate(value, min(low, value), max(high, value))
     margin = float(stats.t.ppf(0.975, degrees_of_freedom(pull))) * math.sqrt(variance)
     if math.isfinite(bound := least if math.isfinite(least) else most):

@@ -137,7 +137,7 @@ class _Predicted(_Chosen):
             tasks[0], *self._evidence(jobs, split), ids, patients, columns, picture, split, np.concatenate(decisions)
         )
 
-# %% ../../nbs/api/study/08_decision.ipynb #3b172cc9
+# %% ../../nbs/api/study/08_decision.ipynb #3ed053ee
 class Decision(_Predicted):
     def _finished_choice(self) -> list[Job]:
         if not self._nested:
@@ -162,5 +162,5 @@ class Decision(_Predicted):
         table = pd.DataFrame(
             {"id": scored.ids, "group": self._groups(self._nested), "fold": [job.fold for job in jobs]}
         )
-        table = table.join(self._task.listed(scored.evidence, scored.answers, scored.decisions))
+        table = table.join(self._task.listed(scored.evidence, scored.answers, scored.given))
         return table.assign(head=[job.arm for job in jobs])

@@ -202,8 +202,8 @@ class Scoring(Learning):
         "Scores for each of the units `ids`, where those mean something."
         return pd.DataFrame()
 
-# %% ../../nbs/api/tasks/01_base.ipynb #ba2f13ab
-class Deciding(Scoring):
+# %% ../../nbs/api/tasks/01_base.ipynb #b5115560
+class Deciding(Labelling, Scoring):
     "How evidence becomes decisions, and how those are shown."
 
     units: ClassVar[str] = "images"  # what is scored, in words
@@ -244,8 +244,8 @@ class Deciding(Scoring):
         "Evidence and answers from what anyone's `get_preds` returns, if that is of this task."
         return None
 
-# %% ../../nbs/api/tasks/01_base.ipynb #bd55f617
-class Task(Labelling, Deciding):
+# %% ../../nbs/api/tasks/01_base.ipynb #4ddefdcd
+class Task(Deciding):
     "A kind of target. An instance belongs to one data set, whose classes it knows."
 
     name: ClassVar[str]
