@@ -197,6 +197,7 @@ def test_cost_counts_the_papers_parameters():
     assert table["step_flops"].idxmin() == table["memory_mb"].idxmin() == "random_block"
 
 
+@pytest.mark.report
 def test_a_study_has_the_neuron_measures_of_its_models(tmp_path):
     live = quick(seeds=1, out=tmp_path / "study")
     study, neurons = Study.open(tmp_path / "study"), Neurons(live.learner("ensemble"))

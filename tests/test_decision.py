@@ -11,6 +11,7 @@ from false_wins import Design, coverage, simulate
 from fastai.learner import load_learner
 from helpers import IMAGES, LABELS, quick, tiny_net
 from PIL import Image
+from released import deep_digits
 from scipy.stats import binomtest
 from sklearn import metrics as sk
 from torch import nn
@@ -143,6 +144,7 @@ def test_a_threshold_is_set_on_validation_data_and_kept_with_the_model():
     assert 0.95 <= (p[y == 0, 0] >= threshold).double().mean() < 0.95 + 1 / (y == 0).sum()
     assert (table["predicted"] == "even").equals(table["p(even)"] >= threshold)
     assert study.score.value == pytest.approx((table["label"] == table["predicted"]).mean())
+    assert f"'even' at a probability of {threshold:.6g} or more" in study.verdict
     changed = table[(table["p(even)"] > 0.5) != (table["predicted"] == "even")].iloc[0]
     learn = Study.open("study").learner(arch=tiny_net)
     learn.export()
@@ -187,3 +189,13 @@ def test_the_report_opens_with_the_decision_and_comes_with_its_files(capsys):
     assert len(list(Path("study/figures").glob("*.svg"))) == page.count("<figure>") > 4
     assert pd.read_csv("study/predictions.csv")["id"].equals(study.predictions["id"])
     assert list(json.loads(Path("study/study.json").read_text())["test"][0]["columns"]) == ["site"]
+
+
+def test_a_study_is_read_after_a_change_of_directory(monkeypatch):
+    table = pd.read_csv(deep_digits()).assign(site=["north", "south"] * 30)
+    quick(table, images="deep", per_class=None, seeds=1, out="study")
+    study = Study.open("study")
+    monkeypatch.chdir("deep")
+    assert study.runs["accuracy"].notna().all()
+    by_site = evaluate(study.learner(arch=tiny_net)).by("site")
+    assert set(by_site.index.get_level_values(0)) == {"north", "south"}

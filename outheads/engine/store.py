@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Store', 'locked', 'fingerprint']
 
-# %% ../../nbs/api/engine/05_store.ipynb #c21d5192
+# %% ../../nbs/api/engine/05_store.ipynb #52a091ee
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -38,18 +37,19 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
     except (OSError, RuntimeError, ValueError):  # the run has not begun, has just ended, or will start afresh
         return []
 
-# %% ../../nbs/api/engine/05_store.ipynb #0443badd
-@dataclass(frozen=True)
+# %% ../../nbs/api/engine/05_store.ipynb #1cfdc633
 class _Shelves:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder  # as the user named it
+        self.home = folder.absolute()  # runs are read when they are needed, perhaps after a change of directory
 
     def path(self, kind: str, job: Job) -> Path:
-        return self.folder / kind / f"{job.key}.safetensors"
+        return self.home / kind / f"{job.key}.safetensors"
 
     def runs(self) -> dict[str, Run]:
         "All finished runs whose files are whole, by key."
         runs = {}
-        for path in self.folder.glob("runs/[0-9a-f]*.json"):
+        for path in self.home.glob("runs/[0-9a-f]*.json"):
             with _unless_damaged(path):
                 run = Run.from_json(read_json(path))
                 if run.job.final and run.status == Status.OK:
@@ -77,15 +77,15 @@ class _Shelves:
         return _curve(self.path("checkpoints", job))
 
     def epochs_in_progress(self) -> int:
-        return sum(len(_curve(path)) for path in self.folder.glob("checkpoints/[0-9a-f]*"))
+        return sum(len(_curve(path)) for path in self.home.glob("checkpoints/[0-9a-f]*"))
 
-# %% ../../nbs/api/engine/05_store.ipynb #72d968e4
+# %% ../../nbs/api/engine/05_store.ipynb #9de03c06
 class Store(_Shelves):
     "The runs in a study's folder."
 
     def create(self) -> None:
         for name in ("runs", "models", "checkpoints"):
-            (self.folder / name).mkdir(exist_ok=True)
+            (self.home / name).mkdir(exist_ok=True)
 
     def save(self, outcome: Outcome) -> None:
         run, job = outcome.run, outcome.run.job

@@ -78,14 +78,14 @@ def _tuning(manifest: Manifest) -> str:
         "over its own main option where it has one."
     )
 
-# %% ../../nbs/api/study/09_methods.ipynb #5184d547
+# %% ../../nbs/api/study/09_methods.ipynb #9f4e6527
 def _choice(manifest: Manifest) -> str:
     settings = manifest.settings
     text = f"Each output layer was then trained with {settings.seeds} seed(s)."
     if len(settings.heads) > 1:
         text += " The one with the best mean validation score was chosen"
         text += (
-            f", unless its lead over {spoken(settings.baseline)} was within a {settings.caution:.0%} interval"
+            f", unless the {settings.caution:.0%} interval of its lead over {spoken(settings.baseline)} included zero"
             if settings.caution
             else ""
         )
@@ -95,6 +95,7 @@ def _choice(manifest: Manifest) -> str:
         text += " For the reported score, these choices were made within each fold, and the test predictions pooled."
     if settings.sensitivity is not None:
         text += f" Its threshold was set for a sensitivity of {settings.sensitivity:.0%} on validation data."
+        text += " Tuning and the comparison of output layers did not use that threshold."
     return f"{text} No choice was made on test data."
 
 # %% ../../nbs/api/study/09_methods.ipynb #25e4e931

@@ -63,7 +63,7 @@ class Records:
             for rung, number, job in trials:
                 yield {"head": arm, "fold": fold, "rung": rung, "trial": number, "chosen": job == winner}, job
 
-# %% ../../nbs/api/study/07_records.ipynb #7e47d479
+# %% ../../nbs/api/study/07_records.ipynb #cf9b22f8
 class _Draws(Records):
     def _tested(self, split: str) -> list[Tested]:
         return self._manifest.test if split == "test" else self._manifest.valid
@@ -78,7 +78,7 @@ class _Draws(Records):
 
     @cached_property
     def _own_scores(self) -> dict[str, list[float | None]]:
-        path = self._store.folder / "own-scores.json"
+        path = self._store.home / "own-scores.json"
         return read_json(path) if path.exists() else {}
 
     def _draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> np.ndarray:

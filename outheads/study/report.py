@@ -115,7 +115,7 @@ def as_html(study: Any) -> str:
     parts += map(html_text, [*_problems(study), study.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
-# %% ../../nbs/api/study/09_report.ipynb #02d6a277
+# %% ../../nbs/api/study/09_report.ipynb #26cf33d8
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 54em; margin: 1.5em auto; padding: 0 1em; color: #1a1a1a }
 h1 { font-size: 1.6em; margin-bottom: .4em }
@@ -128,8 +128,7 @@ p, li, code { overflow-wrap: anywhere }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9em }
 th, td { padding: .25em .5em; text-align: right; border-bottom: 1px solid #ddd }
-td { white-space: nowrap }
-th:first-child, td:first-child { text-align: left; white-space: normal; padding-left: 0 }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
 dt { font-weight: 600 } dd { margin: 0 0 .5em }
 .figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); gap: 0 1.5em }
 figure { margin: 0 } img { width: 100% }
@@ -137,15 +136,17 @@ figure, tr { break-inside: avoid } h2, h3 { break-after: avoid }
 @media (max-width: 30em) { table { font-size: .8em } th, td { padding: .25em .3em } }
 @media print {
   body { font-size: 10pt; margin: 0; max-width: none } .figures { grid-template-columns: 1fr 1fr }
-  .table { overflow: visible } table { font-size: 7.5pt } td { white-space: normal }
+  .table { overflow: visible } table { font-size: 7.5pt }
 }
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #999bbb5b
+# %% ../../nbs/api/study/09_report.ipynb #081bf16a
 _SECTION = """{% macro show(tables, figures, notes) %}
 {% if notes %}<p>{{ notes|join(" ") }}</p>{% endif %}
 {% for title, table in tables.items() %}
-  <h3>{{ title }}</h3><div class="table">{{ table.to_html(index=False, border=0)|safe }}</div>
+  <h3>{{ title }}</h3>
+  {# a cell may break before its interval, but not within it #}
+  <div class="table">{{ table.to_html(index=False, border=0).replace(" to ", "&nbsp;to&nbsp;")|safe }}</div>
 {% endfor %}
 <div class="figures">{% for title, data in figures.items() %}
   <figure><figcaption>{{ title }}</figcaption><img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}">

@@ -106,7 +106,7 @@ class _Models(_Plots):
         learn.dls = make_loaders(sets, self._plan.recipe, stats=input_stats(learn))
         return learn
 
-# %% ../../nbs/api/study/08_results.ipynb #58b069c1
+# %% ../../nbs/api/study/08_results.ipynb #c7e1f933
 class Study(_Models):
     "What `compare` returns: `best`, `score`, `verdict`, tables, plots and trained learners."
 
@@ -131,7 +131,7 @@ class Study(_Models):
     def _keep_own_scores(self) -> None:
         if self._ranking not in self._task.metrics:
             _ = self.table, self.verdict  # which take every score that a later reader can ask for
-            write_json(self._store.folder / "own-scores.json", self._own_scores)
+            write_json(self._store.home / "own-scores.json", self._own_scores)
 
     def __repr__(self) -> str:
         return report.as_text(self)

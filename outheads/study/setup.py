@@ -171,7 +171,7 @@ def _useful_columns(corpus: Corpus) -> list[str]:
     numeric = {name for name in table if pd.to_numeric(table[name][table[name] != ""], errors="coerce").notna().all()}
     return [name for name in table if table[name].nunique() > 1 and (name in numeric or table[name].nunique() <= 12)]
 
-# %% ../../nbs/api/study/04_setup.ipynb #041f974e
+# %% ../../nbs/api/study/04_setup.ipynb #1149626a
 def manifest_of(setup: Setup, source: Source) -> Manifest:
     columns = _useful_columns(setup.corpus)
     return Manifest(
@@ -179,7 +179,7 @@ def manifest_of(setup: Setup, source: Source) -> Manifest:
         task=setup.corpus.task,
         data=setup.corpus.fingerprint(setup.splits),
         splits=setup.splits,
-        valid=[Tested.of(valid) for _, valid, _ in setup.bench.folds],
+        valid=[Tested.of(valid, columns) for _, valid, _ in setup.bench.folds],
         examples=len(setup.corpus.examples),
         test=[Tested.of(test, columns) for _, _, test in setup.bench.folds],
         search=Search.default(setup.settings.trials, setup.settings.recipe),

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['spoken', 'interval', 'amount', 'Verdict']
 
-# %% ../../nbs/api/study/08_verdict.ipynb #893ded03
+# %% ../../nbs/api/study/08_verdict.ipynb #cd2c41be
 import math
+from collections import Counter
 from functools import cached_property
 from textwrap import shorten
+from typing import Any
 
 from ..engine.arms import is_built_in
 from ..models.backbones import is_known
@@ -31,7 +33,7 @@ def interval(mean: float, low: float, high: float, metric: Metric) -> str:
 def amount(value: float, metric: Metric) -> str:
     return f"{metric.show(value)} points" if metric.percent else metric.show(value)
 
-# %% ../../nbs/api/study/08_verdict.ipynb #509ebbb4
+# %% ../../nbs/api/study/08_verdict.ipynb #29dcad81
 class _Opening(Decision):
     _keep_alive: object = None  # a temporary folder, if that is where the study is
 
@@ -60,12 +62,31 @@ class _Opening(Decision):
             own.insert(0, self.best.head)
         return f"Study.open({self._store.folder.as_posix()!r}).learner({', '.join(own)})"
 
+    def _by_fold(self) -> list[str]:
+        chosen = Counter(job.arm for job in self._nested)
+        if not chosen or set(chosen) == {self.best.head}:
+            return []
+        counts = ", ".join(f"{spoken(arm)} in {count}" for arm, count in chosen.items())
+        return [f"That score is of each fold's own choice: {counts}."]
+
+    def _threshold(self) -> list[str]:
+        task: Any = self._task_of(self._best_job)
+        if (sensitivity := self._manifest.settings.sensitivity) is None:
+            return []
+        return [
+            f"It gives {task.names[task.positive_index]!r} at a probability of {task.threshold:.6g} or more, set on "
+            f"validation data for a sensitivity of {sensitivity:.0%}. Heads were tuned and compared with no threshold."
+        ]
+
     def _decision(self) -> list[str]:
         if not self._deciding():
             return ["No model yet: no final run has a score."]
         best = self.best
         use = f"Use the {spoken(best)} head on {best.arch}, at rate {best.lr:g} and decay {best.wd:g}."
-        return [f"{use} {self._how_good()}", f"Load it with: {self._loading()}"]
+        return [
+            " ".join([use, self._how_good(), *self._by_fold(), *self._threshold()]),
+            f"Load it with: {self._loading()}",
+        ]
 
 # %% ../../nbs/api/study/08_verdict.ipynb #60dc298e
 class _Finding(_Opening):
