@@ -204,7 +204,7 @@ def test_a_study_has_the_neuron_measures_of_its_models(tmp_path):
     assert study.table["dependency"].iloc[1] == pytest.approx(neurons.instance_dependency(), abs=1e-5)
     curve = study.neurons.query("head != 'trained'")
     np.testing.assert_allclose(curve["expressivity"], neurons.expressivity()["accuracy"])
-    assert "Neuron dependency and expressivity" in (tmp_path / "study" / "report.html").read_text()
+    assert "top neurons removed" in (tmp_path / "study" / "report.html").read_text()
 
 
 def test_what_cannot_be_analysed_is_refused(dls):

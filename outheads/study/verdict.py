@@ -88,7 +88,7 @@ class _Opening(Decision):
             f"Load it with: {self._loading()}",
         ]
 
-# %% ../../nbs/api/study/08_verdict.ipynb #60dc298e
+# %% ../../nbs/api/study/08_verdict.ipynb #6256c56f
 class _Finding(_Opening):
     @property
     def _rivals(self) -> dict[str, Difference]:
@@ -104,7 +104,7 @@ class _Finding(_Opening):
     def _about_a_rival(self, d: Difference) -> str:
         base, result = f"the {spoken(self.baseline)} head", outcome(d, self._metric)
         if result == "better":
-            return f"It is better than {base}, by {self._gap(d)}."
+            return f"It is better than {base}, by {self._gap(d)} on average over runs."
         if result == "worse":
             return f"It led on validation data, but on test data it is worse than {base}, by {self._gap(d)}."
         return f"It led on validation data. On test data it is not distinguishable from {base}, which may do as well."
