@@ -104,6 +104,7 @@ def test_a_fixed_custom_head_survives_vision_learner(dls):
     assert not changed(head, before)
 
 
+@pytest.mark.slow
 def test_export_and_load_learner_in_a_new_process(dls, tmp_path):
     specs, expected = [*HEADS, "random_block", "scaled_block"], []
     for i, spec in enumerate(specs):

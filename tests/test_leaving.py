@@ -32,6 +32,7 @@ def built(name):
     return model.eval()
 
 
+@pytest.mark.slow
 def test_folded_models_load_where_outheads_is_missing(dls):
     models = [built(name) for name in CASES] + [
         head_learner(dls, tiny_net(), "random", warm_start=True).model.cpu().eval()
@@ -75,6 +76,7 @@ def test_unfolded_models_compile_and_copy(name):
     assert_close(twin.eval()(X), model.eval()(X))
 
 
+@pytest.mark.slow
 def test_ddp_ranks_seeded_differently_end_with_the_same_weights(tmp_path):
     worker = Path(__file__).with_name("ddp_worker.py")
     ranks = [subprocess.Popen([sys.executable, worker, str(rank), tmp_path]) for rank in (0, 1)]

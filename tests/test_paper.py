@@ -53,6 +53,7 @@ def test_the_class_report_and_the_pictures():
     assert Path("pictures/figure.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
 def test_from_the_shell(capsys, monkeypatch):
     monkeypatch.setattr(running, "cost", lambda *args, **kwargs: cost(*args, **kwargs | {"steps": 1, "size": 32}))
     assert main(["paper"]) == 0

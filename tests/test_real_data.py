@@ -67,7 +67,7 @@ def test_liver_slices_are_split_by_patient(real_data):
 
 def test_hippocampus_volumes_come_to_one_scale(real_data):
     ds = mask_dls(real_data / "hippocampus").train_ds
-    means = torch.stack([volume.mean() for volume in ds.images.split([shape[0] for shape in ds.shapes])])
+    means = torch.stack([volume.mean() for volume in ds.images.split([case.shape[0] for case in ds.cases])])
     assert (ds.c, len(means)) == (3, 80)
     assert 0.4 < means.min() < means.max() < 0.8
 

@@ -107,6 +107,7 @@ class Diary(Callback):
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
+@pytest.mark.slow
 def test_a_fit_keeps_its_learner_between_checkpoints(n_jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
     quick(cbs=Diary(tmp_path / "diary"), heads=["trained"], seeds=1, epochs=4, n_jobs=n_jobs, out="study")
@@ -195,6 +196,7 @@ def test_the_same_call_carries_on_after_a_failed_write(error, monkeypatch):
     assert_same_numbers(study, quick(**TUNED))
 
 
+@pytest.mark.slow
 def test_the_same_call_carries_on_after_kill_9():
     code = f"import helpers; helpers.quick(out='study', n_jobs=2, **{TUNED})"
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
@@ -261,6 +263,7 @@ def mortal(flag, *, once):
     return Mortal
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_with_a_worker_that_dies(tmp_path, monkeypatch):
     saved, save = [], Store.save
     monkeypatch.setattr(Store, "save", lambda store, outcome: saved.append(outcome.run.status) or save(store, outcome))
@@ -274,6 +277,7 @@ def test_a_dask_cluster_with_a_worker_that_dies(tmp_path, monkeypatch):
     assert_same_numbers(study, quick(heads=heads, arch="small", seeds=1))
 
 
+@pytest.mark.slow
 def test_a_run_that_always_kills_its_process_fails_alone_and_is_retried(tmp_path):
     options = {"heads": [mortal(tmp_path / "died", once=False)], "arch": "small", "seeds": 1, "out": "study"}
     assert quick(**options, n_jobs=2).runs["status"].tolist() == ["ok", "failed"]
