@@ -137,7 +137,7 @@ def _data_flags(add: Callable[..., Any]) -> None:
         "--memory", type=float, metavar="GIB", help="for decoded images in each process; more are streamed (default: 2)"
     )
 
-# %% ../nbs/api/90_cli.ipynb #6fdfea3a
+# %% ../nbs/api/90_cli.ipynb #0a855e39
 def _training_flags(add: Callable[..., Any]) -> None:
     _data_flags(add)
     add("--arch", help="small (default), unet, unet:width=32,depth=4, or a torchvision or timm name")
@@ -151,6 +151,8 @@ def _training_flags(add: Callable[..., Any]) -> None:
     add("--wd", type=float, help="default: the recipe's")
     add("--size", type=int, metavar="PIXELS", help="default: the images' own, up to 64 for small and otherwise 224")
     add("--per-class", type=int, metavar="N", help="training images a class (default: all)")
+    add("--bs", type=int, metavar="N", help="images in a batch (default: the recipe's)")
+    add("--precision", metavar="TYPE", help="float32, bfloat16 or float16 (default: the device's quickest)")
     add("--epochs", type=int, metavar="N", help="default: the recipe's")
     add("--progress", action=BooleanOptionalAction, help="show a progress bar (default)")
 

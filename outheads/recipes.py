@@ -19,12 +19,13 @@ def _check_short_side(sides: Any) -> tuple[int, int]:
     low = check_int("short_side", sides[0], low=224)
     return low, check_int("short_side's upper end", sides[1], low=low)
 
-# %% ../nbs/api/01_recipes.ipynb #b615376d
+# %% ../nbs/api/01_recipes.ipynb #16d5782d
 def _check_fields(recipe: "Recipe") -> None:
     check_choice("optimizer", recipe.optimizer, ("sgd", "adam", "fastai"))
     check_choice("schedule", recipe.schedule, ("auto", "plateau", "drops", "one_cycle"))
     check_choice("stem", recipe.stem, ("auto", "standard", "low_res"))
     check_choice("stats", recipe.stats, ("auto", "data", "imagenet"))
+    check_choice("precision", recipe.precision, ("auto", "float32", "bfloat16", "float16"))
     check_float("lr", recipe.lr)
     check_float("wd", recipe.wd, zero=True)
     check_float("shift", recipe.shift, zero=True, below=1)
@@ -37,7 +38,7 @@ def _check_fields(recipe: "Recipe") -> None:
         if not isinstance(getattr(recipe, name), bool):
             raise ValueError(f"{name} must be True or False, got {getattr(recipe, name)!r}.")
 
-# %% ../nbs/api/01_recipes.ipynb #269b093b
+# %% ../nbs/api/01_recipes.ipynb #3e081b7c
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
@@ -58,6 +59,7 @@ class Recipe:
     short_side: tuple[int, int] | None = None
     ten_crop: bool = False
     stats: str = "auto"
+    precision: str = "auto"
 
     def __post_init__(self) -> None:
         _check_fields(self)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #317774c5
+# %% ../../nbs/api/engine/00_arms.ipynb #4842cf49
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ from fastai.learner import Learner
 
 from ..data.loaders import make_loaders, with_stats
 from ..data.sets import ImageSet
+from .pipeline import Pipeline
 from ..heads.table import HEADS, Spec
 from ..models.backbones import Backbone
 from ..models.swap import VARIANTS, spec_name
@@ -65,9 +66,9 @@ def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
     if device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
         learn.to_bf16()
 
-# %% ../../nbs/api/engine/00_arms.ipynb #0f380b1d
+# %% ../../nbs/api/engine/00_arms.ipynb #3ecbdc2a
 def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, shape_only: bool) -> Learner:
-    dls = few = make_loaders(sets, recipe, seed=seed)
+    dls = few = arm.pipeline.loaders(make_loaders(sets, recipe, seed=seed), seed)
     warm = arm.warm_start and arm.head != "fastai"
     if warm and shape_only:
         train = sets[0]
@@ -76,12 +77,13 @@ def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, sh
         )
     # A pretrained network's warm start is left to the default, which falls back on a cold one.
     warm_start = None if warm and arm.backbone.pretrained else warm
-    learn = head_learner(few, *ingredients(arm.backbone, arm.head), warm_start=warm_start, cbs=deepcopy(list(arm.cbs)))
+    given = arm.pipeline.learner_arguments(dls) | {"cbs": deepcopy(list(arm.cbs))}
+    learn = head_learner(few, *ingredients(arm.backbone, arm.head), warm_start=warm_start, **given)
     if few is not dls:
         learn.dls = dls if learn.dls is few else with_stats(dls, input_stats(learn))
     return learn
 
-# %% ../../nbs/api/engine/00_arms.ipynb #f12ef240
+# %% ../../nbs/api/engine/00_arms.ipynb #1b197779
 @dataclass(frozen=True)
 class Arm:
     "A head on a backbone, trained from scratch or fine-tuned."
@@ -90,6 +92,7 @@ class Arm:
     head: Spec
     warm_start: bool = False
     cbs: tuple[Callback, ...] = ()  # each fit gets a copy
+    pipeline: Pipeline = Pipeline()
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'IMAGENET_STATS', 'OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'as_backbone',
            'is_known', 'create_model']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #bb941deb
+# %% ../../nbs/api/models/00_backbones.ipynb #33e8268d
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -20,6 +20,7 @@ import torchvision
 from torch import Tensor, nn
 
 from ..heads.table import parse_spec
+from .compact import compact_net, wide_resnet
 from .small import small_resnet
 from .stems import low_res_stem, set_channels, stem_names
 from .unet import UNet
@@ -185,12 +186,19 @@ class _Own(Named):
             raise ValueError(f"arch {self.name!r} has no pretrained weights. Pass pretrained=False.")
         return super().build(n_channels)
 
-# %% ../../nbs/api/models/00_backbones.ipynb #47ad4631
+# %% ../../nbs/api/models/00_backbones.ipynb #4ff6513f
 class _Small(_Own):
     max_size = 64
 
     def function(self) -> Callable[..., nn.Module]:
         return small_resnet if self.name == "small" else super().function()
+
+
+class _Compact(_Own):
+    max_size = 128
+
+    def function(self) -> Callable[..., nn.Module]:
+        return {"compact": compact_net, "wrn16_8": wide_resnet}.get(self.name) or super().function()
 
 
 class _UNet(_Own):
@@ -200,7 +208,7 @@ class _UNet(_Own):
         return partial(UNet, **parse_spec(self.name, {"unet": UNet})[1])
 
 
-OWN: dict[str, type[Named]] = {"small": _Small, "unet": _UNet}
+OWN: dict[str, type[Named]] = {"small": _Small, "compact": _Compact, "wrn16_8": _Compact, "unet": _UNet}
 
 # %% ../../nbs/api/models/00_backbones.ipynb #be778ef5
 Arch = str | Callable[..., nn.Module] | nn.Module | Backbone

@@ -59,7 +59,7 @@ def as_request(arguments: Mapping[str, Any]) -> Request:
 
     return Request(**own(Request), options=Options(**own(Options)))
 
-# %% ../../nbs/api/study/10_compare.ipynb #a7b0d644
+# %% ../../nbs/api/study/10_compare.ipynb #f13586a3
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     *,
@@ -94,6 +94,8 @@ def compare(
     skip_broken: bool = False,  # Leave out unreadable images and rows with a warning, and not refuse them
     memory: float = MEMORY_GIB,  # GiB of decoded images to keep in each process, for all folds together
     epochs: int | None = None,  # By default the recipe's
+    bs: int | None = None,  # Images in a batch; by default the recipe's
+    precision: str | None = None,  # `"float32"`, `"bfloat16"` or `"float16"`; by default the device's quickest
     lr: float | None = None,  # The untuned rate, around which tuning searches; by default the recipe's
     wd: float | None = None,  # The same for weight decay
     seeds: int | None = None,  # Final runs for each head and setting; by default 5, or 2 in each of several folds

@@ -21,7 +21,7 @@ from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..recipes import Recipe
 
-# %% ../../nbs/api/study/00_request.ipynb #c10a20b6
+# %% ../../nbs/api/study/00_request.ipynb #7624af3b
 @dataclass(frozen=True, kw_only=True)
 class Request:
     "The arguments of `compare`."
@@ -42,6 +42,8 @@ class Request:
     recipe: Recipe | str | None = None
     flip: bool | None = None
     epochs: int | None = None
+    bs: int | None = None
+    precision: str | None = None
     lr: float | None = None
     wd: float | None = None
     metric: str | Callable[..., float] | None = None

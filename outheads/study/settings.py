@@ -94,9 +94,10 @@ def _unstored(request: Request) -> list[str]:
     given["metric"] = request.metric if callable(request.metric) else None
     return [name for name, value in given.items() if value is not None]
 
-# %% ../../nbs/api/study/01_settings.ipynb #a427f6c9
+# %% ../../nbs/api/study/01_settings.ipynb #eeeeadb0
 def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: str | None) -> Recipe:
     changes = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
+    changes |= {"bs": request.bs, "precision": request.precision}
     recipe = choose_recipe(request.recipe, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
     return replace(recipe, size=None)  # the settings have the size
 

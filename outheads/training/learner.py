@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['head_learner']
 
-# %% ../../nbs/api/training/04_learner.ipynb #6b0c87a2
+# %% ../../nbs/api/training/04_learner.ipynb #0587441e
 from typing import Any
 from warnings import warn
 
@@ -26,7 +26,7 @@ from ..recipes import RECIPES, Recipe, choose_recipe
 from . import warm
 from .install import NewHead, first_batch, install_head, task_of
 from .optimizers import OPTIMIZERS, head_splitter
-from .schedules import RecipeSchedule
+from .schedules import recipe_callbacks
 
 # %% ../../nbs/api/training/04_learner.ipynb #405be65f
 def _add_normalize(dls: DataLoaders, stats: Any) -> None:
@@ -53,7 +53,7 @@ def _standardise(learn: Learner, backbone: Backbone, x: Tensor) -> None:
         learn.dls = with_stats(dls, stats)
         learn.add_cb(MatchStatistics())
 
-# %% ../../nbs/api/training/04_learner.ipynb #3dd38080
+# %% ../../nbs/api/training/04_learner.ipynb #ded12142
 def _recipe_kwargs(recipe: Recipe, asked: bool, given: dict[str, Any]) -> dict[str, Any]:
     "The `Learner`'s arguments: those `given`, and the rest from `recipe`."
     settings = {"lr": recipe.lr, "wd": recipe.wd, "wd_bn_bias": recipe.optimizer != "fastai"}
@@ -61,9 +61,8 @@ def _recipe_kwargs(recipe: Recipe, asked: bool, given: dict[str, Any]) -> dict[s
         settings = {}  # the default recipe's rate and decay suit only its own optimiser
     elif given.get("wd_bn_bias") is False and recipe.optimizer != "fastai" and "opt_func" not in given:
         raise ValueError("The paper's optimisers decay every weight. For wd_bn_bias=False, pass a fastai opt_func too.")
-    schedule = [] if recipe.schedule == "one_cycle" else [RecipeSchedule(recipe.schedule)]
     defaults = {"opt_func": OPTIMIZERS[recipe.optimizer], "splitter": head_splitter, **settings}
-    return defaults | given | {"cbs": [*schedule, *L(given.get("cbs"))]}
+    return defaults | given | {"cbs": [*recipe_callbacks(recipe), *L(given.get("cbs"))]}
 
 # %% ../../nbs/api/training/04_learner.ipynb #a51509c7
 def _outputs(dls: DataLoaders, backbone: Backbone) -> int | None:
