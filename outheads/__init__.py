@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #108871c9
+# %% ../nbs/api/99_init.ipynb #41fcfdcc
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from outheads.heads.linear import RandomHead, ScaledHead, SparseHead, TrainedHead
     from outheads.heads.loss import EnsembleLoss
     from outheads.heads.rivals import CosineHead, DropConnectHead, DropoutHead, ETFHead, NoiseHead
+    from outheads.heads.rules import AdjustedHead, ExpectedHead, OrdinalHead
     from outheads.heads.table import HEADS, make_head
     from outheads.models.blocks import drop_block, fix_block, scale_block, scale_network
     from outheads.models.fold import fold
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from outheads.training.ensemble import EnsembleLossCallback
     from outheads.training.install import set_head
     from outheads.training.learner import head_learner
+    from outheads.training.rules import RuleCallback, settle
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback
     from outheads.widgets.ablation import ablation_explorer
@@ -55,7 +57,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #88b10031
+# %% ../nbs/api/99_init.ipynb #747cc10d
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -64,6 +66,7 @@ _MODULES = {
     "heads.linear": "TrainedHead ScaledHead RandomHead SparseHead",
     "heads.ensemble": "OneToOneHead EnsembleHead",
     "heads.rivals": "DropoutHead DropConnectHead NoiseHead CosineHead ETFHead",
+    "heads.rules": "AdjustedHead OrdinalHead ExpectedHead",
     "heads.table": "HEADS make_head",
     "heads.loss": "EnsembleLoss",
     "models.swap": "swap_head get_head",
@@ -74,6 +77,7 @@ _MODULES = {
     "analysis.segmentation": "mask_report plot_masks segment",
     "training.ensemble": "EnsembleLossCallback",
     "training.schedules": "PlateauCallback",
+    "training.rules": "RuleCallback settle",
     "training.install": "set_head",
     "training.learner": "head_learner",
     "analysis.check": "check",

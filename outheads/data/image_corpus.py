@@ -28,7 +28,7 @@ from .streams import attempts, streamed
 from ..recipes import Recipe
 from ..tasks.base import Case, Task
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #2baa31ba
+# %% ../../nbs/api/data/09_image_corpus.ipynb #64ec0e52
 @dataclass(frozen=True)
 class Decoding:
     "How to decode a listing."
@@ -40,6 +40,7 @@ class Decoding:
     memory: float = MEMORY_GIB
     progress: bool = False
     wanted: set[int] | None = None  # the positions to decode, if not all
+    resizing: dict[str, Any] = field(default_factory=dict)  # the reader's fields that a backbone sets
 
     @property
     def room(self) -> float:
@@ -98,7 +99,7 @@ def _settle_channels(examples: list[Example], decoded: list[Decoded | str], band
             decoded[position] = f"{examples[position].id}: {problem}"
     return channels
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #05f6c2f1
+# %% ../../nbs/api/data/09_image_corpus.ipynb #56c3824d
 def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of labelled images."
     labels = [str(example.label) for example in listing.examples if example.split == "train"]
@@ -108,6 +109,7 @@ def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     targets = {example: target_of(example, task) for example in listing.examples}
     kind = FirstReader if how.options.rules == 1 else Reader
     reader = kind(how.size, how.recipe.squash, how.recipe.short_side, how.recipe.ten_crop)
+    reader = replace(reader, **how.resizing)
     examples = [e for i, e in enumerate(listing.examples) if how.wanted is None or i in how.wanted]
     results = attempts(partial(_decode, reader=reader, targets=targets), examples, how.progress)
     decoded, bands = _within_room(results, how.room)

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Bench', 'run_plan']
 
-# %% ../../nbs/api/engine/07_pool.ipynb #f6be27bc
+# %% ../../nbs/api/engine/07_pool.ipynb #5f01f717
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tqdm import tqdm
@@ -22,7 +22,7 @@ from .store import Store
 from .trainer import Fit, Judging, train
 from .workers import Workers
 
-# %% ../../nbs/api/engine/07_pool.ipynb #7d4aef4c
+# %% ../../nbs/api/engine/07_pool.ipynb #3328504d
 CHECKPOINT_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))
 
 
@@ -33,6 +33,11 @@ class Bench:
     arms: Mapping[str, Arm]
     folds: Sequence[Sequence[ImageSet]]
     judging: Judging = Judging()
+    own_folds: Mapping[str, Sequence[Sequence[ImageSet]]] = field(default_factory=dict)  # by arm
+
+    def sets(self, job: Job) -> Sequence[ImageSet]:
+        "The sets of the fold of `job`, as its backbone wants them."
+        return self.own_folds.get(job.arm, self.folds)[job.fold]
 
 # %% ../../nbs/api/engine/07_pool.ipynb #79ecf5d3
 def _deciding(plan: Plan, runs: Runs) -> set[Job]:
@@ -57,7 +62,7 @@ def _epochs_left(plan: Plan, bench: Bench, runs: Runs) -> int:
     unfinished = [place for place, job in plan.finals(runs) if not (job and job.key in runs)]
     return left + sum(epochs(place.arm, plan.recipe.epochs) for place in unfinished)
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b3718c9c
+# %% ../../nbs/api/engine/07_pool.ipynb #2bf66a5e
 class _Dispatch:
     def __init__(self, plan: Plan, bench: Bench, workers: Workers) -> None:
         self.plan, self.bench, self.workers, self.store = plan, bench, workers, workers.store
@@ -75,14 +80,14 @@ class _Dispatch:
                 self._submit(job)
 
     def _submit(self, job: Job) -> None:
-        arm, sets = self.bench.arms[job.arm], self.bench.folds[job.fold]
+        arm, sets = self.bench.arms[job.arm], self.bench.sets(job)
         fit = Fit.of(job, arm, sets, self.plan.recipe, keep_model=job in _deciding(self.plan, self.runs))
         work = partial(
             train, replace(fit, judging=self.bench.judging), self.store.checkpoint(job), every=CHECKPOINT_SECONDS
         )
         self.running[self.workers.submit(work)] = job
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b4231113
+# %% ../../nbs/api/engine/07_pool.ipynb #a3c3741d
 class _Pool(_Dispatch):
     def finish(self, future: Future[Outcome]) -> int:
         "Store what came of `future`, and return how many epochs that was."
@@ -98,7 +103,7 @@ class _Pool(_Dispatch):
             cause = f"the worker gave no result; try n_jobs=1. {type(error).__name__}: {error}"
             outcome = Outcome(Run(job, Status.FAILED, error=cause))
         if job.final and outcome.run.status == Status.OK:
-            test = self.bench.folds[job.fold][2]
+            test = self.bench.sets(job)[2]
             outcome.tensors["test"] = test.task.evidence(outcome.tensors, test.cases)
         self.store.save(outcome)
         self.runs[job.key] = outcome.run

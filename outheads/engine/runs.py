@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-# %% ../../nbs/api/engine/01_runs.ipynb #86a55112
+# %% ../../nbs/api/engine/01_runs.ipynb #9dc97c87
 @dataclass(frozen=True)
 class Job:
     "One fit. Only a `final` one is given the test images."
@@ -28,9 +28,12 @@ class Job:
     fold: int = 0
     final: bool = False
     arm: str = field(default="", compare=False)  # the name of one that asked for it; arms can share a job
+    arch: str = ""  # its backbone, unless the study trains just one
+    pool: str = ""  # for frozen features, how they are pooled; `wd` is then the penalty
 
     def as_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("spec", "lr", "wd", "epochs", "seed", "fold", "final")}
+        always = {name: getattr(self, name) for name in ("spec", "lr", "wd", "epochs", "seed", "fold", "final")}
+        return always | {name: value for name in ("arch", "pool") if (value := getattr(self, name))}
 
     @cached_property
     def key(self) -> str:

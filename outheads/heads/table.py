@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEADS', 'Spec', 'parse_spec', 'make_head']
 
-# %% ../../nbs/api/heads/04_table.ipynb #9f383c70
+# %% ../../nbs/api/heads/04_table.ipynb #142cf254
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 from torch import nn
 
 from ..checks import check_choice
-from . import ensemble, linear, rivals
+from . import ensemble, linear, rivals, rules
 from .base import Head, default_options
 
-# %% ../../nbs/api/heads/04_table.ipynb #2a2e9cfb
+# %% ../../nbs/api/heads/04_table.ipynb #e81b31a3
 HEADS: dict[str, type[Head]] = {
     "trained": linear.TrainedHead,
     "scaled": linear.ScaledHead,
@@ -29,6 +29,9 @@ HEADS: dict[str, type[Head]] = {
     "noise": rivals.NoiseHead,
     "cosine": rivals.CosineHead,
     "etf": rivals.ETFHead,
+    "adjusted": rules.AdjustedHead,
+    "ordinal": rules.OrdinalHead,
+    "expected": rules.ExpectedHead,
 }
 
 # %% ../../nbs/api/heads/04_table.ipynb #736193f5

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['first_batch', 'task_of', 'needs_sign', 'NewHead', 'install_head', 'set_head']
 
-# %% ../../nbs/api/training/04_install.ipynb #2bb4c12a
+# %% ../../nbs/api/training/04_install.ipynb #cc1c2c7c
 from dataclasses import dataclass
 from typing import Any
 from warnings import warn
@@ -27,6 +27,7 @@ from . import warm
 from .crops import TenCrop
 from .ensemble import EnsembleLossCallback
 from .optimizers import head_splitter
+from .rules import RuleCallback, ruled_heads
 
 # %% ../../nbs/api/training/04_install.ipynb #5416cf1a
 def first_batch(dls: DataLoaders) -> tuple[Any, Any]:
@@ -70,7 +71,7 @@ def _check_classes(learn: Learner) -> None:
             f"The head would have {n_out} outputs, but dls has {n_classes} classes. Pass n_out={n_classes}."
         )
 
-# %% ../../nbs/api/training/04_install.ipynb #f9f81898
+# %% ../../nbs/api/training/04_install.ipynb #1d5f1840
 def _norms_to_hold(learn: Learner, keep: bool | None, warmed: bool) -> list[str]:
     if keep is None:
         highest_rate = float(np.max(getattr(learn.lr, "stop", learn.lr)))
@@ -82,6 +83,9 @@ def _add_callbacks(learn: Learner, held: list[str]) -> None:
     learn.remove_cbs([EnsembleLossCallback, warm.KeepStatistics]).add_cb(EnsembleLossCallback())
     if isinstance(learn.dls, ImageLoaders) and learn.dls.train_ds.reader.ten_crop:
         learn.remove_cbs([TenCrop]).add_cb(TenCrop())
+    learn.remove_cbs([RuleCallback])
+    if ruled_heads(learn.model):
+        learn.add_cb(RuleCallback())
     if held:
         learn.add_cb(warm.KeepStatistics(held))
     for cb in learn.dls.train_ds.task.callbacks() if isinstance(learn.dls, ImageLoaders) else ():
@@ -93,7 +97,7 @@ def _loss_of_logits(learn: Learner) -> Any:
         return learn.loss_func
     return lambda logits, y: learn.loss_func(learn.dls.train_ds.task.outputs(logits), y)
 
-# %% ../../nbs/api/training/04_install.ipynb #0c256d42
+# %% ../../nbs/api/training/04_install.ipynb #8ecfb80c
 def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
     xb, yb = first_batch(learn.dls)
     model, signed = learn.model, needs_sign(yb)
@@ -106,6 +110,8 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
             model.to(getattr(learn.dls, "device", None))
             warm.warm_start(model, learn.dls, _loss_of_logits(learn), kept=held)
     _add_callbacks(learn, held)
+    if warmed and ruled_heads(model):
+        learn.rule.settle()
 
 # %% ../../nbs/api/training/04_install.ipynb #9f60220f
 def install_head(learn: Learner, head: NewHead, *, warm_by_default: bool) -> None:

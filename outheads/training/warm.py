@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PENALTY', 'plain_batches', 'CannotWarmStart', 'trusted_norms', 'KeepStatistics', 'fit_linear', 'warm_start']
 
-# %% ../../nbs/api/training/03_warm.ipynb #0910d6b7
+# %% ../../nbs/api/training/03_warm.ipynb #e49a19b9
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -28,6 +28,7 @@ from ..models.adapters import Adapted, LinearAdapter
 from ..models.blocks import Scaled
 from ..models.outputs import is_head, is_mean
 from ..models.probe import hooked, probing, reference
+from .rules import count_classes, ruled_heads
 
 # %% ../../nbs/api/training/03_warm.ipynb #3c6d8887
 def _shuffled(dl: Any) -> Any:
@@ -143,11 +144,13 @@ def _minimise(objective: Callable[[], Tensor], params: list[Any], steps: int) ->
     opt.step(closure)
     opt.zero_grad()
 
-# %% ../../nbs/api/training/03_warm.ipynb #ad84f631
+# %% ../../nbs/api/training/03_warm.ipynb #3f502ed7
 PENALTY = 0.03
 
 
-def fit_linear(a: Tensor, y: Tensor, loss: Any, n_out: int, n_heads: int = 1) -> tuple[Tensor, Tensor]:
+def fit_linear(
+    a: Tensor, y: Tensor, loss: Any, n_out: int, n_heads: int = 1, basis: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     "Weights `(H, K, N)` and biases `(H, K)` of `n_heads` penalised linear models of `y` on features `a`."
     n_examples, n_features = a.shape
     mean = a.mean(0)
@@ -159,16 +162,17 @@ def fit_linear(a: Tensor, y: Tensor, loss: Any, n_out: int, n_heads: int = 1) ->
     penalty = PENALTY * share * n_features / n_examples
     terms = n_out if y.is_floating_point() else 1  # multi-label and regression losses are means over the outputs
     mean_loss = EnsembleLoss(loss)
-    weight = nn.Parameter(a.new_zeros(n_heads, n_out, n_features))
+    basis = torch.eye(n_out).to(a) if basis is None else basis  # an ordinal head has one row of weights
+    weight = nn.Parameter(a.new_zeros(n_heads, len(basis), n_features))
     bias = nn.Parameter(a.new_zeros(n_heads, n_out))
 
     def objective() -> Tensor:
-        logits = torch.einsum("bn,hkn->bhk", z, weight * mask) + bias
+        logits = torch.einsum("bn,hkn->bhk", z, weight * mask) @ basis + bias
         return n_heads * terms * mean_loss(logits, y) + penalty * weight.square().sum()
 
     _minimise(objective, [weight, bias], steps=60)
     raw = (weight * mask / spread).detach()  # for `a` instead of `z`
-    return raw, bias.detach() - raw @ mean
+    return raw, bias.detach() - raw @ mean @ basis
 
 # %% ../../nbs/api/training/03_warm.ipynb #0666ffc9
 @torch.no_grad()
@@ -195,12 +199,12 @@ def _into_head(slot: Any, weight: Tensor, bias: Tensor, a: Tensor, y: Tensor, lo
             slot.weight.copy_(weight)
     _minimise(lambda: loss(slot(a).flatten(1), y), list(slot.parameters()), steps=10)
 
-# %% ../../nbs/api/training/03_warm.ipynb #9afa7f68
+# %% ../../nbs/api/training/03_warm.ipynb #7661efe3
 def _fit_slot(slot: nn.Module, a: Tensor, y: Tensor, loss: Any) -> None:
     head: Any = slot.inner if isinstance(slot, Adapted) else slot
     n_out = head.replaced_layer[1]
     n_heads = head.n_heads if isinstance(head, EnsembleHead) else 1
-    weight, bias = fit_linear(a.flatten(1).float(), y, loss, n_out, n_heads)
+    weight, bias = fit_linear(a.flatten(1).float(), y, loss, n_out, n_heads, getattr(head, "basis", None))
     adapter = next((m for m in slot.modules() if isinstance(m, LinearAdapter)), None)
     with probing(slot), torch.enable_grad():
         if adapter is not None:
@@ -208,7 +212,7 @@ def _fit_slot(slot: nn.Module, a: Tensor, y: Tensor, loss: Any) -> None:
         else:
             _into_head(slot, weight[0], bias[0], a, y, loss)
 
-# %% ../../nbs/api/training/03_warm.ipynb #8361c119
+# %% ../../nbs/api/training/03_warm.ipynb #12b30cb3
 def warm_start(model: nn.Module, dls: DataLoaders, loss: Any, *, kept: Sequence[str] = (), limit: int = 5000) -> None:
     "Fit the head of `model`, or its linear adapter, on up to `limit` training examples. `kept` names norm layers."
     slots = _slots(model)
@@ -221,3 +225,5 @@ def warm_start(model: nn.Module, dls: DataLoaders, loss: Any, *, kept: Sequence[
     features, y = _cache(model, slots, dls, limit)
     for slot, a in zip(slots, features, strict=True):
         _fit_slot(slot, a, y, loss)
+    for head in ruled_heads(model):
+        count_classes(head, y, loss)
