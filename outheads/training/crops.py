@@ -20,7 +20,7 @@ def ten_crop_logits(model: nn.Module, x: Tensor, size: tuple[int, int]) -> Tenso
     outputs = [model(crop) for crop in ten_crop(x.as_subclass(Tensor), list(size))]
     return torch.stack(outputs).float().log_softmax(-1).logsumexp(0) - math.log(10)
 
-# %% ../../nbs/api/training/06_crops.ipynb #074b436b
+# %% ../../nbs/api/training/06_crops.ipynb #b6611dcb
 class TenCrop(Callback):
     "Test on ten crops if the recipe says so. `head_learner` and `set_head` add it."
 
@@ -47,5 +47,6 @@ class TenCrop(Callback):
 
     def after_pred(self) -> None:
         if self._frames is not None:
-            self.learn.pred = ten_crop_logits(self.model, self._frames, self.dl.dataset.reader.size)
+            logits = ten_crop_logits(self.model, self._frames, self.dl.dataset.reader.size)
+            self.learn.pred = logits.to(self.pred.dtype)
             self._frames = None

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Item', 'in_library_order', 'list_dataset']
 
-# %% ../../../nbs/api/data/sources/03_datasets.ipynb #26acd63e
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #fe3574d0
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -65,16 +66,22 @@ def _classes(dataset: Any) -> list[str] | None:
         return None
     return [str(name) for name in names]
 
-# %% ../../../nbs/api/data/sources/03_datasets.ipynb #57ad68e8
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #f1e74848
+def _varies(items: list[Item]) -> bool:
+    tries = islice(cycle(items), 24)
+    return not all(torch.equal(load_image(item), load_image(item)) for item in tries)
+
+# %% ../../../nbs/api/data/sources/03_datasets.ipynb #8194e0a0
 def _indexed_examples(dataset: Any, name: str) -> list[Example]:
     items = [Item(dataset, i) for i in range(len(dataset))]
     labels = [_label(dataset, i) for i in range(len(dataset))]
     if any(isinstance(label, list) for label in labels):
         labels = [label if isinstance(label, list) else [label] for label in labels]
-    if not all(torch.equal(load_image(item), load_image(item)) for item in items[:4]):
+    if _varies(items):
         warn(
-            f"This {type(dataset).__name__} augments at random, and its test images would be augmented too. "
-            "Give it without random transforms; the recipe adds its own.",
+            f"This {type(dataset).__name__} augments at random. Each image is drawn just once, for all epochs, and "
+            "test images would be augmented too. Give it without random transforms, and pass those to compare as "
+            "augment=; or leave augmentation to the recipe.",
             stacklevel=2,
         )
     return array_examples(items, labels, name, _classes(dataset), None)
