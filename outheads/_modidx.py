@@ -1923,6 +1923,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'outheads/engine/weighting.py'),
                                            'outheads.engine.weighting.OwnLoss.forward': ( 'api/engine/weighting.html#ownloss.forward',
                                                                                           'outheads/engine/weighting.py'),
+                                           'outheads.engine.weighting.OwnLoss.weight': ( 'api/engine/weighting.html#ownloss.weight',
+                                                                                         'outheads/engine/weighting.py'),
                                            'outheads.engine.weighting._from_text': ( 'api/engine/weighting.html#_from_text',
                                                                                      'outheads/engine/weighting.py'),
                                            'outheads.engine.weighting._takes_reduction': ( 'api/engine/weighting.html#_takes_reduction',

@@ -81,7 +81,7 @@ def each_loss(loss: Any, pred: Tensor, y: Tensor) -> Tensor:
     alone = [loss(pred[i : i + 1], y[i : i + 1]).as_subclass(Tensor) for i in range(len(pred))]
     return torch.stack(alone)
 
-# %% ../../nbs/api/engine/00_weighting.ipynb #3ed04531
+# %% ../../nbs/api/engine/00_weighting.ipynb #66a6ad7f
 class OwnLoss(nn.Module):
     "A copy of `loss` that stands in for the task's `usual` one, with `weights` for the classes if there are any."
 
@@ -95,6 +95,14 @@ class OwnLoss(nn.Module):
         for name in ("y_int", "activation", "decodes"):
             if hasattr(usual, name):
                 setattr(self, name, getattr(usual, name))
+
+    @property
+    def weight(self) -> Tensor | None:
+        "The classes' weights, times any that the loss has itself. A head that counts classes looks here."
+        inner = getattr(getattr(self.loss, "func", self.loss), "weight", None)
+        if not isinstance(inner, Tensor):
+            return self.weights
+        return inner if self.weights is None else self.weights * inner.to(self.weights)
 
     def forward(self, pred: Tensor, y: Tensor) -> Tensor:
         pred, y = pred.as_subclass(Tensor), y.as_subclass(Tensor)
