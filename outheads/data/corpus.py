@@ -47,7 +47,7 @@ class Original(NamedTuple):
         channels, height, width = image.shape
         return cls(height, width, channels, str(image.dtype).removeprefix("torch."), signature(image))
 
-# %% ../../nbs/api/data/08_corpus.ipynb #38b3d09c
+# %% ../../nbs/api/data/08_corpus.ipynb #e6f0264a
 @dataclass(eq=False)
 class Decoded:
     "One example, ready to serve."
@@ -60,6 +60,7 @@ class Decoded:
     truth_digest: str
     blank: bool  # all one value, and so like any other blank image
     original: Original
+    bands: tuple[int, int] = (1, 1)  # of an image: its own, and the channels that suit it
 
 # %% ../../nbs/api/data/08_corpus.ipynb #6a43e56c
 @dataclass(eq=False, repr=False)
@@ -158,27 +159,37 @@ def _by_need(corpus: _Examples, folds: list[Fold]) -> Iterator[Pixels]:
     for fold in folds:
         yield from (each.tested for each in corpus.at([*fold.valid, *fold.test]))
 
-# %% ../../nbs/api/data/08_corpus.ipynb #389c448b
-def _sets(corpus: _Examples, fold: Fold) -> list[ImageSet]:
+# %% ../../nbs/api/data/08_corpus.ipynb #da827ab8
+def _sets(corpus: _Examples, fold: Fold, *, with_stats: bool = True) -> list[ImageSet]:
     reader = corpus.reader.fitted(each.trained.summary for each in corpus.at(fold.train))
     task = corpus.task.fitted([target for each in corpus.at(fold.train) for target in each.targets])
     sets: list[ImageSet] = []
+    stats = None
     for positions in fold if fold.test else fold[:2]:
         part, training = corpus.at(positions), not sets
         rows = [row for each in part for row in (each.trained if training else each.tested).rows()]
         targets = [target for each in part for target in each.targets]
-        stats = reader.stats(rows) if training else sets[0].stats
+        if training and with_stats:
+            stats = reader.stats(rows)
         cases = [each.case for each in part]
         sets.append(ImageSet(task, reader, cases, rows, targets, stats, split_idx=0 if training else 1))
     return sets
 
-# %% ../../nbs/api/data/08_corpus.ipynb #50858938
+# %% ../../nbs/api/data/08_corpus.ipynb #12b5c4db
 class Corpus(_Examples):
     "The examples of a source with their ids, groups, pixels and targets, and notes about them."
 
+    def check(self, folds: list[Fold], *, skip_broken: bool = False) -> None:
+        "Refuse broken images, and warn of copies that `folds` part."
+        _check(self, folds, skip_broken)
+
+    def unloaded(self, fold: Fold) -> list[ImageSet]:
+        "The sets of `fold`, without reading any pixels, and so without statistics."
+        return _sets(self, fold, with_stats=False)
+
     def sets(self, folds: list[Fold], *, skip_broken: bool = False) -> list[list[ImageSet]]:
         "For each of `folds`, the training set, the validation set and, if it has one, the test set."
-        _check(self, folds, skip_broken)
+        self.check(folds, skip_broken=skip_broken)
         everything = [pixels for each in self.at(range(len(self.decoded))) for pixels in (each.trained, each.tested)]
         share_memory(everything, _by_need(self, folds), self.room)
         return [_sets(self, fold) for fold in folds]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decoding', 'image_corpus', 'image_size']
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #ab1d92ac
+# %% ../../nbs/api/data/09_image_corpus.ipynb #8bae46e7
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,14 +21,15 @@ from .corpus import Corpus, Decoded, Original, digest
 from .examples import Example, Listing
 from .first_release import FirstReader
 from .images import Reader, channels_for, natural_size
+from .memo import Memo, key_of
 from .options import Options
 from .pixels import MEMORY_GIB, Pixels
 from .sets import target_of
-from .streams import attempts, streamed
+from .streams import Streamed, attempts, streamed
 from ..recipes import Recipe
 from ..tasks.base import Case, Task
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #64ec0e52
+# %% ../../nbs/api/data/09_image_corpus.ipynb #95564a20
 @dataclass(frozen=True)
 class Decoding:
     "How to decode a listing."
@@ -41,12 +42,13 @@ class Decoding:
     progress: bool = False
     wanted: set[int] | None = None  # the positions to decode, if not all
     resizing: dict[str, Any] = field(default_factory=dict)  # the reader's fields that a backbone sets
+    memo: Memo | None = None  # of what decoding has found before
 
     @property
     def room(self) -> float:
         return check_float("memory", self.memory, zero=True) * 2**30
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #4a341423
+# %% ../../nbs/api/data/09_image_corpus.ipynb #8885aab0
 def _pixels(image: Tensor, example: Example, reader: Reader, whole: bool) -> Pixels:
     row = reader.shrunk(image, whole=whole)
     stream = streamed(example.image, partial(reader.row, whole=whole), row)
@@ -58,38 +60,56 @@ def _decode(example: Example, reader: Reader, targets: dict[Example, ndarray]) -
     tested = _pixels(image, example, reader, whole=False)
     trained = _pixels(image, example, reader, whole=True) if reader.short_side else tested
     trained.summary = reader.summary(image, trained.rows()[0])  # type: ignore[arg-type]
-    row = _in_channels(tested.rows()[0])  # type: ignore[arg-type]
-    case = Case(example.id, example.group, example.unit, example.label, target, columns=example.columns)
-    return Decoded(
-        case, [target], tested, trained, digest(row), digest(target), row.min() == row.max(), Original.of(image)
-    )
+    own: Any = tested.rows()[0]
+    row = _in_channels(own)
+    facts = digest(row), digest(target), bool(row.min() == row.max()), Original.of(image), (len(own), len(row))
+    return Decoded(_case(example, target), [target], tested, trained, *facts)
+
+
+def _case(example: Example, target: ndarray) -> Case:
+    return Case(example.id, example.group, example.unit, example.label, target, columns=example.columns)
 
 
 def _in_channels(row: ndarray) -> ndarray:
     channels = channels_for(row)
     return np.broadcast_to(row[:channels], (channels, *row.shape[1:]))
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #27c031f7
-_Bands = dict[int, tuple[int, int]]  # by an example's position: its bands, and the channels that suit it
+# %% ../../nbs/api/data/09_image_corpus.ipynb #5cb014c8
+def _facts(decoded: Decoded) -> dict[str, Any]:
+    pixels: Any = decoded.tested
+    own = {"digest": decoded.pixel_digest, "blank": decoded.blank, "bands": decoded.bands}
+    stream = {"n_bytes": pixels.n_bytes, "checksum": pixels.stream.checksum, "summary": pixels.summary}
+    return own | stream | decoded.original._asdict()
 
 
-def _within_room(results: Iterable[Decoded | str], room: float) -> tuple[list[Decoded | str], _Bands]:
+def _recall(example: Example, reader: Reader, targets: dict[Example, ndarray], memo: Memo) -> Decoded:
+    key, target = key_of(example.image, reader), targets[example]
+    if key is None or key not in memo.facts:
+        decoded = _decode(example, reader, targets)
+        memo.facts |= {key: _facts(decoded)} if key else {}
+        return decoded
+    known = memo.facts[key]
+    pixels = Pixels(None, known["n_bytes"], Streamed(example.image, reader.row, known["checksum"]), known["summary"])
+    original = Original(*(known[name] for name in Original._fields))
+    facts = known["digest"], digest(target), known["blank"], original, tuple(known["bands"])
+    return Decoded(_case(example, target), [target], pixels, pixels, *facts)
+
+# %% ../../nbs/api/data/09_image_corpus.ipynb #bbb61dfc
+def _within_room(results: Iterable[Decoded | str], room: float) -> list[Decoded | str]:
     decoded: list[Decoded | str] = []
-    bands = {}
-    for position, each in enumerate(results):
+    for each in results:
         decoded.append(each)
         if isinstance(each, str):
             continue
-        row: Any = each.tested.rows()[0]
-        bands[position] = len(row), channels_for(row)
         for pixels in {each.trained, each.tested}:
             room -= pixels.n_bytes
             if room < 0:
                 pixels.array = None
-    return decoded, bands
+    return decoded
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #9ca8cd8b
-def _settle_channels(examples: list[Example], decoded: list[Decoded | str], bands: _Bands) -> int:
+# %% ../../nbs/api/data/09_image_corpus.ipynb #6767667e
+def _settle_channels(examples: list[Example], decoded: list[Decoded | str]) -> int:
+    bands = {position: each.bands for position, each in enumerate(decoded) if isinstance(each, Decoded)}
     votes = Counter(suited for _, suited in bands.values())
     channels = max(votes, key=lambda n: votes[n], default=3)
     for position, (own, suited) in bands.items():
@@ -99,7 +119,7 @@ def _settle_channels(examples: list[Example], decoded: list[Decoded | str], band
             decoded[position] = f"{examples[position].id}: {problem}"
     return channels
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #56c3824d
+# %% ../../nbs/api/data/09_image_corpus.ipynb #697108b5
 def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     "The corpus of a listing of labelled images."
     labels = [str(example.label) for example in listing.examples if example.split == "train"]
@@ -111,9 +131,9 @@ def image_corpus(listing: Listing, how: Decoding) -> Corpus:
     reader = kind(how.size, how.recipe.squash, how.recipe.short_side, how.recipe.ten_crop)
     reader = replace(reader, **how.resizing)
     examples = [e for i, e in enumerate(listing.examples) if how.wanted is None or i in how.wanted]
-    results = attempts(partial(_decode, reader=reader, targets=targets), examples, how.progress)
-    decoded, bands = _within_room(results, how.room)
-    reader = replace(reader, channels=_settle_channels(examples, decoded, bands))
+    decode = _decode if how.memo is None else partial(_recall, memo=how.memo)
+    decoded = _within_room(attempts(partial(decode, reader=reader, targets=targets), examples, how.progress), how.room)
+    reader = replace(reader, channels=_settle_channels(examples, decoded))
     found = dict(zip(examples, decoded, strict=True))
     notes = [listing.note]
     if reader.channels != 3:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..checks import check_float
 from .linear import TrainedHead, linear, uniform_init
 
-# %% ../../nbs/api/heads/06_rules.ipynb #741ea8f7
+# %% ../../nbs/api/heads/06_rules.ipynb #52a77010
 class RuledHead(TrainedHead):
     "A trained head whose eval-mode logits follow a rule. Subclasses define `ruled` and `_settle`."
 
@@ -24,11 +24,13 @@ class RuledHead(TrainedHead):
     looks_ahead = False  # whether settling needs held-out images
     counts: Tensor
     settled: Tensor
+    slope: Tensor  # a factor on the rule's logits
 
     def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__(n_in, n_out)
         self.register_buffer("counts", torch.zeros(n_out))
         self.register_buffer("settled", torch.zeros(()))
+        self.register_buffer("slope", torch.ones(()))
 
     def learned(self, x: Tensor) -> Tensor:
         "The logits that are trained, in either mode."
@@ -59,7 +61,7 @@ class RuledHead(TrainedHead):
             warn(f"This {type(self).__name__} has no rule yet. Use head_learner, RuleCallback or settle.", stacklevel=2)
         return super().train(mode)
 
-# %% ../../nbs/api/heads/06_rules.ipynb #8f0a7a0f
+# %% ../../nbs/api/heads/06_rules.ipynb #16433d10
 class AdjustedHead(RuledHead):
     "The plain head, predicting with each probability divided by its class's share to the power τ."
 
@@ -81,13 +83,12 @@ class AdjustedHead(RuledHead):
         self.lift.copy_(self.tau * rarity.log())
 
     def ruled(self, logits: Tensor) -> Tensor:
-        return logits + self.lift
+        return self.slope * (logits + self.lift)
 
-# %% ../../nbs/api/heads/06_rules.ipynb #c3eb9dc7
+# %% ../../nbs/api/heads/06_rules.ipynb #ec38361e
 class _Cutting(RuledHead):
     looks_ahead = True
     cuts: Tensor
-    slope: Tensor
 
     def __init__(
         self,
@@ -96,7 +97,6 @@ class _Cutting(RuledHead):
     ) -> None:
         super().__init__(n_in, n_out)
         self.register_buffer("cuts", torch.zeros(n_out - 1))
-        self.register_buffer("slope", torch.ones(()))
 
     def score(self, logits: Tensor) -> Tensor:
         "One number `(..., 1)` for `learned` logits `(..., K)`."

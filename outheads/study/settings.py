@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Settings', 'deciding_metric', 'resolve', 'following', 'conflicts']
 
-# %% ../../nbs/api/study/01_settings.ipynb #94effb5c
+# %% ../../nbs/api/study/01_settings.ipynb #8bddddef
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
+from fastai.torch_core import default_device
 from fastcore.foundation import L
 
 from ..checks import check_float, check_int
@@ -19,13 +20,15 @@ from ..data.options import RULES, Options
 from ..data.reading import choose_size, choose_task, suggested_recipe
 from ..engine.arms import is_built_in
 from ..engine.store import fingerprint
+from ..engine.workers import study_precision
 from ..models.backbones import Backbone, is_known
-from ..recipes import Recipe, choose_recipe
+from ..recipes import Recipe, choose_recipe, get_recipe
 from .request import Request, named_heads
 from ..tasks.base import Task
 from ..tasks.metrics import Metric, own_metric
+from ..training.precision import former_precision
 
-# %% ../../nbs/api/study/01_settings.ipynb #6110e63f
+# %% ../../nbs/api/study/01_settings.ipynb #40fc6bb6
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     "All that decides a study's numbers, apart from its data."
@@ -61,6 +64,8 @@ class Settings:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         data = data | {"size": tuple(data["size"])}
+        if data.get("precision", "auto") == "auto":
+            data["precision"] = former_precision(default_device())
         recipe = Recipe(**{f.name: data[f.name] for f in fields(Recipe) if f.name in data and f.name != "size"})
         return cls(recipe=recipe, **{f.name: data[f.name] for f in fields(cls) if f.name in data})
 
@@ -94,12 +99,12 @@ def _unstored(request: Request) -> list[str]:
     given["metric"] = request.metric if callable(request.metric) else None
     return [name for name, value in given.items() if value is not None]
 
-# %% ../../nbs/api/study/01_settings.ipynb #eeeeadb0
+# %% ../../nbs/api/study/01_settings.ipynb #2c205b3d
 def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: str | None) -> Recipe:
     changes = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
     changes |= {"bs": request.bs, "precision": request.precision}
     recipe = choose_recipe(request.recipe, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
-    return replace(recipe, size=None)  # the settings have the size
+    return replace(recipe, size=None, precision=study_precision(recipe.precision))  # the settings have the size
 
 # %% ../../nbs/api/study/01_settings.ipynb #9d775522
 def deciding_metric(task: type[Task] | Task, metric: Any) -> Metric:
@@ -149,7 +154,7 @@ def _stored_heads(stored: Settings) -> list[str]:
 def _left_out(options: Options, name: str) -> bool:
     return getattr(options, name) is getattr(Options(), name)
 
-# %% ../../nbs/api/study/01_settings.ipynb #b8bfeccb
+# %% ../../nbs/api/study/01_settings.ipynb #4708cc22
 def following(request: Request, stored: Settings) -> Request:
     "`request`, with the `stored` settings for whatever it has left out."
     if missing := [name for name in stored.needs if name not in _unstored(request)]:
@@ -167,6 +172,8 @@ def following(request: Request, stored: Settings) -> Request:
         request = request.filled(arch=stored.arch)
     if request.recipe in (None, stored.recipe_name):
         request = replace(request, recipe=stored.recipe).filled(flip=stored.recipe.flip)
+    if (request.precision or get_recipe(request.recipe or stored.recipe).precision) == "auto":
+        request = replace(request, precision=stored.recipe.precision)
     reading = stored.reading | {"task": stored.task, "per_patient": stored.per_patient}
     left_out: Any = {name: value for name, value in reading.items() if _left_out(request.options, name)}
     return replace(request, options=replace(request.options, rules=stored.rules, **left_out))

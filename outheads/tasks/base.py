@@ -97,7 +97,7 @@ class Labelling:
     def vocab(self) -> CategoryMap:
         return CategoryMap(list(self.names), sort=False)
 
-# %% ../../nbs/api/tasks/01_base.ipynb #216078f1
+# %% ../../nbs/api/tasks/01_base.ipynb #d113666b
 class Learning:
     "What a task asks of the network and of its training."
 
@@ -136,6 +136,15 @@ class Learning:
     @classmethod
     def check_head(cls, name: str) -> None:
         "Refuse a head that cannot do this task."
+
+    @classmethod
+    def rivals(cls, metric: Any) -> list[str]:
+        "The heads whose rules may beat the plain head's at `metric`, the likeliest first."
+        return []
+
+    @classmethod
+    def check_frozen(cls) -> None:
+        "Refuse, if one vector of features for each image cannot do this task."
 
     @classmethod
     def suited(cls, recipe: Recipe) -> Recipe:

@@ -166,7 +166,7 @@ class _ClassThresholds(_ClassDecisions):
             )
         return task.at_threshold(threshold_for(evidence[:, task.positive_index], is_positive, sensitivity))
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #b46bcb7e
+# %% ../../nbs/api/tasks/02_classes.ipynb #79b900c6
 class Classes(_ClassThresholds):
     "Each image is of one class."
 
@@ -196,6 +196,12 @@ class Classes(_ClassThresholds):
                     "to be scored on. Give each image its patient's class, or leave per_patient out."
                 )
         return np.array([cases[unit[0]].truth for unit in units])
+
+    @classmethod
+    def rivals(cls, metric: Any) -> list[str]:
+        if metric == "kappa":
+            return ["ordinal", "adjusted"]
+        return ["adjusted"] if metric in ("balanced_accuracy", "macro_f1") or callable(metric) else []
 
     def telling(self) -> list[Metric]:
         idle = ["kappa", "top5"] if len(self.names) < 10 else ["kappa"]  # kappa needs an order

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['grade_error', 'within_one', 'Grades']
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #33470a7c
+# %% ../../nbs/api/tasks/06_grades.ipynb #2d711651
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from numpy import ndarray
 
@@ -38,7 +38,7 @@ def _by_words(names: tuple[str, ...]) -> tuple[str, ...] | None:
             return tuple(sorted(names, key=lambda name: scale.index(name.lower())))
     return None
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #c011370a
+# %% ../../nbs/api/tasks/06_grades.ipynb #dd85ca65
 class Grades(Classes):
     "Each image has one of several ordered grades."
 
@@ -58,6 +58,12 @@ class Grades(Classes):
         raise ValueError(
             f"Cannot tell the order of the grades {list(self.names)}. List them, the lowest first, as classes=."
         )
+
+    @classmethod
+    def rivals(cls, metric: Any) -> list[str]:
+        if metric in ("balanced_accuracy", "macro_f1"):
+            return ["adjusted", "ordinal"]
+        return ["ordinal", "adjusted"] if callable(metric) or cls.metric(metric).decided else []
 
     def telling(self) -> list[Metric]:
         return list(self.metrics)

@@ -67,7 +67,7 @@ class _MaskTargets(Task):
     def describe(self) -> str:
         return f"Masks of {len(self.names)} classes"
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #a4ae95b2
+# %% ../../nbs/api/tasks/05_masks.ipynb #088d44a6
 class _MaskLearning(_MaskTargets):
     warm_start = False
 
@@ -93,6 +93,10 @@ class _MaskLearning(_MaskTargets):
                 f"The masks are {tuple(targets.shape[1:])}, but this {type(model).__name__} gives "
                 f"{tuple(out.shape[1:])} for an image. Use arch='unet' or another segmentation model."
             )
+
+    @classmethod
+    def check_frozen(cls) -> None:
+        raise ValueError("Frozen features describe whole images, and these have masks. Use compare, without frozen.")
 
     @classmethod
     def check_head(cls, name: str) -> None:

@@ -41,7 +41,7 @@ def _check_lowest_logit(lowest: torch.Tensor | None) -> None:
             "features after a ReLU. Use swap_head(..., signed=True), head_learner or set_head."
         )
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #a61223bb
+# %% ../../nbs/api/training/00_ensemble.ipynb #2d731e59
 class EnsembleLossCallback(Callback):
     "Train an `EnsembleHead` on the mean of its heads' losses. `head_learner` and `set_head` add it."
 
@@ -65,7 +65,7 @@ class EnsembleLossCallback(Callback):
 
     def after_pred(self) -> None:
         if self.training and self._lowest is not None:
-            self._lowest = torch.minimum(self._lowest, self.pred.detach().min().as_subclass(torch.Tensor).cpu())
+            self._lowest = torch.minimum(self._lowest, self.pred.detach().min().as_subclass(torch.Tensor))
         if not self.training:
             self._average()  # predicting in training mode, as Monte Carlo dropout does
 
