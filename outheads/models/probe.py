@@ -114,10 +114,12 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
             table.update(content)
         raise
 
-# %% ../../nbs/api/models/01_probe.ipynb #0bc0e16e
+# %% ../../nbs/api/models/01_probe.ipynb #4b62bd5b
 def named_module(model: nn.Module, name: str, argument: str) -> nn.Module:
     "The submodule `name`, which the user gave as `argument`."
     modules = dict(model.named_modules(remove_duplicate=False))
+    if name not in modules and f"body.{name}" in modules:  # the user's network, inside a wrapper of ours
+        name = f"body.{name}"
     if not name or name not in modules:
         top_level = ", ".join(dict(model.named_children()))
         raise ValueError(

@@ -33,7 +33,7 @@ def low_res_stem(model: nn.Module) -> nn.Module:
     vars(model)["low_res"] = True
     return model
 
-# %% ../../nbs/api/models/10_stems.ipynb #36487314
+# %% ../../nbs/api/models/10_stems.ipynb #88392d75
 def set_channels(model: nn.Module, n_channels: int) -> None:
     "Make the first convolution take `n_channels` in place of RGB."
     from timm.models import adapt_input_conv  # slow to import, and often not needed
@@ -42,5 +42,8 @@ def set_channels(model: nn.Module, n_channels: int) -> None:
     if conv is not None and conv.in_channels == 3:
         conv.weight = nn.Parameter(adapt_input_conv(n_channels, conv.weight.detach()))
         conv.in_channels = n_channels
+        for m in model.modules():
+            if vars(m).get("num_channels") == 3:  # transformers' own check
+                vars(m)["num_channels"] = n_channels
         if getattr(model, "transform_input", False):  # GoogLeNet's and Inception's own rescaling is for RGB
             vars(model)["transform_input"] = False

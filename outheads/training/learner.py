@@ -78,7 +78,7 @@ def _recipes_of(dls: DataLoaders) -> tuple[Recipe | None, Recipe]:
         return dls.asked, dls.suggested or RECIPES["sgd"]
     return None, RECIPES["sgd"]
 
-# %% ../../nbs/api/training/04_learner.ipynb #89466641
+# %% ../../nbs/api/training/04_learner.ipynb #f03978f5
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, `"unet"`, a torchvision or timm name, a function, or a module (changed in place)
@@ -102,7 +102,7 @@ def head_learner(
     asked, suggested = _recipes_of(dls)
     asked_for = recipe or asked
     recipe = choose_recipe(asked_for, suggested, pretrained=backbone.pretrained, head=name)
-    model = backbone.build(n_channels=x.shape[1] if x.ndim == 4 else 3)
+    model = backbone.build(x.shape[1] if x.ndim == 4 else 3, example=x, layer=layer)
     if backbone.pretrained and recipe.lr >= 0.1 and "lr" not in learner_kwargs:
         warn(
             f"fit at this recipe's rate, {recipe.lr}, would undo the pretraining. Try recipe='finetune'.", stacklevel=2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #e3a09b2d
+# %% ../../nbs/api/training/05_saved.ipynb #56e1d974
 import os
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..data.sets import ImageSet
 from ..files import read_tensors
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
-from ..models.backbones import Arch, Backbone, Stats, as_backbone
+from ..models.backbones import Arch, Backbone, Stats, as_backbone, stored_backbone
 from ..models.stems import low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
@@ -35,8 +35,8 @@ from .install import needs_sign
 from .optimizers import head_splitter
 from .stock import ingredients
 
-# %% ../../nbs/api/training/05_saved.ipynb #4359510e
-FORMAT = 2
+# %% ../../nbs/api/training/05_saved.ipynb #7501a60c
+FORMAT = 3
 Card = dict[str, Any]
 
 
@@ -45,7 +45,7 @@ def input_stats(learn: Learner) -> Stats:
     norm: Any = normalizer(learn.dls)
     return norm.mean.flatten().tolist(), norm.std.flatten().tolist()
 
-# %% ../../nbs/api/training/05_saved.ipynb #ad678018
+# %% ../../nbs/api/training/05_saved.ipynb #55aeb59d
 def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
     ds, model = learn.dls.train_ds, learn.model
@@ -53,6 +53,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     return {
         "format": FORMAT,
         "arch": ds.task.backbone(backbone).stored_name,
+        "network": backbone.blueprint(),
         "head": head if isinstance(head, str) else None,
         "classes": list(ds.task.names),
         "task": task_as_json(ds.task),
@@ -86,7 +87,7 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
         raise ValueError(f"{path} has model format {card['format']}, from a newer outheads. Upgrade to open it.")
     return weights, _from_format_1(card) if card["format"] == 1 else card
 
-# %% ../../nbs/api/training/05_saved.ipynb #c6638a9f
+# %% ../../nbs/api/training/05_saved.ipynb #b8dfb26c
 def _reader(card: Card) -> Reader | ScanReader:
     own = card["reader"] | {"size": tuple(card["reader"]["size"])}
     kinds = {kind.name: kind for kind in (Reader, ScanReader, FirstReader, FirstScanReader)}
@@ -95,7 +96,7 @@ def _reader(card: Card) -> Reader | ScanReader:
 
 def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) -> nn.Module:
     backbone, head = ingredients(backbone, head)
-    model = backbone.build(n_channels=example.shape[1])
+    model = backbone.build(example.shape[1], example=example)
     if card["low_res"]:
         low_res_stem(model)
     if card["transform_input"]:
@@ -112,7 +113,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/05_saved.ipynb #3675c86d
+# %% ../../nbs/api/training/05_saved.ipynb #cacee126
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -121,7 +122,9 @@ def open_model(
 ) -> Learner:
     "A `Learner` for prediction, without training data. Nothing is downloaded or unpickled."
     weights, card = _read(Path(path))
-    arch, head = card["arch"] or arch, card["head"] or head
+    if card["arch"]:
+        arch = stored_backbone(card["arch"], card.get("network"))
+    head = card["head"] or head
     if arch is None or head is None:
         raise ValueError(f"{path} was built from your own code. Pass the same {'arch' if arch is None else 'head'}=.")
     reader = _reader(card)
