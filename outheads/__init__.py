@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #41fcfdcc
+# %% ../nbs/api/99_init.ipynb #1b4ee3c4
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from outheads.models.fold import fold
     from outheads.models.swap import get_head, swap_head
     from outheads.recipes import RECIPES, Recipe
+    from outheads.study.choose import choose
     from outheads.study.compare import compare
     from outheads.study.results import Study
     from outheads.study.sweep import sweep
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #747cc10d
+# %% ../nbs/api/99_init.ipynb #2e8dba9b
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -90,6 +91,7 @@ _MODULES = {
     "analysis.maximize": "maximize",
     "analysis.cost": "cost",
     "analysis.plots": "plot_class_report plot_cost plot_images plot_maps plot_neurons plot_reliability plot_votes",
+    "study.choose": "choose",
     "study.compare": "compare",
     "study.results": "Study",
     "study.sweep": "sweep",

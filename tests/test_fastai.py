@@ -143,7 +143,7 @@ def multi_label_dls(colours):
     return block_dls(images, [[c for c, on in zip("rgb", row, strict=True) if on] for row in lit], MultiCategoryBlock)
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if name != "etf"])
+@pytest.mark.parametrize("name", [name for name, head in HEADS.items() if not head.single_label])
 def test_multi_label_data_is_learned(colours, name):
     learn = head_learner(multi_label_dls(colours), tiny_net(), name, metrics=accuracy_multi, recipe="adam")
     learn.fit(8, 0.03)

@@ -6,7 +6,7 @@
 __all__ = ['Size', 'DECODERS', 'as_shape', 'choose_size', 'choose_task', 'suggested_recipe', 'resizing', 'read_corpus',
            'read_and_split', 'describe']
 
-# %% ../../nbs/api/data/11_reading.ipynb #d576f79f
+# %% ../../nbs/api/data/11_reading.ipynb #457bdcca
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from .corpus import Corpus
 from .examples import Listing
 from .formats.pictures import MAX_PIXELS
 from .image_corpus import Decoding, image_corpus, image_size
+from .memo import Memo
 from .options import Options
 from .pixels import MEMORY_GIB
 from .scan_corpus import scan_corpus, scan_size
@@ -79,7 +80,7 @@ def resizing(recipe: Recipe, expects: Expects | None) -> dict[str, Any]:
         return {}
     return {"crop": expects.crop, "squash": expects.squash, "interpolation": expects.interpolation}
 
-# %% ../../nbs/api/data/11_reading.ipynb #0c0a5a13
+# %% ../../nbs/api/data/11_reading.ipynb #a8ff106b
 def read_corpus(
     listing: Listing,
     size: tuple[int, int],
@@ -90,13 +91,16 @@ def read_corpus(
     progress: bool = False,
     wanted: set[int] | None = None,
     expects: Expects | None = None,
+    memo: Memo | None = None,
 ) -> Corpus:
     "Decode all that `listing` lists, or the `wanted` positions of it."
     options = options or Options()
     task = choose_task(listing, options.task)
     task.check_recipe(recipe)
     _, decode = DECODERS[listing.decoder]
-    corpus = decode(listing, Decoding(task, size, recipe, options, memory, progress, wanted, resizing(recipe, expects)))
+    corpus = decode(
+        listing, Decoding(task, size, recipe, options, memory, progress, wanted, resizing(recipe, expects), memo)
+    )
     corpus.tie_copies = options.rules > 1
     return corpus
 

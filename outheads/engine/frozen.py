@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fits_frozen', 'Part', 'FrozenFold', 'FrozenBench']
 
-# %% ../../nbs/api/engine/09_frozen.ipynb #4f46140e
+# %% ../../nbs/api/engine/09_frozen.ipynb #1fedafd3
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from fastai.layers import NoneReduce
 from torch import Tensor
 from tqdm import tqdm
 
@@ -25,6 +24,7 @@ from .plan import Plan, Runs
 from .runs import Job, Outcome, Run, Status
 from .store import Store
 from .trainer import Judging, own_randomness
+from .weighting import each_loss
 from ..files import read_tensors, write_tensors
 from ..heads.linear import TrainedHead
 from ..heads.rules import RuledHead
@@ -51,7 +51,7 @@ class FrozenFold(NamedTuple):
     valid: Part | None = None  # where arms that are not frozen are validated
     test: Part | None = None
 
-# %% ../../nbs/api/engine/09_frozen.ipynb #28ad6e51
+# %% ../../nbs/api/engine/09_frozen.ipynb #bd2b2858
 @dataclass(frozen=True)
 class _Loss:
     "A study's loss on some rows of `ds`."
@@ -71,8 +71,7 @@ class _Loss:
         outputs = self.ds.task.outputs(logits)
         if self.weights is None:
             return self.loss(outputs, y).as_subclass(Tensor)
-        with NoneReduce(self.loss) as each:
-            return (each(outputs, y).as_subclass(Tensor) * self.weights[rows]).mean()
+        return (each_loss(self.loss, outputs, y) * self.weights[rows]).mean()
 
 # %% ../../nbs/api/engine/09_frozen.ipynb #4e03ca31
 class _Fits:

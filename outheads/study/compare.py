@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['run_study', 'as_request', 'compare']
 
-# %% ../../nbs/api/study/10_compare.ipynb #bb51b585
+# %% ../../nbs/api/study/10_compare.ipynb #e5424287
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,39 +19,84 @@ from typing import Any
 from ..data.options import Groups, Options, Source
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size
+from ..engine.plan import Plan
 from ..engine.pool import run_plan
 from ..engine.store import Store, locked
-from ..engine.workers import count_workers, hire
+from ..engine.workers import Workers, count_workers, hire
+from ..files import write_bytes
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..recipes import Recipe
-from .manifest import begin
+from .manifest import Manifest, begin
+from .refit import refit
 from .report import write_report
 from .request import Request
 from .results import Study
-from .setup import check_outside, manifest_of, set_up
+from .setup import Setup, check_outside, manifest_of, set_up
 
-# %% ../../nbs/api/study/10_compare.ipynb #a43cd075
+# %% ../../nbs/api/study/10_compare.ipynb #9ae35ae9
+@cache
+def _shared_features() -> TemporaryDirectory[str]:
+    return TemporaryDirectory()
+
+# %% ../../nbs/api/study/10_compare.ipynb #339adeb5
+def _announcement(setup: Setup, manifest: Manifest, n_workers: int) -> str:
+    plan, training = manifest.plan, setup.bench.folds[0][0]
+    lines = [manifest.description]
+    if plan.trained:
+        lines.append(f"{len(plan.trained)} heads, {plan.seeds} seed(s), {n_workers} run(s) at a time.")
+    epochs = plan.seeds * len(plan.settings) * plan.recipe.epochs + sum(n * each for n, each in plan.search.rungs)
+    passes = len(plan.trained) * plan.folds * epochs * len(training) * math.prod(training.reader.size) / 64**2
+    if passes > 150_000 and not setup.settings.pretrained and training.task.writes == "table":
+        lines.append(
+            "This trains from scratch, which is slow and is for studying heads. For the best model from these images, "
+            "in minutes, use choose(source), or `outheads choose SOURCE`."
+        )
+    return "\n".join(lines)
+
+# %% ../../nbs/api/study/10_compare.ipynb #7b5ff289
+def _run_arms(setup: Setup, plan: Plan, workers: Workers, features: Path, progress: bool) -> None:
+    if setup.frozen and setup.memo:
+        setup.memo.save()
+        for embedding in setup.frozen.embeddings.values():
+            embedding.load(features, progress=progress)
+        setup.frozen.run(plan, workers.store, progress=progress)
+    run_plan(plan.only(plan.trained), setup.bench, workers, progress=progress)
+
+# %% ../../nbs/api/study/10_compare.ipynb #d582bfd1
+def _write_model(study: Study, setup: Setup, store: Store) -> None:
+    "See to it that the model which the study ends with is stored."
+    if not (setup.frozen and study._deciding()) or store.has_model(job := study._last_job):
+        return
+    if job.pool:
+        setup.frozen.write_model(job, store)
+    else:
+        refit(job, study._best_job, setup.bench, setup.settings.recipe, store)
+
+# %% ../../nbs/api/study/10_compare.ipynb #e1220e76
 def run_study(request: Request, out: str | os.PathLike[str] | None, n_jobs: int | None) -> Study:
     "Run, or carry on with, the study that `request` describes."
     n_workers = count_workers(n_jobs)
     temporary = TemporaryDirectory() if out is None else None
     store = Store(Path(temporary.name if temporary else str(out)).expanduser())
+    features = Path(_shared_features().name) if temporary else store.home / "features"
     if out is not None:
         check_outside(store.folder, [request.source, request.test, request.options.images, request.masks])
-    setup = set_up(request, store.folder)
+    setup = set_up(request, store.folder, cache=features)
     manifest = manifest_of(setup, request.source)
     with locked(store.folder):
         plan = begin(store.folder, manifest).plan
         store.create()
         if request.progress:
-            budget = f"{len(plan.arms)} heads, {plan.seeds} seed(s), {n_workers} run(s) at a time."
-            print(manifest.description, budget, sep="\n", file=sys.stderr)
-        run_plan(plan, setup.bench, hire(n_workers, store), progress=request.progress)
-        study = Study(store, setup.bench, temporary)
+            print(_announcement(setup, manifest, n_workers), file=sys.stderr)
+        _run_arms(setup, plan, hire(n_workers, store), features, request.progress)
+        _write_model(Study(store, setup.bench), setup, store)
+        study = Study(store, setup.bench, temporary, setup.frozen)
         if out is not None:
             study._keep_own_scores()
             write_report(study, store.folder)
+        if out is not None and request.choosing and study._deciding():
+            write_bytes(store.home / "model.safetensors", study._model_file(study._given_job).read_bytes())
     return study
 
 # %% ../../nbs/api/study/10_compare.ipynb #efe33bd5
@@ -59,7 +106,7 @@ def as_request(arguments: Mapping[str, Any]) -> Request:
 
     return Request(**own(Request), options=Options(**own(Options)))
 
-# %% ../../nbs/api/study/10_compare.ipynb #f13586a3
+# %% ../../nbs/api/study/10_compare.ipynb #6bd598d3
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     *,
@@ -79,11 +126,16 @@ def compare(
     heads: Sequence[Spec]
     | None = None,  # Heads, block variants, `"fastai"` or named callables; by default the paper's six
     baseline: Spec | None = None,  # What they are compared with, by default `"trained"`; it is added to `heads`
-    arch: Arch | None = None,  # As in `head_learner`, by default `"small"`; every seed starts from a module's weights
+    arch: Arch | Sequence[Arch] | None = None,  # As in `head_learner`, or a list of them; by default `"small"`
+    frozen: bool | str | None = None,  # `True` fits only the heads, to frozen features; `"both"` trains them too
     pretrained: bool | None = None,  # By default, if `arch` has weights
     warm_start: bool | None = None,  # By default, if pretrained
     recipe: Recipe | str | None = None,  # By default one that suits the data and the network
     cbs: Any = None,  # fastai callbacks, of which each fit gets a copy; one with a `state_dict` survives a kill
+    loss: Any = None,  # A function of logits and targets, for every head; by default the task's
+    class_weights: Any = None,  # `"balanced"`, or a weight for each class, by name or in order
+    balance: bool | None = None,  # Draw every class equally often in training
+    augment: Any = None,  # In place of the recipe's: fastai's batch transforms, or torchvision's v2 transforms
     size: Size | None = None,  # By default the images' own, up to 64 for `"small"` and else 224
     per_class: int | None = None,  # Training images a class
     flip: bool | None = None,  # `False` turns off the recipe's flips

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Best', 'Decision']
 
-# %% ../../nbs/api/study/08_decision.ipynb #97714c16
+# %% ../../nbs/api/study/08_decision.ipynb #dc68de88
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,44 +20,56 @@ from PIL import Image
 from ..analysis.evaluation import Evaluation, Scored, unit_pictures
 from ..analysis.intervals import Estimate, estimate
 from ..data.formats.pictures import load_image
-from ..engine.runs import Job
+from ..engine.runs import WHOLE, Job, Status
 from ..engine.trainer import Judging
+from .lineup import label
 from .summaries import Summaries
 from ..tasks.base import Task
 
-# %% ../../nbs/api/study/08_decision.ipynb #2b2919aa
-class _Choosing(Summaries):
+# %% ../../nbs/api/study/08_decision.ipynb #5703ec87
+class _Ranking(Summaries):
     def _jobs(self, arm: str, folds: Sequence[int]) -> list[Job]:
         return [job for place, job in self._deciding().items() if place.arm == arm and place.fold in folds]
 
     def _rank(self, job: Job) -> tuple[float, float]:
         return self._plan.rank(self._run(job))
 
-    def _leader(self, folds: Sequence[int]) -> str | None:
-        jobs = {arm: found for arm in self._plan.arms if (found := self._jobs(arm, folds))}
+    def _leader(self, arms: Sequence[str], folds: Sequence[int]) -> str | None:
+        jobs = {arm: found for arm in arms if (found := self._jobs(arm, folds))}
         whole = {arm: found for arm, found in jobs.items() if len(found) == self._plan.seeds * len(folds)}
         candidates = (whole or jobs) if self._manifest.settings.caution else jobs
         means = {arm: tuple(np.mean([self._rank(job) for job in found], axis=0)) for arm, found in candidates.items()}
         return min(means, key=means.__getitem__, default=None)
 
-    def _choose(self, folds: Sequence[int]) -> str | None:
-        "The arm to use, by the validation data of `folds`."
-        leader, caution = self._leader(folds), self._manifest.settings.caution
-        if leader in (None, self.baseline) or not caution:
+    def _unless_doubtful(self, leader: str | None, arms: Sequence[str], folds: Sequence[int], split: str) -> str | None:
+        "`leader`, or the first of `arms` if its lead over that one is too small."
+        caution = self._manifest.settings.caution
+        if leader is None or leader == arms[0] or not caution:
             return leader
-        lead = self._compare(self._plan.settings[-1], folds, self._ranking, "valid").get(str(leader))
+        lead = self._compare(arms, self._plan.settings[-1], folds, self._ranking, split).get(leader)
         if lead is None:
             return leader
         lead = replace(lead, run_df=lead.run_df or lead.test_df)  # with one run each, the patients' part must do
-        return leader if lead.mean * self._ranking.direction > lead.margin(caution) else self.baseline
+        return leader if lead.mean * self._ranking.direction > lead.margin(caution) else arms[0]
 
-# %% ../../nbs/api/study/08_decision.ipynb #d305ee71
+# %% ../../nbs/api/study/08_decision.ipynb #aadbc94a
+class _Choosing(_Ranking):
+    def _choose(self, folds: Sequence[int]) -> str | None:
+        "The arm to use, by the validation data of `folds`."
+        frozen, trained = self._plan.frozen, self._plan.trained
+        incumbent = self._unless_doubtful(self._leader(frozen, folds), frozen, folds, "inner")
+        arms = [incumbent, *trained] if incumbent else trained
+        return self._unless_doubtful(self._leader(trained, folds), arms, folds, "valid") or incumbent
+
+# %% ../../nbs/api/study/08_decision.ipynb #48d96ed2
 class Best(str):
     "The head to use, with the options that tuning gave it."
 
-    head: str  # its name in the study's tables
+    arm: str  # this and `head` are its names in the study's tables
+    head: str
     spec: str
     arch: str
+    pool: str  # of frozen features, and else empty
     lr: float
     wd: float
     epochs: int
@@ -65,13 +77,13 @@ class Best(str):
     fold: int
 
     @classmethod
-    def of(cls, job: Job, arch: str) -> Self:
+    def of(cls, job: Job, head: str, arch: str) -> Self:
         best = cls(job.spec)
-        vars(best).update(head=job.arm, spec=job.spec, arch=arch, lr=job.lr, wd=job.wd, epochs=job.epochs)
-        vars(best).update(seed=job.seed, fold=job.fold)
+        vars(best).update(head=head, spec=job.spec, arch=arch, lr=job.lr, wd=job.wd, epochs=job.epochs)
+        vars(best).update(arm=job.arm, pool=job.pool, seed=job.seed, fold=job.fold)
         return best
 
-# %% ../../nbs/api/study/08_decision.ipynb #98681e9e
+# %% ../../nbs/api/study/08_decision.ipynb #2a66b4ca
 class _Chosen(_Choosing):
     def _model(self, arm: str | None, folds: Sequence[int]) -> Job | None:
         return min(self._jobs(arm, folds), key=self._rank) if arm else None
@@ -89,10 +101,29 @@ class _Chosen(_Choosing):
         jobs = [self._model(self._choose([fold]), [fold]) for fold in range(self._plan.folds)]
         return [job for job in jobs if job] if all(jobs) else []
 
+# %% ../../nbs/api/study/08_decision.ipynb #1210a375
+class _Refitted(_Chosen):
+    @cached_property
+    def _last_job(self) -> Job:
+        "The job whose model the study is to end with."
+        best, plan = self._best_job, self._plan
+        if not self._manifest.settings.choosing or (best.pool and plan.folds == 1):
+            return best
+        if not best.pool:
+            return replace(best, fold=WHOLE, final=False)
+        trials = zip(*(plan.candidates(best.arm, fold) for fold in range(plan.folds)), strict=True)
+        winner, *_ = min(trials, key=lambda jobs: tuple(np.mean([self._rank(job) for job in jobs], axis=0)))
+        return replace(winner, seed=0, fold=WHOLE, final=True)
+
+    @property
+    def _given_job(self) -> Job:
+        return self._last_job if self._run(self._last_job).status == Status.OK else self._best_job
+
     @property
     def best(self) -> Best:
-        "The head to use, with the options that tuning gave it. It is chosen on validation data."
-        return Best.of(self._best_job, self._manifest.settings.arch.partition(" ")[0])
+        "The head to use, with its backbone and the options that tuning gave it. It is chosen on validation data."
+        row = self._plan.row(self._given_job.arm)
+        return Best.of(self._given_job, row.head, row.label or label(self._manifest.settings.arch))
 
 # %% ../../nbs/api/study/08_decision.ipynb #601cec28
 def _from_file(name: str) -> Image.Image | None:
@@ -103,19 +134,20 @@ def _from_file(name: str) -> Image.Image | None:
     grey = 255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
     return Image.fromarray(grey[: 3 if len(grey) == 3 else 1].expand(3, -1, -1).permute(1, 2, 0).byte().numpy())
 
-# %% ../../nbs/api/study/08_decision.ipynb #933d99dc
-class _Predicted(_Chosen):
+# %% ../../nbs/api/study/08_decision.ipynb #da56bbd5
+class _Predicted(_Refitted):
     def _task_of(self, job: Job) -> Task:
         settings = self._manifest.settings
         if settings.sensitivity is None:
             return self._task
-        return Judging(None, settings.sensitivity, settings.positive).settled(
-            self._task, *self._evidence([job], "valid")
-        )
+        if job.fold == WHOLE and not job.pool:
+            job = self._best_job
+        held_out = self._evidence([job], "inner" if job.pool else "valid")
+        return Judging(None, settings.sensitivity, settings.positive).settled(self._task, *held_out)
 
     def _picture(self, jobs: Sequence[Job], split: str, row: int) -> Image.Image | None:
         fold, i = [(job.fold, i) for job in jobs for i in range(len(self._tested(split)[job.fold].ids))][row]
-        if self._bench is None:
+        if self._bench is None or split == "inner":
             return _from_file(self._tested(split)[fold].ids[i])
         return unit_pictures(self._bench.folds[fold][2 if split == "test" else 1])(i)
 
@@ -125,6 +157,9 @@ class _Predicted(_Chosen):
             raise ValueError(
                 f"This study has not stored its {split} predictions. Use split='test', or repeat its call."
             )
+        name = split
+        if split == "valid" and all(job.pool for job in jobs):
+            split = "inner"
         sets, tasks = [self._tested(split)[job.fold] for job in jobs], [self._task_of(job) for job in jobs]
         decisions = [task.decisions(self._store.evidence(job, split)) for task, job in zip(tasks, jobs, strict=True)]
         columns = pd.concat(
@@ -134,10 +169,10 @@ class _Predicted(_Chosen):
         patients: Any = [None] * len(ids) if groups == ids else groups
         picture = partial(self._picture, jobs, split)
         return Scored(
-            tasks[0], *self._evidence(jobs, split), ids, patients, columns, picture, split, np.concatenate(decisions)
+            tasks[0], *self._evidence(jobs, split), ids, patients, columns, picture, name, np.concatenate(decisions)
         )
 
-# %% ../../nbs/api/study/08_decision.ipynb #3ed053ee
+# %% ../../nbs/api/study/08_decision.ipynb #834cb365
 class Decision(_Predicted):
     def _finished_choice(self) -> list[Job]:
         if not self._nested:
@@ -163,4 +198,5 @@ class Decision(_Predicted):
             {"id": scored.ids, "group": self._groups(self._nested), "fold": [job.fold for job in jobs]}
         )
         table = table.join(self._task.listed(scored.evidence, scored.answers, scored.given))
-        return table.assign(head=[job.arm for job in jobs])
+        named = self._named(pd.DataFrame({"head": [job.arm for job in jobs]}))
+        return table.join(named if self._plan.rows else named["head"])

@@ -26,8 +26,8 @@ from ..tasks.base import Task, by_unit
 from ..tasks.metrics import Metric
 from ..tasks.table import task_as_json, task_from_json
 
-# %% ../../nbs/api/study/02_manifest.ipynb #7b218ea1
-FORMAT = 2
+# %% ../../nbs/api/study/02_manifest.ipynb #7df55681
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Tested:
         cells = unit_columns(ds.cases).reindex(columns=columns, fill_value="").to_dict("list") if columns else {}
         return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
 
-# %% ../../nbs/api/study/02_manifest.ipynb #17282ffc
+# %% ../../nbs/api/study/02_manifest.ipynb #516fba0f
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     "The content of `study.json`."
@@ -57,6 +57,7 @@ class Manifest:
     splits: list[Fold] | None  # format 1 did not store them
     test: list[Tested]
     valid: list[Tested]  # empty for format 1
+    inner: list[Tested] = field(default_factory=list)  # what frozen arms are fitted to, by fold and last the whole
     examples: int | None  # in the whole source
     search: Search
     networks: dict[str, str]
@@ -76,16 +77,17 @@ class Manifest:
     def plan(self) -> Plan:
         "Where a cost decides the study, runs are still ranked by the task's default metric."
         settings, ranking = self.settings, self.task.metric(None) if self.metric.is_cost else self.metric
-        return Plan(self.search, ranking, tuple(settings.heads), settings.seeds, settings.folds, settings.recipe)
+        budget = settings.seeds, settings.folds, settings.recipe
+        return Plan(self.search, ranking, tuple(settings.arms), *budget, not settings.choosing, rows=settings.rows)
 
-# %% ../../nbs/api/study/02_manifest.ipynb #13112ce8
+# %% ../../nbs/api/study/02_manifest.ipynb #59667870
 def read_manifest(folder: Path) -> Manifest | None:
     "The manifest of the study in `folder`, if there is one."
     path = folder / "study.json"
     if not path.is_file():
         return None
     data = read_json(path)
-    if data.get("format") not in (1, FORMAT):
+    if data.get("format") not in range(1, FORMAT + 1):
         raise ValueError(f"{path} has format {data.get('format')}, and this outheads reads up to {FORMAT}. Upgrade it.")
     data = upgraded(data) if data["format"] == 1 else data
     return Manifest(
@@ -94,6 +96,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         splits=data["splits"] and [Fold(*fold) for fold in data["splits"]],
         test=[Tested(**fold) for fold in data["test"]],
         valid=[Tested(**fold) for fold in data["valid"]],
+        inner=[Tested(**fold) for fold in data.get("inner", [])],
         search=Search(**data["search"]),
         **{name: data[name] for name in ("data", "examples", "networks", "description", "warnings", "versions")},
     )

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['methods']
 
-# %% ../../nbs/api/study/09_methods.ipynb #f5545d23
+# %% ../../nbs/api/study/09_methods.ipynb #5d475845
+from ..engine.pipeline import in_words
 from ..recipes import Recipe
+from .lineup import label
 from .manifest import Manifest
 from .verdict import spoken
 
-# %% ../../nbs/api/study/09_methods.ipynb #00a83b3d
+# %% ../../nbs/api/study/09_methods.ipynb #d620a0f9
 def _listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
@@ -19,10 +21,13 @@ def _data(manifest: Manifest) -> str:
     settings, tests = manifest.settings, manifest.test
     tested, patients = sum(len(fold.ids) for fold in tests), len({g for fold in tests for g in fold.groups})
     units = "patients" if settings.per_patient else manifest.task.units
+    trains = bool(manifest.plan.trained)
     test = f"{tested:,} {units}" + (f" of {patients:,} patients" if patients < tested else "")
     if settings.folds > 1:
         text = f"We used {settings.folds}-fold cross-validation, which tested each of {test} once"
-        text += "; within each fold, a validation set was set aside from the training data."
+        text += "; within each fold, a validation set was set aside from the training data." if trains else "."
+    elif not trains:
+        text = f"We trained on {len(manifest.inner[0].ids):,} {units} and tested on {test}."
     elif manifest.splits:
         train, valid, _ = map(len, manifest.splits[0])
         text = f"We trained on {train:,} examples, validated on {valid:,} and tested on {test}."
@@ -30,7 +35,8 @@ def _data(manifest: Manifest) -> str:
         text = f"We used separate training and validation sets, and tested on {test}."
     if any(fold.groups != fold.ids for fold in tests):
         text += " The splits that we drew kept each patient's images together."
-    return f"{text} Images were resized to {settings.size[0]} × {settings.size[1]} pixels."
+    sizes = [f"{height} × {width}" for height, width in dict.fromkeys(settings.sizes.values())]
+    return f"{text} Images were resized to {' or '.join(sizes)} pixels."
 
 # %% ../../nbs/api/study/09_methods.ipynb #4b2b5768
 _OPTIMIZERS = {"sgd": "SGD with Nesterov momentum 0.9", "adam": "Adam", "fastai": "Adam with decoupled weight decay"}
@@ -43,24 +49,27 @@ def _schedule(recipe: Recipe, pretrained: bool) -> str:
         return "the rate divided by ten after 15 epochs without progress in the validation loss"
     return "the rate divided by ten after 70% and after 90% of the epochs"
 
-# %% ../../nbs/api/study/09_methods.ipynb #e91a0bca
+# %% ../../nbs/api/study/09_methods.ipynb #6fa14fc9
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.recipe
-    name = settings.arch.partition(" ")[0]
+    name = " or ".join(map(label, settings.sizes))
     network = "outheads' small convolutional network" if name == "small" else name
     start = "fine-tuned from pretrained weights" if settings.pretrained else "trained from random weights"
     if settings.warm_start:
         start += " (with its output layer first fitted to the frozen features)"
     text = (
         f"The network, {network}, was {start} for {recipe.epochs} epochs with {_OPTIMIZERS[recipe.optimizer]}, a batch "
-        f"size of {recipe.bs}, and {_schedule(recipe, settings.pretrained)}. Augmentation: {recipe.augmentation}."
+        f"size of {recipe.bs}, and {_schedule(recipe, settings.pretrained)}."
     )
+    if "augment" not in settings.pipeline:
+        text += f" Augmentation: {recipe.augmentation}."
     return f"{text} Further callbacks: {_listed(settings.callbacks)}." if settings.callbacks else text
 
-# %% ../../nbs/api/study/09_methods.ipynb #a17a55c4
+# %% ../../nbs/api/study/09_methods.ipynb #11e0d627
 def _tuning(manifest: Manifest) -> str:
     settings, search, metric = manifest.settings, manifest.search, manifest.plan.metric.title
-    heads = [spoken(head) for head in settings.heads]
+    plan = manifest.plan
+    heads = list(dict.fromkeys(spoken(plan.row(arm).head) for arm in plan.trained))
     text = (
         f"We compared these output layers: {_listed(heads)}" if len(heads) > 1 else f"The output layer was {heads[0]}"
     )
@@ -78,32 +87,59 @@ def _tuning(manifest: Manifest) -> str:
         "over its own main option where it has one."
     )
 
-# %% ../../nbs/api/study/09_methods.ipynb #9f4e6527
-def _choice(manifest: Manifest) -> str:
-    settings = manifest.settings
-    text = f"Each output layer was then trained with {settings.seeds} seed(s)."
-    if len(settings.heads) > 1:
-        text += " The one with the best mean validation score was chosen"
-        text += (
-            f", unless the {settings.caution:.0%} interval of its lead over {spoken(settings.baseline)} included zero"
-            if settings.caution
-            else ""
+# %% ../../nbs/api/study/09_methods.ipynb #374762ae
+def _frozen(manifest: Manifest) -> str:
+    plan, penalties = manifest.plan, manifest.search.penalties
+    rows = [plan.row(arm) for arm in plan.frozen]
+    heads, backbones = dict.fromkeys(spoken(row.head) for row in rows), dict.fromkeys(row.label for row in rows)
+    text = (
+        f"Linear output layers ({_listed([*heads])}) were fitted to convergence, with an L2 penalty, on the "
+        f"standardised features of {_listed([*backbones])}, with frozen weights and no augmentation."
+    )
+    if not manifest.search.settings:
+        return f"{text} The penalty was {penalties[0]:g}, untuned."
+    tuned = f"The penalty ({len(penalties)} values from {min(penalties):g} to {max(penalties):g})"
+    if any("rich" in row.pools for row in rows):
+        tuned += ", and whether to add the mean and spread of the patches at two depths,"
+    return (
+        f"{text} {tuned} was chosen for each on {plan.metric.title}, by cross-validation within the training data, "
+        "whose held-out predictions also set any cuts between grades and the temperature of class probabilities."
+    )
+
+# %% ../../nbs/api/study/09_methods.ipynb #bed4651c
+def _seeds_and_choice(manifest: Manifest) -> str:
+    settings, plan = manifest.settings, manifest.plan
+    sentences = [f"Each output layer was then trained with {settings.seeds} seed(s)."] if plan.trained else []
+    unless = f", unless the {settings.caution:.0%} interval of its lead over {spoken(plan.arms[0])} included zero"
+    if len(plan.frozen or plan.trained) > 1:
+        kind = "frozen model" if plan.frozen else "one"
+        sentences.append(
+            f"The {kind} with the best mean validation score was chosen{unless if settings.caution else ''}."
         )
-        text += "."
-    text += " The reported model is the run with the best validation score."
+    if plan.frozen and plan.trained:
+        sentences.append("A fine-tuned one took its place only if it led on the validation set by the same rule.")
+    if settings.choosing:
+        sentences.append("The model for use was then fitted on all images outside any held-out test set.")
+    elif plan.trained:
+        sentences.append("The reported model is the run with the best validation score.")
+    return " ".join(sentences)
+
+# %% ../../nbs/api/study/09_methods.ipynb #aebe56cc
+def _choice(manifest: Manifest) -> str:
+    settings, text = manifest.settings, _seeds_and_choice(manifest)
     if settings.folds > 1:
         text += " For the reported score, these choices were made within each fold, and the test predictions pooled."
     if settings.sensitivity is not None:
         text += f" Its threshold was set for a sensitivity of {settings.sensitivity:.0%} on validation data."
         text += " Tuning and the comparison of output layers did not use that threshold."
-    return f"{text} No choice was made on test data."
+    return f"{text} No choice was made on test data.".lstrip()
 
-# %% ../../nbs/api/study/09_methods.ipynb #25e4e931
+# %% ../../nbs/api/study/09_methods.ipynb #548600aa
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
     text = f"The 95% interval of a score is from a jackknife over test {'patients' if grouped else manifest.task.units}"
     text += ", in Wilson's form for bounded metrics."
-    if len(manifest.settings.heads) > 1:
+    if len(manifest.settings.arms) > 1:
         text += (
             " Intervals of differences also cover the variation between runs, and are adjusted for the number of "
             "comparisons by Dunnett's method. All are conditional on the training data."
@@ -113,4 +149,9 @@ def _statistics(manifest: Manifest) -> str:
 
 
 def methods(manifest: Manifest) -> str:
-    return " ".join(part(manifest) for part in (_data, _training, _tuning, _choice, _statistics))
+    plan = manifest.plan
+    sentences = [_data(manifest), _frozen(manifest) if plan.frozen else ""]
+    if plan.trained:
+        sentences += [_training(manifest), _tuning(manifest)]
+    sentences += [in_words(manifest.settings.pipeline), _choice(manifest), _statistics(manifest)]
+    return " ".join(filter(None, sentences))

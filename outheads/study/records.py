@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KEYS', 'Records', 'Tables']
 
-# %% ../../nbs/api/study/07_records.ipynb #e82764e7
+# %% ../../nbs/api/study/07_records.ipynb #c8e2bfdb
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,20 +15,22 @@ import numpy as np
 import pandas as pd
 
 from ..analysis.intervals import leave_outs
+from ..engine.frozen import FrozenBench
 from ..engine.plan import Final
 from ..engine.pool import Bench
 from ..engine.runs import Job, Run, Status
 from ..engine.store import Store
 from ..engine.trainer import Judging
 from ..files import read_json
+from .lineup import label
 from .manifest import Tested, read_manifest
 from ..tasks.metrics import COSTS, Metric
 
-# %% ../../nbs/api/study/07_records.ipynb #c729f063
+# %% ../../nbs/api/study/07_records.ipynb #901e33e4
 class Records:
     "What a study's folder holds, job by job."
 
-    def __init__(self, store: Store, bench: Bench | None = None) -> None:
+    def __init__(self, store: Store, bench: Bench | None = None, frozen: FrozenBench | None = None) -> None:
         manifest = read_manifest(store.folder)
         if manifest is None:
             raise FileNotFoundError(
@@ -37,9 +39,9 @@ class Records:
         self._store, self._manifest, self._task, self._plan = store, manifest, manifest.task, manifest.plan
         self._runs = store.runs()
         self._finals = dict(self._plan.finals(self._runs))
-        self._bench = bench
+        self._bench, self._frozen = bench, frozen
         self._metric = (bench and bench.judging.metric) or manifest.metric
-        self.baseline, self.metric = manifest.settings.baseline, self._metric.name
+        self.baseline, self.metric = self._plan.arms[0], self._metric.name
         self._ranking = self._plan.metric if self._metric.is_cost else self._metric  # by which models are chosen
         self._scores = Judging(self._ranking).metrics(self._task.metrics)
         self.metrics = tuple(metric.name for metric in (*self._scores, *COSTS))
@@ -63,10 +65,10 @@ class Records:
             for rung, number, job in trials:
                 yield {"head": arm, "fold": fold, "rung": rung, "trial": number, "chosen": job == winner}, job
 
-# %% ../../nbs/api/study/07_records.ipynb #cf9b22f8
+# %% ../../nbs/api/study/07_records.ipynb #0f22e793
 class _Draws(Records):
     def _tested(self, split: str) -> list[Tested]:
-        return self._manifest.test if split == "test" else self._manifest.valid
+        return getattr(self._manifest, split)
 
     def _evidence(self, jobs: Sequence[Job], split: str = "test") -> tuple[np.ndarray, np.ndarray]:
         "The evidence of `jobs`, and the right answers."
@@ -104,11 +106,19 @@ KEYS = ["head", "setting", "seed", "fold"]  # the place of a final run
 def _number(value: float | None) -> float:
     return math.nan if value is None else value
 
-# %% ../../nbs/api/study/07_records.ipynb #de90dcf4
+# %% ../../nbs/api/study/07_records.ipynb #ef96736b
 class _Runs(_Draws):
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        "`table`, whose `head` holds the names of arms, with those taken apart."
+        rows, only = [self._plan.row(arm) for arm in table["head"]], label(self._manifest.settings.arch)
+        parts = {"head": [row.head for row in rows], "arch": [row.label or only for row in rows]}
+        return table.assign(**parts, frozen=[bool(row.pools) for row in rows], arm=table["head"])
+
     def _columns(self, job: Job | None) -> dict[str, Any]:
         run = self._run(job)
         settings = {"spec": job.spec, "lr": job.lr, "wd": job.wd, "epochs": job.epochs} if job else {}
+        if job and self._plan.frozen:
+            settings["pool"] = job.pool
         valid = {f"valid_{metric.name}": run.valid.get(metric.name, math.nan) for metric in self._scores}
         return settings | {"status": str(run.status), "error": run.error} | valid
 
@@ -124,15 +134,17 @@ class _Runs(_Draws):
     def runs(self) -> pd.DataFrame:
         "A row for each final run."
         places = pd.DataFrame(list(self._finals), columns=KEYS)
-        return places.join(pd.DataFrame([self._measures(job) | self._columns(job) for job in self._finals.values()]))
+        results = pd.DataFrame([self._measures(job) | self._columns(job) for job in self._finals.values()])
+        return self._named(places.join(results))
 
     @cached_property
     def trials(self) -> pd.DataFrame:
         "A row for each tuning fit."
         rows = [place | self._columns(job) for place, job in self._tried()]
-        return pd.DataFrame(rows, columns=None if rows else ["head", "fold", "rung", "trial", "chosen", "status"])
+        columns = None if rows else ["head", "fold", "rung", "trial", "chosen", "status"]
+        return self._named(pd.DataFrame(rows, columns=columns))
 
-# %% ../../nbs/api/study/07_records.ipynb #78be1f4f
+# %% ../../nbs/api/study/07_records.ipynb #b5bcae8e
 class Tables(_Runs):
     @cached_property
     def curves(self) -> pd.DataFrame:
@@ -141,7 +153,7 @@ class Tables(_Runs):
         fits += [(Final(place["head"], "trial", job.seed, job.fold), job) for place, job in self._tried()]
         rows = []
         for place, job in fits:
-            curve = self._run(job).curve or self._store.curve_so_far(job)
+            curve = [] if job.pool else self._run(job).curve or self._store.curve_so_far(job)
             rows += [dict(zip(KEYS, place, strict=True)) | point for point in curve]
         scores = [f"valid_{self.metrics[0]}"]
         if any(f"valid_{self.metric}" in row for row in rows):  # the first release kept only the default metric

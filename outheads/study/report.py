@@ -21,17 +21,24 @@ from ..pages import figure_bytes, html_figure, html_table, html_text
 from .verdict import interval, spoken
 from ..tasks.metrics import Metric
 
-# %% ../../nbs/api/study/09_report.ipynb #7d714883
+# %% ../../nbs/api/study/09_report.ipynb #248123f1
+def _backbones(study: Any, table: pd.DataFrame) -> pd.DataFrame:
+    "A column that tells the backbones of `table` apart, if there are several."
+    names = table["arm"].map(lambda arm: arm.removeprefix(study._plan.row(arm).head).removeprefix(" on "))
+    return pd.DataFrame({"backbone": names} if names.any() else {}, index=table.index)
+
+
 def _names(study: Any) -> pd.DataFrame:
     settings = study.table["setting"].replace({"paper": "untuned"})
-    return pd.DataFrame({"head": study.table["spec"].map(spoken), "setting": settings})
+    names = pd.DataFrame({"head": study.table["spec"].map(spoken)}).join(_backbones(study, study.table))
+    return names.assign(setting=settings) if study._plan.untuned else names
 
 
 def _score(row: dict[str, Any], metric: Metric) -> str:
     score = " ± ".join(filter(None, [metric.show(row[metric.name]), metric.show(row["sd"])]))
     return f"{score} ({row['runs'] - row['unscored']} of {row['runs']} runs)" if row["unscored"] else score
 
-# %% ../../nbs/api/study/09_report.ipynb #7dbf9cec
+# %% ../../nbs/api/study/09_report.ipynb #02218d5c
 def _title(metric: Metric) -> str:
     return f"{metric.title}, %" if metric.percent else metric.title
 
@@ -42,15 +49,26 @@ def summary(study: Any) -> pd.DataFrame:
     scores = [_score(row, metric) for row in rows]
     gaps = [interval(row["difference"], row["low"], row["high"], metric) for row in rows]
     table = _names(study).assign(**{_title(metric): scores, "difference": gaps})
-    return table.sort_values("setting", kind="stable")
+    return table.sort_values("setting", kind="stable") if "setting" in table else table
 
 
 def _caption(study: Any) -> str:
-    return (
-        f"Test scores, mean ± s.d. over seeds, and the difference from {spoken(study.baseline)} with its 95% interval"
-    )
+    scores = "Test scores, mean ± s.d. over seeds," if study._plan.seeds > 1 else "Test scores,"
+    return f"{scores} and the difference from {spoken(study.baseline)} with its 95% interval"
 
-# %% ../../nbs/api/study/09_report.ipynb #797f02fc
+# %% ../../nbs/api/study/09_report.ipynb #e4aded5d
+def _chosen_settings(study: Any) -> pd.DataFrame:
+    chosen = study.trials[study.trials["chosen"].astype(bool)]
+    table = pd.DataFrame({"head": chosen["spec"].map(spoken)}).join(_backbones(study, chosen))
+    table["fold"], decays = chosen["fold"], chosen["wd"].map("{:g}".format)
+    if study._plan.frozen:
+        table["pooling"], table["penalty"] = chosen["pool"], decays.where(chosen["frozen"], "")
+    if study._plan.trained:
+        table["rate"] = chosen["lr"].map("{:g}".format).mask(chosen["frozen"], "")
+        table["decay"] = decays.mask(chosen["frozen"], "")
+    return table
+
+# %% ../../nbs/api/study/09_report.ipynb #7f02fb40
 def _other_tables(study: Any) -> dict[str, pd.DataFrame]:
     metrics = [
         *dict.fromkeys([study._metric, *study._task.telling()]),
@@ -65,23 +83,19 @@ def _other_tables(study: Any) -> dict[str, pd.DataFrame]:
         tables["Each class, over volumes and seeds"] = means.reset_index().replace(
             {"paper": "untuned", "trained": "plain"}
         )
-    chosen = study.trials[study.trials["chosen"].astype(bool)]
-    if len(chosen):
-        settings = {"head": chosen["spec"].map(spoken), "fold": chosen["fold"], "rate": chosen["lr"].map("{:g}".format)}
-        tables["Settings chosen on validation data"] = pd.DataFrame(
-            settings | {"decay": chosen["wd"].map("{:g}".format)}
-        )
+    if study.trials["chosen"].any():
+        tables["Settings chosen on validation data"] = _chosen_settings(study)
     return tables
 
-# %% ../../nbs/api/study/09_report.ipynb #3218080e
+# %% ../../nbs/api/study/09_report.ipynb #dafa2e49
 def _problems(study: Any) -> list[str]:
     runs, notes = study.runs.replace({"setting": {"paper": "untuned"}}), []
     for run in runs[runs["status"].isin(["failed", "diverged"])].itertuples():
-        place = f"{spoken(run.head)}, {run.setting}, seed {run.seed}, fold {run.fold}"
+        place = f"{spoken(run.arm)}, {run.setting}, seed {run.seed}, fold {run.fold}"
         notes.append(f"{place}: {run.status}. {run.error}".strip())
     if pending := (runs["status"] == "pending").sum():
         notes.append(f"{pending} runs are not finished. Repeat the call to carry on.")
-    for (head, status), trials in study.trials.groupby(["head", "status"], sort=False):
+    for (head, status), trials in study.trials.groupby(["arm", "status"], sort=False):
         fits = f"{spoken(head)}: {len(trials)} tuning fit(s)"
         if status == "diverged":
             notes.append(f"{fits} diverged, and were ranked last.")
@@ -94,7 +108,7 @@ def as_text(study: Any) -> str:
     table = f"{_caption(study)}:\n{summary(study).to_string(index=False)}"
     return "\n\n".join(filter(None, [study.verdict, table, "\n".join(_problems(study)), study.description]))
 
-# %% ../../nbs/api/study/09_report.ipynb #491efe57
+# %% ../../nbs/api/study/09_report.ipynb #d5e09d28
 def _figure(draw: Callable[[Any], Any], height: float, rows: int = 1) -> Figure:
     figure = Figure(figsize=(5.4, height), layout="constrained")
     draw(figure.subplots(rows))
@@ -103,7 +117,7 @@ def _figure(draw: Callable[[Any], Any], height: float, rows: int = 1) -> Figure:
 
 def _figures(study: Any) -> dict[str, Figure]:
     figures = {}
-    if (rivals := study.table["head"].nunique() - 1) and study.table["difference"].notna().any():
+    if (rivals := study.table["arm"].nunique() - 1) and study.table["difference"].notna().any():
         figures["Differences from the baseline"] = _figure(study.plot, 1.3 + 0.45 * rivals)
     if len(study.curves):
         figures["Learning curves"] = _figure(study.plot_curves, 4.4, rows=2)
@@ -179,12 +193,19 @@ _PAGE = """<!doctype html>
 </html>
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #aa930e0f
+# %% ../../nbs/api/study/09_report.ipynb #6c6fb266
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
     "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
     "untuned": "Trained at the recipe's own learning rate and weight decay. The CSV files call this setting paper.",
     "tuned": "Trained at the rate, decay and options that did best on validation data.",
+    "backbone": "The network before the head. It turns an image into features.",
+    "frozen": "The backbone keeps its pretrained weights, and only the head is fitted.",
+    "penalty": "How strongly a head on frozen features is kept to small weights.",
+    "pooling": "Which features the head reads: the backbone's own, or rich, with statistics of its patches too.",
+    "ordinal": "A head with one score, which is cut into grades so that they come in the training set's proportions.",
+    "expected": "The plain head, with its expected grade cut in the same way as the ordinal head's score.",
+    "adjusted": "The plain head, with each probability divided by its class's share of the training set.",
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
     "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
@@ -262,13 +283,13 @@ def _write_figures(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
         encoded[title] = base64.b64encode(svg).decode()
     return encoded
 
-# %% ../../nbs/api/study/09_report.ipynb #527ab936
+# %% ../../nbs/api/study/09_report.ipynb #0948ba0e
 def write_report(study: Any, folder: Path) -> None:
     "Write `report.html` into `folder`, and beside it the tables, the figures and the methods."
     names = ["table", "runs", "trials", study._task.details] + (["predictions"] if study._nested else [])
     for name in names:
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
-    write_bytes(folder / "intervals.png", figure_bytes(_figure(study.plot, 0.9 + 0.45 * study.table["head"].nunique())))
+    write_bytes(folder / "intervals.png", figure_bytes(_figure(study.plot, 0.9 + 0.45 * study.table["arm"].nunique())))
     write_text(folder / "methods.txt", f"{study.methods}\n")
     sections = [_model_section(study), _heads_section(study)]
     write_text(

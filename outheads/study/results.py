@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/08_results.ipynb #c661f624
+# %% ../../nbs/api/study/08_results.ipynb #162d39ea
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,26 +17,29 @@ from matplotlib.axes import Axes
 from ..analysis.evaluation import Evaluation, Scored
 from ..checks import check_choice
 from ..data.loaders import make_loaders
+from ..data.sets import ImageSet
 from ..engine.arms import head_name
+from ..engine.frozen import FrozenBench
 from ..engine.pool import Bench
-from ..engine.runs import Job
+from ..engine.runs import WHOLE, Job
 from ..engine.store import Store, fingerprint
 from ..files import write_json
 from ..heads.table import Spec
-from ..models.backbones import Arch
+from ..models.backbones import Arch, Backbone, as_backbone
 from ..plots import plot_ablation, plot_curves, plot_intervals
 from . import report
 from .decision import Best
 from .methods import methods
-from .verdict import Verdict, spoken
+from .refit import whole_sets
+from .verdict import Verdict, spoken, without_options
 from ..training.saved import input_stats, open_model
 
-# %% ../../nbs/api/study/08_results.ipynb #aed27a4e
+# %% ../../nbs/api/study/08_results.ipynb #8bcd0123
 class _Plots(Verdict):
     def plot(self, ax: Axes | None = None) -> Axes:
         "Each head's difference from the baseline, with its interval."
-        rivals = self.table[self.table["head"] != self.baseline]
-        rivals = rivals.assign(head=rivals["head"].map(self._families)).set_index(["head", "setting"])
+        rivals = self.table[self.table["arm"] != self.baseline]
+        rivals = rivals.assign(head=rivals["arm"].map(self._families)).set_index(["head", "setting"])
         name = f"{self._metric.title}, points" if self._metric.percent else self._metric.title
         label = f"test {name}\nagainst {spoken(self.baseline)} (95% interval)"
         return plot_intervals(self._metric.unit * rivals[["difference", "low", "high"]], label=label, ax=ax)
@@ -54,10 +57,10 @@ class _Plots(Verdict):
     @property
     def _families(self) -> dict[str, str]:
         "Names without options, which tuning may have changed, unless those are needed to tell two heads apart."
-        bare = [spoken(arm.partition(":")[0]) for arm in self._plan.arms]
+        bare = [spoken(without_options(arm)) for arm in self._plan.arms]
         return {arm: name if bare.count(name) == 1 else arm for arm, name in zip(self._plan.arms, bare, strict=True)}
 
-# %% ../../nbs/api/study/08_results.ipynb #63b4a3bb
+# %% ../../nbs/api/study/08_results.ipynb #4dfdeeb7
 def _state(learn: Learner) -> str:
     altering = sorted(type(cb).__name__ for cb in learn.cbs if hasattr(type(cb), "after_pred"))
     return fingerprint([*learn.model.state_dict().values(), altering])
@@ -74,44 +77,79 @@ class _StoredScores:
             raise ValueError(
                 "This learner has changed since its study scored it. Give it data: learn.dls = image_dls(…)."
             )
+        if self.job.fold == WHOLE and (split != "valid" or not self.job.pool):
+            raise ValueError(
+                f"This model was fitted on every image it could be, so it has no {split} scores of its own. "
+                "study.evaluate() scores the procedure that made it; or give new images as dl=."
+            )
         scored, task = self.study._as_scored([self.job], split), self.learn.dls.train_ds.task
         return replace(scored, task=task, decisions=None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
 
-# %% ../../nbs/api/study/08_results.ipynb #6a97a662
+# %% ../../nbs/api/study/08_results.ipynb #43d87d7f
 class _Models(_Plots):
     def _job_of(self, head: Spec | None) -> Job:
         "The best run of `head`, which may be named with its tuned options; by default, the study's choice."
-        best = self._best_job
-        if head is None:
-            return best
-        arms = {place.arm: place.arm for place in self._deciding()}
-        arms = {job.spec: place.arm for place, job in self._deciding().items()} | arms
-        name = head.head if isinstance(head, Best) else head if head in arms else head_name(head)
-        return min(self._jobs(arms[check_choice("head", name, arms)], range(self._plan.folds)), key=self._rank)
+        given = self._given_job
+        if head is None or (isinstance(head, Best) and head.arm == given.arm):
+            return given
+        named: dict[str, list[Job]] = {}
+        for place, job in self._deciding().items():
+            for name in {place.arm, self._plan.row(place.arm).head}:
+                named.setdefault(name, []).append(job)
+        by_spec = {job.spec: named[place.arm] for place, job in self._deciding().items()}
+        named = by_spec | named
+        name = head.arm if isinstance(head, Best) else head if head in named else head_name(head)
+        return min(named[check_choice("head", name, named)], key=self._rank)
+
+    def _model_file(self, job: Job) -> Path:
+        if job.pool and not self._store.has_model(job):
+            if self._frozen is None:
+                raise ValueError(
+                    f"Of its frozen arms, a study stores the whole model only of its best. For {job.arm!r}, repeat "
+                    "the study's call, which is quick, and ask its result for the learner."
+                )
+            self._frozen.write_model(job, self._store)
+        return self._store.path("models", job)
+
+# %% ../../nbs/api/study/08_results.ipynb #c8a92f53
+def _pooled(backbone: Backbone, job: Job) -> Backbone:
+    return backbone.pooled(job.pool) if job.pool else backbone
+
+
+class _Learners(_Models):
+    def _sets(self, job: Job, bench: Bench) -> Sequence[ImageSet]:
+        if job.pool and self._frozen:
+            return self._frozen.sets(job)
+        if job.fold != WHOLE:
+            return bench.sets(job)
+        training, valid, *test = whole_sets(bench, self._best_job)
+        return [training, valid.new_empty(), *test]
 
     def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
         "The model of `best`; or the run of another `head` that is best on validation data."
         job = self._job_of(head)
-        path = self._store.path("models", job)
         if self._bench is None:
-            learn = open_model(path, arch=arch, head=head)
+            learn = open_model(self._model_file(job), arch=arch and _pooled(as_backbone(arch), job), head=head)
+        else:
+            arm = self._bench.arms[job.arm]
+            learn = open_model(self._model_file(job), arch=_pooled(arm.backbone, job), head=arm.head)
+            sets = [replace(ds, task=learn.dls.train_ds.task) for ds in self._sets(job, self._bench)]
+            learn.dls = make_loaders(sets, self._plan.recipe, stats=input_stats(learn))
+        if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self, job, learn)
-            return learn
-        arm = self._bench.arms[job.arm]
-        learn = open_model(path, arch=arm.backbone, head=arm.head)
-        sets = [replace(ds, task=learn.dls.train_ds.task) for ds in self._bench.folds[job.fold]]
-        learn.dls = make_loaders(sets, self._plan.recipe, stats=input_stats(learn))
         return learn
 
-# %% ../../nbs/api/study/08_results.ipynb #c7e1f933
-class Study(_Models):
-    "What `compare` returns: `best`, `score`, `verdict`, tables, plots and trained learners."
+# %% ../../nbs/api/study/08_results.ipynb #8733a36c
+class Study(_Learners):
+    "What `compare` and `choose` return: `best`, `score`, `verdict`, tables, plots and trained learners."
 
-    def __init__(self, store: Store, setups: Bench | None = None, keep_alive: object = None) -> None:
-        super().__init__(store, setups)
+    def __init__(
+        self, store: Store, setups: Bench | None = None, keep_alive: object = None, frozen: FrozenBench | None = None
+    ) -> None:
+        super().__init__(store, setups, frozen)
         self._keep_alive = keep_alive
 
     @classmethod

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #0bedc7cc
+# %% ../../nbs/api/study/04_setup.ipynb #0e24e717
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,30 @@ import pandas as pd
 import torch
 from fastcore.foundation import L
 
+from ..checks import check_float
 from ..data.corpus import Corpus
+from ..data.examples import Listing
+from ..data.memo import Memo
 from ..data.notices import collected_warnings
 from ..data.options import Source
 from ..data.patients import with_patients
-from ..data.reading import describe, read_and_split, read_corpus
+from ..data.reading import choose_task, describe, read_and_split, read_corpus
 from ..data.sets import ImageSet
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, used
 from ..engine.arms import Arm
 from ..engine.checkpoints import check_callbacks
-from ..engine.plan import Search
+from ..engine.frozen import FrozenBench
+from ..engine.pipeline import Pipeline, in_words, pipeline_of
+from ..engine.plan import Row, Search
 from ..engine.pool import Bench
 from ..engine.store import fingerprint
 from ..engine.trainer import Judging, own_randomness
-from ..models.backbones import as_backbone
+from ..models.backbones import Backbone
+from ..recipes import Recipe
+from .benches import embedding_of, frozen_folds
 from .format1 import fingerprint_1
+from .lineup import named_backbones, with_heads
 from outheads.study.manifest import (
     OTHER_DATA,
     Manifest,
@@ -43,8 +51,8 @@ from outheads.study.manifest import (
     read_manifest,
     refuse,
 )
-from .request import Request, named_heads, with_defaults, with_demo
-from .settings import Settings, deciding_metric, following, resolve
+from .request import Request, check_used, named_heads, with_defaults, with_demo
+from .settings import Settings, deciding_metric, expected, following, resolve
 
 # %% ../../nbs/api/study/04_setup.ipynb #0063045f
 def check_outside(out: Path, sources: Sequence[Source]) -> None:
@@ -56,7 +64,10 @@ def check_outside(out: Path, sources: Sequence[Source]) -> None:
             ):
                 raise ValueError(f"out ({out}) is inside the data folder {source}. Choose a place outside it.")
 
-# %% ../../nbs/api/study/04_setup.ipynb #5e4b8ebb
+# %% ../../nbs/api/study/04_setup.ipynb #041a9001
+_AS_THEY_ARE = Recipe(shift=0, flip=False)  # how images are fed to a frozen network
+
+
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
@@ -64,11 +75,14 @@ class Setup:
     splits: list[Fold]
     bench: Bench
     warnings: list[str]  # from reading and splitting
+    frozen: FrozenBench | None = None
+    memo: Memo | None = None  # of the images, where there are frozen arms
 
     @property
     def found(self) -> str:
         "What was read, in words."
-        return describe(self.corpus, self.bench.folds[0], self.settings.recipe)
+        recipe = _AS_THEY_ARE if self.settings.frozen is True else self.settings.recipe
+        return describe(self.corpus, self.bench.folds[0], recipe)
 
 # %% ../../nbs/api/study/04_setup.ipynb #7e841f15
 def _read(
@@ -105,43 +119,126 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> None:
             "p.argmax(1) for the decisions, or p[:, 1] for the second class's."
         ) from error
 
-# %% ../../nbs/api/study/04_setup.ipynb #09881338
-def set_up(request: Request, folder: Path | None = None, *, only_head: str | None = None) -> Setup:
-    "Prepare the study in `folder`; or, with `only_head`, one model, which needs no test set."
-    if request.folds is not None and request.test is not None:
-        raise ValueError("folds tests on the source's own images. Give either folds or test.")
-    stored = read_manifest(folder) if folder else None
-    if stored:
-        request = following(request, stored.settings)
-    request = with_defaults(request)
-    heads = named_heads(request)
-    backbone = as_backbone(request.arch, request.pretrained)  # type: ignore[arg-type]
-    request = with_demo(request, backbone.pretrained)
-
-    with collected_warnings() as warnings:
-        listing = list_sources(request.source, request.options, masks=request.masks, test=request.test)
-        listing = with_patients(listing, request.options, keep_splits=request.folds is None)
-        settings = resolve(request, listing, backbone, only_head=only_head)
-        if folder and stored:
-            check_settings(folder, stored, settings)
-        how: Any = {"memory": request.memory, "progress": request.progress}
-        read = partial(read_corpus, listing, settings.size, settings.recipe, request.options, **how)
-        corpus, splits = _read(read, request, only_head is None, folder or Path(), stored)
-        corpus.task.check_metric(settings.metric)
-        sets = corpus.sets(splits, skip_broken=request.options.skip_broken)
-    metric = deciding_metric(corpus.task, request.metric)
+# %% ../../nbs/api/study/04_setup.ipynb #874ba1b9
+def _judging(request: Request, settings: Settings, sets: Sequence[Sequence[ImageSet]]) -> Judging:
+    metric = deciding_metric(sets[0][0].task, request.metric)
     judging = Judging(None if metric.is_cost else metric, settings.sensitivity, settings.positive)
     for valid in (each[1] for each in sets if len(each[1])):
         _try_scoring(valid, judging)
-    arms = {name: Arm(backbone, head, settings.warm_start, tuple(L(request.cbs))) for name, head in heads.items()}
-    return Setup(settings, corpus, splits, Bench(arms, sets, judging), warnings)
+    return judging
 
-# %% ../../nbs/api/study/04_setup.ipynb #332a28aa
-def _network(setup: Setup, arm: Arm) -> str:
+# %% ../../nbs/api/study/04_setup.ipynb #23bbf55d
+@dataclass(frozen=True)
+class _Reading:
+    request: Request
+    listing: Listing
+    settings: Settings
+    backbones: Mapping[str, Backbone]
+    memo: Memo | None
+
+    @property
+    def ways(self) -> list[tuple[str, bool]]:
+        "Each backbone's name with whether it is frozen."
+        rows = self.settings.rows.values()
+        return list(dict.fromkeys((row.arch, bool(row.pools)) for row in rows)) or [(self.settings.arch, False)]
+
+    def corpus(self, arch: str, frozen: bool, wanted: set[int] | None = None) -> Corpus:
+        request, size = self.request, self.settings.sizes[arch]
+        recipe, memo = (_AS_THEY_ARE, self.memo) if frozen else (self.settings.recipe, None)
+        memory = check_float("memory", request.memory, zero=True) / len(self.ways)
+        how: Any = {"memory": memory, "progress": request.progress, "wanted": wanted, "memo": memo}
+        return read_corpus(
+            self.listing, size, recipe, request.options, expects=expected(request, self.backbones[arch], size), **how
+        )
+
+# %% ../../nbs/api/study/04_setup.ipynb #d3d0f484
+def _bench(reading: _Reading, sets: Mapping[str, Any], judging: Judging, pipeline: Pipeline) -> Bench:
+    "`sets` has the folds of each backbone."
+    settings, heads, cbs = reading.settings, named_heads(reading.request), tuple(L(reading.request.cbs))
+    rows = settings.rows or {head: Row(head, settings.arch) for head in heads}
+    arms = {
+        name: Arm(reading.backbones[row.arch], heads[row.head], settings.warm_start, cbs, pipeline)
+        for name, row in rows.items()
+    }
+    own_folds = {name: sets[row.arch] for name, row in settings.rows.items() if not row.pools}
+    return Bench(arms, sets[settings.arch], judging, own_folds)
+
+# %% ../../nbs/api/study/04_setup.ipynb #46dba5a9
+def _with_benches(reading: _Reading, first: Corpus, splits: list[Fold], pipeline: Pipeline) -> Setup:
+    request, settings, skip = reading.request, reading.settings, reading.request.options.skip_broken
+    corpora = {reading.ways[0]: first} | {way: reading.corpus(*way, set(used(splits))) for way in reading.ways[1:]}
+    sets = {arch: each.sets(splits, skip_broken=skip) for (arch, frozen), each in corpora.items() if not frozen}
+    if not sets:
+        first.check(splits, skip_broken=skip)
+        sets = {settings.arch: [first.unloaded(fold) for fold in splits]}
+    judging = _judging(request, settings, sets[settings.arch])
+    setup = Setup(settings, first, splits, _bench(reading, sets, judging, pipeline), [])
+    if not settings.frozen:
+        return setup
+    pools, precision = {row.arch: row.pools for row in settings.rows.values() if row.pools}, settings.recipe.precision
+    embeddings = {
+        arch: embedding_of(reading.backbones[arch], pools[arch], corpora[arch, True], splits, precision)
+        for arch in pools
+    }
+    folds = frozen_folds(first, splits, thinned=settings.per_class is not None)
+    return replace(setup, frozen=FrozenBench(embeddings, folds, judging, pipeline), memo=reading.memo)
+
+# %% ../../nbs/api/study/04_setup.ipynb #34b23ac7
+def _listed(request: Request) -> tuple[Request, Listing]:
+    listing = list_sources(request.source, request.options, masks=request.masks, test=request.test)
+    if request.choosing and set(listing.splits) == {"train"}:
+        request = request.filled(folds=5)
+    listing = with_patients(listing, request.options, keep_splits=request.folds is None)
+    return with_heads(request, choose_task(listing, request.options.task)), listing
+
+# %% ../../nbs/api/study/04_setup.ipynb #6f554479
+def _completed(given: Request, stored: Manifest | None) -> Request:
+    if given.folds is not None and given.test is not None:
+        raise ValueError("folds tests on the source's own images. Give either folds or test.")
+    request = with_defaults(following(given, stored.settings) if stored else given)
+    if not request.trains:
+        check_used(given)
+    if request.heads is not None:
+        named_heads(request)  # a typo should fail before a download does
+    return request
+
+# %% ../../nbs/api/study/04_setup.ipynb #da775cd5
+def set_up(
+    request: Request, folder: Path | None = None, *, only_head: str | None = None, cache: Path | None = None
+) -> Setup:
+    "Prepare the study in `folder`, with features in `cache`; or, with `only_head`, one model, without a test set."
+    stored = read_manifest(folder) if folder else None
+    given, request = request, _completed(request, stored)
+    backbones = named_backbones(request)
+    request = with_demo(request, next(iter(backbones.values())).pretrained)
+    with collected_warnings() as warnings:
+        pipeline = pipeline_of(given, stored.settings.pipeline if stored else None)
+        request, listing = _listed(request)
+        settings = replace(resolve(request, listing, backbones, only_head=only_head), pipeline=pipeline.description())
+        if folder and stored:
+            check_settings(folder, stored, settings)
+        memo = Memo(cache / "images.safetensors") if cache and settings.frozen else None
+        reading = _Reading(request, listing, settings, backbones, memo)
+        read = partial(reading.corpus, *reading.ways[0])
+        corpus, splits = _read(read, request, only_head is None, folder or Path(), stored)
+        corpus.task.check_metric(settings.metric)
+        setup = _with_benches(reading, corpus, splits, pipeline)
+    return replace(setup, warnings=warnings)
+
+# %% ../../nbs/api/study/04_setup.ipynb #27c7ba50
+def _network(setup: Setup, arm: str) -> str:
+    bench = setup.bench
     with own_randomness():
-        learn = arm.learner(setup.bench.folds[0], setup.settings.recipe, 0, shape_only=True)
+        sets = bench.own_folds.get(arm, bench.folds)[0]
+        learn = bench.arms[arm].learner(sets, setup.settings.recipe, 0, shape_only=True)
     check_callbacks(learn)
     return fingerprint([[(name, tuple(p.shape)) for name, p in learn.model.named_parameters()]])[:12]
+
+
+def _networks(setup: Setup) -> dict[str, str]:
+    rows, embeddings = setup.settings.rows, setup.frozen.embeddings if setup.frozen else {}
+    trained = {arm: _network(setup, arm) for arm in setup.bench.arms if not (rows and rows[arm].pools)}
+    return trained | {f"frozen {arch}": each.key for arch, each in embeddings.items()}
 
 # %% ../../nbs/api/study/04_setup.ipynb #29577701
 def _source_name(source: Source) -> str:
@@ -151,19 +248,29 @@ def _source_name(source: Source) -> str:
         return str(source)
     return "arrays" if isinstance(source, tuple) else type(source).__name__
 
-# %% ../../nbs/api/study/04_setup.ipynb #76081333
-def _description(setup: Setup, source: Source) -> str:
-    settings, recipe, name = setup.settings, setup.settings.recipe, _source_name(source)
-    if settings.folds > 1:
-        name += f", in the first of {settings.folds} folds"
-    start = "pretrained" if settings.pretrained else "from scratch"
+# %% ../../nbs/api/study/04_setup.ipynb #af45ff77
+def _how_trained(settings: Settings, networks: str) -> str:
+    recipe, start = settings.recipe, "pretrained" if settings.pretrained else "from scratch"
     if settings.warm_start:
         start += ", warm start"
     return (
-        f"{name}: {setup.found}\n"
-        f"{setup.bench.arms[settings.baseline].backbone.name}, {start}; {recipe.epochs} epochs; untuned is "
+        f"{networks}, {start}; {recipe.epochs} epochs; untuned is "
         f"{recipe.optimizer} at rate {recipe.lr:g} and decay {recipe.wd:g}; {settings.trials} tuning trials a head."
     )
+
+# %% ../../nbs/api/study/04_setup.ipynb #e9315138
+def _description(setup: Setup, source: Source) -> str:
+    settings, name = setup.settings, _source_name(source)
+    if settings.folds > 1:
+        name += f", in the first of {settings.folds} folds"
+    lines = [f"{name}: {setup.found}"]
+    networks = ", ".join(dict.fromkeys(arm.backbone.name for arm in setup.bench.arms.values()))
+    if setup.frozen:
+        fit, inner, *_ = setup.frozen.folds[0]
+        lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")
+    if settings.frozen is not True:
+        lines.append(_how_trained(settings, networks))
+    return "\n".join(filter(None, [*lines, in_words(settings.pipeline)]))
 
 # %% ../../nbs/api/study/04_setup.ipynb #199cd8f8
 def _useful_columns(corpus: Corpus) -> list[str]:
@@ -171,7 +278,7 @@ def _useful_columns(corpus: Corpus) -> list[str]:
     numeric = {name for name in table if pd.to_numeric(table[name][table[name] != ""], errors="coerce").notna().all()}
     return [name for name in table if table[name].nunique() > 1 and (name in numeric or table[name].nunique() <= 12)]
 
-# %% ../../nbs/api/study/04_setup.ipynb #1149626a
+# %% ../../nbs/api/study/04_setup.ipynb #5cf1c026
 def manifest_of(setup: Setup, source: Source) -> Manifest:
     columns = _useful_columns(setup.corpus)
     return Manifest(
@@ -180,10 +287,11 @@ def manifest_of(setup: Setup, source: Source) -> Manifest:
         data=setup.corpus.fingerprint(setup.splits),
         splits=setup.splits,
         valid=[Tested.of(valid, columns) for _, valid, _ in setup.bench.folds],
+        inner=[Tested.of(fold.fit.ds, columns) for fold in setup.frozen.folds] if setup.frozen else [],
         examples=len(setup.corpus.examples),
         test=[Tested.of(test, columns) for _, _, test in setup.bench.folds],
         search=Search.default(setup.settings.trials, setup.settings.recipe),
-        networks={name: _network(setup, arm) for name, arm in setup.bench.arms.items()},
+        networks=_networks(setup),
         description=_description(setup, source),
         warnings=setup.warnings,
         versions=library_versions(),

@@ -80,10 +80,11 @@ class Difference:
         "Whether the interval leaves out zero."
         return abs(self.mean) > self.margin() + 1e-12
 
-# %% ../../nbs/api/study/05_stats.ipynb #ea8428fd
+# %% ../../nbs/api/study/05_stats.ipynb #8f6572e6
 class Scores(NamedTuple):
     draws: ndarray  # (seeds, 1 + G); one column, for a cost
     runs: ndarray  # (seeds, folds)
+    exact: bool = False  # a run comes out the same every time, as on frozen features
 
     @property
     def luck(self) -> ndarray:
@@ -138,13 +139,13 @@ def _least_margin(baseline: Scores, gaps: ndarray, metric: Metric, n_groups: int
         return 3 * one_patient
     return min(one_patient, 1 / n_groups) / 2
 
-# %% ../../nbs/api/study/05_stats.ipynb #cd9af76b
+# %% ../../nbs/api/study/05_stats.ipynb #d1541e56
 def differences(
     arms: Mapping[str, Scores], baseline: str, metric: Metric, *, n_groups: int, n_rivals: int | None = None
 ) -> dict[str, Difference]:
     "Each of `arms` against the `baseline` among them. All have the same seeds and folds."
     base, lucks = arms[baseline], {arm: scores.luck for arm, scores in arms.items()}
-    steady = _steady(lucks, base.df) if base.df else []
+    steady = _steady({arm: luck for arm, luck in lucks.items() if not arms[arm].exact}, base.df) if base.df else []
     found = {}
     for arm in (arm for arm in arms if arm != baseline):
         gaps, erratic = arms[arm].draws - base.draws, not {arm, baseline} <= set(steady)
@@ -164,6 +165,10 @@ def differences(
             least=_least_margin(base, gaps, metric, n_groups),
             limit=metric.span,
         )
+        if base.exact and arms[arm].exact:  # then the test patients are all the luck there is
+            found[arm] = replace(
+                found[arm], test_variance=whole, run_variance=0, run_df=math.inf, shared=0, erratic=False
+            )
     return found
 
 # %% ../../nbs/api/study/05_stats.ipynb #69b8d977

@@ -38,33 +38,37 @@ class _BySeed(Tables):
             rows.append(self._all_scores(jobs) | costs)
         return pd.DataFrame(rows, columns=list(self.metrics), dtype=float)
 
-# %% ../../nbs/api/study/07_summaries.ipynb #108f9549
+# %% ../../nbs/api/study/07_summaries.ipynb #35551b3d
 class _Differences(_BySeed):
     def _arm_scores(self, seeds: Seeds, metric: Metric, split: str) -> stats.Scores:
         if metric.is_cost:
             runs = np.array([[getattr(self._run(job), metric.name) for job in jobs] for jobs in seeds], float)
             return stats.Scores(runs.mean(1, keepdims=True), runs)
         draws = np.array([self._draws(jobs, metric, split) for jobs in seeds])
-        if len(seeds[0]) == 1:
-            return stats.Scores(draws, draws[:, :1])
-        return stats.Scores(draws, np.array([[self._draws([job], metric, split)[0] for job in jobs] for jobs in seeds]))
+        runs = draws[:, :1]
+        if len(seeds[0]) > 1:
+            runs = np.array([[self._draws([job], metric, split)[0] for job in jobs] for jobs in seeds])
+        return stats.Scores(draws, runs, exact=bool(seeds[0][0].pool))
 
-    def _compare(self, setting: str, folds: Sequence[int], metric: Metric, split: str) -> dict[str, stats.Difference]:
-        seeds = {arm: self._whole_seeds(arm, setting, folds) for arm in self._plan.arms}
+    def _compare(
+        self, arms: Sequence[str], setting: str, folds: Sequence[int], metric: Metric, split: str
+    ) -> dict[str, stats.Difference]:
+        "Each of `arms` against the first."
+        seeds = {arm: self._whole_seeds(arm, setting, folds) for arm in arms}
         whole = {
             arm: self._arm_scores(each, metric, split) for arm, each in seeds.items() if len(each) == self._plan.seeds
         }
         whole = {arm: scores for arm, scores in whole.items() if np.isfinite(scores.runs).all()}
-        if self.baseline not in whole:
+        if arms[0] not in whole:
             return {}
-        n_groups = len(set(self._groups(seeds[self.baseline][0], split)))
-        return stats.differences(whole, self.baseline, metric, n_groups=n_groups, n_rivals=len(seeds) - 1)
+        n_groups = len(set(self._groups(seeds[arms[0]][0], split)))
+        return stats.differences(whole, arms[0], metric, n_groups=n_groups, n_rivals=len(seeds) - 1)
 
     @cached_property
     def _differences(self) -> dict[str, dict[str, stats.Difference]]:
         "On test data, by setting and arm."
-        folds = range(self._plan.folds)
-        return {setting: self._compare(setting, folds, self._metric, "test") for setting in self._plan.settings}
+        arms, folds = self._plan.arms, range(self._plan.folds)
+        return {setting: self._compare(arms, setting, folds, self._metric, "test") for setting in self._plan.settings}
 
 # %% ../../nbs/api/study/07_summaries.ipynb #7c086025
 def outcome(d: stats.Difference, metric: Metric) -> str:
@@ -81,7 +85,7 @@ def _as_run(runs: pd.DataFrame) -> dict[str, Any]:
     rates = {name: known[name].iloc[0] if known[name].nunique() == 1 else math.nan for name in ("lr", "wd")}
     return {"spec": " / ".join(known["spec"].unique()) or runs["head"].iloc[0]} | rates
 
-# %% ../../nbs/api/study/07_summaries.ipynb #fec8ce51
+# %% ../../nbs/api/study/07_summaries.ipynb #1f7a7b9d
 class Summaries(_Differences):
     def _against_baseline(self, arm: str, setting: str, accuracies: dict[str, float]) -> dict[str, Any]:
         columns: dict[str, Any] = dict.fromkeys(("difference", "low", "high", "outcome", "paper_p"), math.nan)
@@ -96,14 +100,14 @@ class Summaries(_Differences):
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        "A row for each head and setting."
+        "A row for each arm and setting."
         rows: list[dict[str, Any]] = []
         accuracies: dict[str, dict[str, float]] = {setting: {} for setting in self._plan.settings}
-        for (arm, setting), runs in self.runs.groupby(["head", "setting"], sort=False):  # the baseline's come first
+        for (arm, setting), runs in self.runs.groupby(["arm", "setting"], sort=False):  # the baseline's come first
             by_seed = self._by_seed(arm, setting)
             row = {"head": arm, "setting": setting, **by_seed.mean(), "sd": by_seed[self.metric].std()}
             accuracies[setting][arm] = row.get("accuracy", math.nan)
             row |= self._against_baseline(arm, setting, accuracies[setting])
             row |= {"dependency": runs["dependency"].mean(), "runs": len(runs)}
             rows.append(row | {"unscored": int((runs["status"] != "ok").sum())} | _as_run(runs))
-        return pd.DataFrame(rows)
+        return self._named(pd.DataFrame(rows))
