@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #a8a24f47
+# %% ../../nbs/api/data/13_dls.ipynb #ac864434
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -19,12 +19,13 @@ from .options import Groups, Options, Source
 from .patients import with_patients
 from .pixels import MEMORY_GIB
 from .reading import Size, choose_size, describe, read_and_split, read_corpus, suggested_recipe
+from .rereading import Wishes, keep_sources
 from .sources.layouts import list_source
 from .sources.paired import Folder, Paired
 from .splits import Splitting
 from ..recipes import Recipe, choose_recipe, get_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #72c3f835
+# %% ../../nbs/api/data/13_dls.ipynb #cd83f874
 def _dls(
     source: Source,
     options: Options,
@@ -47,15 +48,16 @@ def _dls(
     if progress:
         say(describe(corpus, sets, chosen))
     dls = make_loaders(sets, chosen, bs=bs, seed=splitting.seed)
+    keep_sources(dls, corpus, folds[0], Wishes(size, asked and asked.size, chosen, corpus.room))
     if asked is None:
         dls.asked, dls.suggested = None, chosen
     return dls
 
-# %% ../../nbs/api/data/13_dls.ipynb #0ed7b794
+# %% ../../nbs/api/data/13_dls.ipynb #311c221c
 def image_dls(
     source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
     *,
-    size: Size | None = None,  # A side or `(height, width)`; by default the images' own, up to 224
+    size: Size | None = None,  # A side or `(height, width)`; by default the images' own up to 224, or the network's
     bs: int | None = None,  # Batch size; by default the recipe's
     per_class: int | None = None,  # Training images a class, counted after validation is set aside
     groups: Groups | None = None,  # The patient's column, or a pattern or function that finds it in a path

@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'IMAGENET_STATS', 'OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'Configured',
            'split_options', 'as_backbone', 'stored_backbone', 'is_known', 'create_model']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #93e7a1c6
+# %% ../../nbs/api/models/00_backbones.ipynb #5a6651f3
 import inspect
 import os
 import re
@@ -29,7 +29,7 @@ from .checkpoints import CHECKPOINT_TYPES, file_hash, load_checkpoint, read_chec
 from .compact import compact_net, wide_resnet
 from .expects import Expects, from_timm, from_torchvision, record_of
 from .homes import Folder, Home, Hub, Stored, download_advice
-from .hub import library_of, recorded_expects
+from .hub import library_of, recorded_expects, runs_at_one_size
 from .pooling import can_pool_richly, pool_richly, timm_pools_richly
 from .small import small_resnet
 from .stems import low_res_stem, set_channels, stem_names
@@ -308,7 +308,7 @@ class _Name(FromFunction):
         others = "a Hugging Face name such as 'facebook/dinov2-small', and the path of a model's folder"
         raise ValueError(f"Unknown arch {self.source!r}.{hint} Allowed: {allowed}, {others}.")
 
-# %% ../../nbs/api/models/00_backbones.ipynb #30de6059
+# %% ../../nbs/api/models/00_backbones.ipynb #3cbb37ae
 class Named(_Name):
     "One of torchvision's or timm's classifiers."
 
@@ -323,7 +323,10 @@ class Named(_Name):
 
     def recorded(self) -> Expects | None:
         record = self.timm_record()
-        return super().recorded() if record is None else from_timm(record)
+        if record is None:
+            return super().recorded()
+        found = from_timm(record)
+        return replace(found, fixed=found.fixed and runs_at_one_size(self.source.removeprefix("timm/")))
 
     def version(self) -> str:
         record = self.timm_record()
@@ -405,12 +408,14 @@ class _Configured(Backbone):
     def version(self) -> str:
         return self.source.version() if self.pretrained else "untrained"
 
-# %% ../../nbs/api/models/00_backbones.ipynb #aa2304fe
+# %% ../../nbs/api/models/00_backbones.ipynb #4e9c5e48
 class Configured(_Configured):
     "A network of transformers or timm, described by a `config.json`."
 
     def recorded(self) -> Expects | None:
-        return library_of(self.source).expects()
+        found = library_of(self.source).expects()
+        in_timms_words = self.name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+        return replace(found, origin="timm") if in_timms_words else found
 
     def expects(self) -> Expects | None:
         needless = not self.pretrained and "model_type" in self.source.config()  # no size of transformers' is fixed
@@ -473,7 +478,7 @@ def _from_name(name: str) -> Backbone:
         return _from_path(path, name)
     return Named(name)
 
-# %% ../../nbs/api/models/00_backbones.ipynb #ee8da314
+# %% ../../nbs/api/models/00_backbones.ipynb #926b7af6
 def split_options(text: str) -> tuple[str, dict[str, str]]:
     "A name without its options, and those."
     name, *rest = re.split(r"[:,](pool|weights)=", text)
@@ -484,7 +489,7 @@ def _from_text(text: str) -> Backbone:
     name, options = split_options(text)
     backbone = _from_name(name)
     if "weights" in options:
-        backbone = replace(backbone, checkpoint=os.path.expanduser(options["weights"]))
+        backbone = replace(backbone, checkpoint=str(Path(options["weights"]).expanduser()))
     return backbone.pooled(options["pool"]) if "pool" in options else backbone
 
 # %% ../../nbs/api/models/00_backbones.ipynb #e184f2d1

@@ -6,7 +6,8 @@
 __all__ = ['TIMM_FAMILIES', 'TRANSFORMERS_FAMILIES', 'RichResNet', 'RichTimm', 'timm_pools_richly', 'RichTransformers',
            'can_pool_richly', 'pool_richly']
 
-# %% ../../nbs/api/models/14_pooling.ipynb #0b5e17f7
+# %% ../../nbs/api/models/14_pooling.ipynb #0919ef7d
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,13 +16,13 @@ from torch import Tensor, nn
 from torchvision.models import ResNet
 
 from .outputs import find_sites
-from .probe import example_inputs, probing, reference
+from .probe import example_inputs, hooked, probing, reference
 from .wrappers import Features, Logits, Wrapper, is_transformers, one_vector
 
-# %% ../../nbs/api/models/14_pooling.ipynb #71961a20
+# %% ../../nbs/api/models/14_pooling.ipynb #054ce92f
 def _earlier(n_blocks: int) -> int:
     "The index of the block about two thirds of the way up."
-    return n_blocks - 1 - max(1, n_blocks // 3)
+    return max(n_blocks - 1 - max(1, n_blocks // 3), 0)
 
 
 def _mean_and_spread(positions: Tensor) -> list[Tensor]:
@@ -87,14 +88,31 @@ def timm_pools_richly(name: str) -> bool:
 
     return timm.models.is_model_in_modules(name, TIMM_FAMILIES)
 
-# %% ../../nbs/api/models/14_pooling.ipynb #b44a2be8
+# %% ../../nbs/api/models/14_pooling.ipynb #e25381ca
+def _blocks(body: Any) -> list[nn.Module]:
+    lists = (m for m in body.modules() if isinstance(m, nn.ModuleList))
+    return list(next(lists))
+
+
+def _watch(wrapper: Wrapper, x: Tensor, blocks: list[nn.Module]) -> tuple[Any, list[Tensor]]:
+    "The output of the wrapped network, and those of its `blocks`."
+    thread, seen = get_ident(), {}
+
+    def record(block: nn.Module, args: Any, out: Any) -> None:
+        if get_ident() == thread:
+            seen[block] = out[0] if isinstance(out, tuple) else out
+
+    with hooked(blocks, record):
+        return wrapper.call_body(x), [seen[block] for block in blocks]
+
+# %% ../../nbs/api/models/14_pooling.ipynb #4ef0aa82
 class RichTransformers(_Rich):
     "One of transformers' networks with rich pooling."
 
     def parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        out = self.run(x, output_hidden_states=True)
+        blocks = _blocks(self.body)
+        out, (last, earlier) = _watch(self, x, [blocks[-1], blocks[_earlier(len(blocks))]])
         own = out.logits if "logits" in out else one_vector(out, class_token=True)
-        last, earlier = out.hidden_states[-1], out.hidden_states[_earlier(len(out.hidden_states))]
         if last.ndim == 4:
             return own, last, earlier
         side = self.body.config.patch_size  # type: ignore[union-attr]

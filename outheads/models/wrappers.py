@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .outputs import gives_features
 from .probe import Inputs, example_inputs, probing, reference
 
-# %% ../../nbs/api/models/13_wrappers.ipynb #d2a883a6
+# %% ../../nbs/api/models/13_wrappers.ipynb #8f585498
 def is_transformers(model: nn.Module) -> bool:
     "Whether `model` is one of transformers' networks. This does not import that library."
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
@@ -33,11 +33,11 @@ class Wrapper(nn.Module):
         stretches = "interpolate_pos_encoding" in inspect.signature(body.forward).parameters
         self.arguments = {"interpolate_pos_encoding": True} if stretches else {}
 
-    def run(self, x: Tensor, **more: Any) -> Any:
+    def call_body(self, x: Tensor) -> Any:
         plain = x if type(x) is Tensor or torch.compiler.is_compiling() else x.as_subclass(Tensor)
-        return self.body(plain, **self.arguments, **more)
+        return self.body(plain, **self.arguments)
 
-# %% ../../nbs/api/models/13_wrappers.ipynb #f72a8339
+# %% ../../nbs/api/models/13_wrappers.ipynb #568d5193
 def _part(out: Any, name: str) -> Any:
     return out.get(name) if isinstance(out, Mapping) else getattr(out, name, None)
 
@@ -46,7 +46,7 @@ class Logits(Wrapper):
     "A classifier that returns the `logits` of its `body`."
 
     def forward(self, x: Tensor) -> Tensor:
-        return _part(self.run(x), "logits")
+        return _part(self.call_body(x), "logits")
 
 # %% ../../nbs/api/models/13_wrappers.ipynb #e8b16a1a
 def one_vector(out: Any, class_token: bool) -> Tensor:
@@ -58,7 +58,7 @@ def one_vector(out: Any, class_token: bool) -> Tensor:
         return out[:, 0] if class_token else out.mean(1)
     return out.mean((2, 3)) if out.ndim == 4 else out
 
-# %% ../../nbs/api/models/13_wrappers.ipynb #59826a2d
+# %% ../../nbs/api/models/13_wrappers.ipynb #94fafffa
 class Features(Wrapper):
     "A classifier made of a `body` that gives features, and a new output layer."
 
@@ -66,11 +66,11 @@ class Features(Wrapper):
         super().__init__(body)
         self.class_token = any(name.endswith(("cls_token", "class_token")) for name, _ in body.named_parameters())
         with probing(body):
-            width = one_vector(self.run(*inputs), self.class_token).shape[1]
+            width = one_vector(self.call_body(*inputs), self.class_token).shape[1]
         self.fc = nn.Linear(width, 1000).to(reference(body)).train(body.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc(one_vector(self.run(x), self.class_token))
+        return self.fc(one_vector(self.call_body(x), self.class_token))
 
 # %% ../../nbs/api/models/13_wrappers.ipynb #1b2ecd80
 def _for_images(model: Any) -> nn.Module:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['head_learner']
 
-# %% ../../nbs/api/training/04_learner.ipynb #0587441e
+# %% ../../nbs/api/training/04_learner.ipynb #4fc5c721
 from typing import Any
 from warnings import warn
 
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..data.images import channel_stats
 from ..data.loaders import DataNormalize, ImageLoaders, MatchStatistics, normalizer, with_stats
+from ..data.rereading import MatchReader, for_backbone
 from ..heads.table import Spec
 from ..models.backbones import Arch, Backbone, as_backbone
 from ..models.probe import all_or_nothing
@@ -78,10 +79,10 @@ def _recipes_of(dls: DataLoaders) -> tuple[Recipe | None, Recipe]:
         return dls.asked, dls.suggested or RECIPES["sgd"]
     return None, RECIPES["sgd"]
 
-# %% ../../nbs/api/training/04_learner.ipynb #f03978f5
+# %% ../../nbs/api/training/04_learner.ipynb #10a1610c
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
-    arch: Arch,  # `"small"`, `"unet"`, a torchvision or timm name, a function, or a module (changed in place)
+    arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
     head: Spec = "trained",  # A head or block variant, as in `swap_head`
     *,
     pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
@@ -98,6 +99,9 @@ def head_learner(
     task = task_of(dls, yb)
     backbone = task.backbone(as_backbone(arch, pretrained))
     n_out = _outputs(dls, backbone) if n_out is None else n_out
+    given, dls = dls, for_backbone(dls, backbone)
+    if dls is not given:
+        (x, *_), _ = first_batch(dls)
 
     asked, suggested = _recipes_of(dls)
     asked_for = recipe or asked
@@ -109,6 +113,8 @@ def head_learner(
         )
 
     learn = Learner(dls, model, **_recipe_kwargs(recipe, asked_for is not None, learner_kwargs))
+    if dls is not given:
+        learn.add_cb(MatchReader(dls))
     with all_or_nothing(model):
         backbone.set_stem(model, recipe.stem, max(x.shape[-2:]))
         _standardise(learn, backbone, x)
