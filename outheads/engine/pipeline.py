@@ -60,7 +60,7 @@ class _Described(_Asked):
             parts["augment"] = ", ".join(map(described, self.augment)) or "none"
         return parts
 
-# %% ../../nbs/api/engine/00_pipeline.ipynb #e2822afb
+# %% ../../nbs/api/engine/00_pipeline.ipynb #56cea59e
 def _check_classes(task: Task) -> None:
     if not isinstance(task, Classes):
         raise ValueError(
@@ -70,7 +70,8 @@ def _check_classes(task: Task) -> None:
 
 
 def _try_loss(loss: Any, train: ImageSet) -> None:
-    y = train[:3][1].as_subclass(Tensor)
+    n_rows = 5 if len(train.task.names) == 3 else 3  # as many rows as classes would hide a wrong shape
+    y = train[:n_rows][1].as_subclass(Tensor)
     logits = torch.zeros(len(y), len(train.task.names), *(y.shape[1:] if y.ndim > 2 else ()), requires_grad=True)
     try:
         loss(logits, y).backward()

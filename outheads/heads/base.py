@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['default_options', 'Configured', 'Head', 'state_to_hash', 'TooFewFeatures', 'linear_map']
 
-# %% ../../nbs/api/heads/00_base.ipynb #80445f1c
+# %% ../../nbs/api/heads/00_base.ipynb #3b36d443
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,15 +36,16 @@ def _as_bytes(state: Tensor) -> bytes:
         return np.packbits(values > 0).tobytes()
     return values.round().astype(np.uint8).tobytes()
 
-# %% ../../nbs/api/heads/00_base.ipynb #e738e06e
+# %% ../../nbs/api/heads/00_base.ipynb #4a3e6c0d
 def _saved_options(state: Tensor) -> dict[str, Any]:
-    try:
-        return dict(json.loads(_as_bytes(state)))
-    except (TypeError, ValueError):
-        raise RuntimeError(
-            "The checkpoint's record of its head (the entry _extra_state) is damaged, as by averaging models with "
-            "different heads. If you are sure of the head, copy that entry from model.state_dict()."
-        ) from None
+    sizes = state.float().abs()
+    if sizes.min() > sizes.median() / 5:
+        with suppress(TypeError, ValueError):
+            return dict(json.loads(_as_bytes(state)))
+    raise RuntimeError(
+        "The checkpoint's record of its head (the entry _extra_state) is damaged, as by averaging models with "
+        "different heads. If you are sure of the head, copy that entry from model.state_dict()."
+    )
 
 # %% ../../nbs/api/heads/00_base.ipynb #926bd913
 class Configured(nn.Module):
