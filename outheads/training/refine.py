@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['refining_rates', 'refine']
 
-# %% ../../nbs/api/training/09_refine.ipynb #71ef3ee0
+# %% ../../nbs/api/training/09_refine.ipynb #3b129f60
 from statistics import median
 from typing import Any
 
@@ -13,7 +13,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from ..checks import check_float, check_int
-from .best import KeepBest
+from .best import KeepBest, RecipeKeepsBest
 
 # %% ../../nbs/api/training/09_refine.ipynb #2ab1ffa9
 def refining_rates(learn: Learner, lr: float) -> list[float]:
@@ -25,7 +25,7 @@ def refining_rates(learn: Learner, lr: float) -> list[float]:
     share = min(2 * median(sizes), 1) if sizes else 1
     return [*(lr * share for _ in body), lr]
 
-# %% ../../nbs/api/training/09_refine.ipynb #d778cb44
+# %% ../../nbs/api/training/09_refine.ipynb #44feecf4
 def refine(
     learn: Learner,  # From `head_learner` or `set_head`, with a pretrained network
     epochs: int = 4,  # The length of the one cycle
@@ -38,6 +38,7 @@ def refine(
     learn.unfreeze()
     rates = refining_rates(learn, check_float("lr", lr))
     given = list(L(cbs))
-    if not any(type(cb) is KeepBest for cb in [*learn.cbs, *given]):
-        given.append(KeepBest())
+    guards = [cb for cb in [*learn.cbs, *given] if isinstance(cb, KeepBest)]
+    if all(isinstance(cb, RecipeKeepsBest) for cb in guards):  # that kind might stand back
+        given.append(KeepBest(guards[0].metric if guards else None))
     learn.fit_one_cycle(check_int("epochs", epochs), rates, cbs=given, start_epoch=start_epoch)
