@@ -1,17 +1,35 @@
-"""Time `compare` beside the loop that a fastai user would write, and one fit beside bare PyTorch.
+"""Time studies beside an earlier commit, the loop that a fastai user would write, and bare PyTorch.
 
-    python benchmarks/speed.py cifar10.npz > benchmarks/results/speed.csv
+    mkdir earlier && git archive 2ffba7b outheads | tar x -C earlier
+    python benchmarks/speed.py cpu cifar10.npz earlier > benchmarks/results/speed.csv
+    python benchmarks/speed.py gpu cifar10.npz earlier > benchmarks/results/speed_gpu.csv
+    python benchmarks/speed.py scores cifar10.npz earlier > benchmarks/results/precision.csv
 
-Run it on an idle machine. Both sides read the same folders of PNG files (500 training, 120 validation and 500 test
-images) and train "small" for 12 epochs with the paper's SGD, crop and flip. The fastai loop uses its default
-workers and threads. `compare` starts its workers afresh for each row.
+Run it on an idle Linux machine. Every case reads the same folders of PNG files (500 training, 120 validation and 500
+test images), uses the paper's SGD, crop and flip at batch 32, and has its own process, whose imports are not timed.
+
+cpu: "small" for 12 epochs. Each case is pinned to two cores, as many at once as there are cores for. The fastai loop
+    uses its default threads and two loading processes. The time of `compare` includes starting its workers. One fit
+    has one thread, and alternates with a bare loop that builds, augments, trains and scores in the same precision.
+gpu: ResNet-18 for 40 epochs, one case after another. The time is that of a whole call of `compare`, with its reading,
+    validating and scoring, after a first small call that starts the workers.
+scores: the accuracy of "small" after 40 epochs in each precision, with the same seeds.
+
+Name cases after the folder to run only those.
 """
 
+import json
+import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from queue import Queue
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,16 +42,13 @@ from fastai.vision.augment import FlipItem, RandomCrop
 from fastai.vision.core import PILImage, cifar_stats
 from fastai.vision.data import ImageDataLoaders
 from fasttransform import Transform
-from fitting import read_sets, train_small
-from joblib.externals.loky import get_reusable_executor
 from PIL import Image, ImageOps
 
 from outheads import Recipe, compare, swap_head
-from outheads.data.sources.layouts import list_source
-from outheads.engine.runs import Job
 from outheads.training.optimizers import torch_sgd
 
 EPOCHS, HEADS = 12, ["trained", "random"]
+Rows = list[dict[str, Any]]
 
 
 def write_folders(npz: str, root: Path) -> None:
@@ -46,6 +61,17 @@ def write_folders(npz: str, root: Path) -> None:
                 Image.fromarray(image).save(root / name / str(k) / f"{i}.png")
 
 
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def wait_for_turn() -> None:
+    print("ready", flush=True)
+    sys.stdin.readline()
+
+
 class Pad(Transform):
     split_idx, order = 0, -1
 
@@ -53,53 +79,160 @@ class Pad(Transform):
         return PILImage(ImageOps.expand(image, 4))
 
 
-def fastai_loop(root: Path, seeds: int) -> None:
-    for head in HEADS * seeds:
-        transforms = {
-            "item_tfms": [Pad(), RandomCrop(32), FlipItem()],
-            "batch_tfms": Normalize.from_stats(*cifar_stats),
-        }
-        dls = ImageDataLoaders.from_folder(root, bs=32, **transforms)
-        learn = Learner(dls, swap_head("small", head, 10), opt_func=torch_sgd, lr=0.1, wd=1e-4, metrics=accuracy)
-        with learn.no_bar(), learn.no_logging():
-            learn.fit(EPOCHS)
-            learn.get_preds(dl=dls.test_dl(get_image_files(root / "test")))
+def fastai_run(root: Path, head: str) -> None:
+    transforms = {"item_tfms": [Pad(), RandomCrop(32), FlipItem()], "batch_tfms": Normalize.from_stats(*cifar_stats)}
+    dls = ImageDataLoaders.from_folder(root, bs=32, num_workers=2, **transforms)
+    learn = Learner(dls, swap_head("small", head, 10), opt_func=torch_sgd, lr=0.1, wd=1e-4, metrics=accuracy)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(EPOCHS)
+        learn.get_preds(dl=dls.test_dl(get_image_files(root / "test")))
 
 
-def bare_loop(x: torch.Tensor, y: torch.Tensor) -> None:
+def fastai_loop(root: Path) -> Rows:
+    return [{"runs": 6, "seconds": seconds(lambda: [fastai_run(root, head) for head in HEADS * 3])}]
+
+
+def study(root: Path, **options: Any) -> Rows:
+    start = time.perf_counter()
+    runs = compare(root, **{"heads": HEADS, "epochs": EPOCHS, "progress": False} | options).runs
+    taken = time.perf_counter() - start
+    assert set(runs["status"]) == {"ok"}, runs["error"].tolist()
+    return [{"runs": len(runs), "seconds": taken, "accuracy": runs["accuracy"].mean()}]
+
+
+def gpu_study(root: Path, runs: int, **options: Any) -> Rows:
+    options |= {"arch": "resnet18", "pretrained": False, "heads": ["trained"], "trials": 0}
+    study(root, seeds=runs, epochs=1, **options)
+    wait_for_turn()
+    [row] = study(root, seeds=runs, epochs=40, **options)
+    return [row | {"images_a_second": runs * 40 * 480 / row["seconds"]}]
+
+
+def scores(root: Path, head: str, precision: str) -> Rows:
+    options = {"heads": [head], "baseline": head, "seeds": 5, "trials": 0, "progress": False}
+    runs = compare(root, precision=precision, **options).runs
+    return runs[["head", "seed", "accuracy", "log_loss", "seconds"]].assign(precision=precision).to_dict("records")
+
+
+def bare_fit(x: torch.Tensor, y: torch.Tensor, valid: torch.Tensor, half: bool) -> None:
     model = swap_head("small", "trained", 10).to(memory_format=torch.channels_last)
-    opt = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4, fused=True)
+    windows = F.pad(x, [4] * 4).unfold(2, 32, 1).unfold(3, 32, 1)
     for _ in range(EPOCHS):
         for batch in torch.randperm(len(x))[: len(x) // 32 * 32].split(32):
-            opt.zero_grad()
-            F.cross_entropy(model(x[batch]), y[batch]).backward()
+            crops = windows[batch, :, torch.randint(9, [32]), torch.randint(9, [32])]
+            images = torch.where(torch.rand(32, 1, 1, 1) < 0.5, crops.flip(3), crops)
+            with torch.autocast("cpu", torch.bfloat16, enabled=half):
+                features = model[:-1]((images / 255 - 0.5) / 0.25)
+            F.cross_entropy(model.fc(features.float()), y[batch]).backward()
             opt.step()
+            opt.zero_grad()
+    with torch.no_grad():
+        model.eval()((valid / 255 - 0.5) / 0.25)
 
 
-def seconds(work: Callable[[], object]) -> float:
-    get_reusable_executor().shutdown(wait=True)
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def one_fit(root: Path, precision: str) -> Rows:
+    from fitting import read_sets, train_small
+
+    from outheads.data.sources.layouts import list_source
+    from outheads.engine.runs import Job
+
+    torch.set_num_threads(1)
+    recipe = Recipe(precision=precision)
+    sets = read_sets(list_source(root), None, recipe)
+    ours = partial(train_small, Job("trained", 0.1, 1e-4, EPOCHS), sets, recipe)
+    bare = partial(bare_fit, sets[0].images, sets[0].labels, sets[1].images, precision == "bfloat16")
+    bare_seconds, our_seconds = np.min([(seconds(bare), seconds(ours)) for _ in range(5)], axis=0)
+    return [{"runs": 1, "seconds": our_seconds, "bare_seconds": bare_seconds}]
+
+
+class Case(NamedTuple):
+    work: Callable[[Path], Rows]
+    earlier: bool = False  # it runs on the earlier commit's code
+    graphs: bool = True
+
+
+CASES = {
+    "cpu": {
+        "fastai loop": Case(fastai_loop),
+        "tuned, earlier": Case(partial(study, seeds=5, trials=9), earlier=True),
+        "tuned, float32": Case(partial(study, seeds=5, trials=9, precision="float32")),
+        "tuned": Case(partial(study, seeds=5, trials=9)),
+        "untuned, earlier": Case(partial(study, seeds=3, trials=0), earlier=True),
+        "untuned": Case(partial(study, seeds=3, trials=0)),
+        "one fit, float32": Case(partial(one_fit, precision="float32")),
+        "one fit, bfloat16": Case(partial(one_fit, precision="bfloat16")),
+    },
+    "gpu": {
+        "one at a time, earlier": Case(partial(gpu_study, runs=1, n_jobs=1), earlier=True),
+        "one at a time, no graphs": Case(partial(gpu_study, runs=1, n_jobs=1), graphs=False),
+        "one at a time": Case(partial(gpu_study, runs=2, n_jobs=1)),
+        "4 at a time, no graphs": Case(partial(gpu_study, runs=4, n_jobs=4), graphs=False),
+        "2 at a time": Case(partial(gpu_study, runs=4, n_jobs=2)),
+        "4 at a time": Case(partial(gpu_study, runs=8, n_jobs=4)),
+        "4 at a time, float16": Case(partial(gpu_study, runs=4, n_jobs=4, precision="float16")),
+    },
+    "scores": {
+        f"{head}, {precision}": Case(partial(scores, head=head, precision=precision))
+        for precision in ("float32", "bfloat16")
+        for head in ("trained", "ensemble")
+    },
+}
+
+
+def launch(kind: str, name: str, root: Path, earlier: str, cores: list[int]) -> subprocess.Popen[str]:
+    case = CASES[kind][name]
+    env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
+    env["OUTHEADS_CUDA_GRAPHS"] = str(int(case.graphs))
+    if kind != "gpu":
+        env["CUDA_VISIBLE_DEVICES"] = "-1"
+    if case.earlier:
+        env["PYTHONPATH"] = os.pathsep.join([str(Path(earlier).resolve()), env.get("PYTHONPATH", "")])
+    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, __file__, "case", kind, name, str(root)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+
+
+def result(name: str, process: subprocess.Popen[str]) -> Rows:
+    lines = process.communicate("\n")[0].splitlines()
+    rows = [] if process.returncode else [{"case": name} | row for row in json.loads(lines[-1])]
+    print(name, rows or "failed", file=sys.stderr, flush=True)
+    return rows
+
+
+def side_by_side(names: list[str], start: Callable[..., subprocess.Popen[str]]) -> Iterator[Rows]:
+    cores, free = sorted(os.sched_getaffinity(0)), Queue[list[int]]()
+    for first in range(0, len(cores) - 1, 2):
+        free.put(cores[first : first + 2])
+
+    def run(name: str) -> Rows:
+        pair = free.get()
+        rows = result(name, start(name, cores=pair))
+        free.put(pair)
+        return rows
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        yield from pool.map(run, names)
+
+
+def in_turn(names: list[str], start: Callable[..., subprocess.Popen[str]]) -> Iterator[Rows]:
+    processes = [start(name, cores=sorted(os.sched_getaffinity(0))) for name in names]
+    for process in processes:
+        assert process.stdout is not None
+        process.stdout.readline()  # it has warmed up
+    yield from map(result, names, processes)
+
+
+def main(kind: str, npz: str, earlier: str, *names: str) -> None:
+    with TemporaryDirectory() as tmp:
+        write_folders(npz, Path(tmp))
+        start = partial(launch, kind, root=Path(tmp), earlier=earlier)
+        results = (in_turn if kind == "gpu" else side_by_side)(list(names or CASES[kind]), start)
+        table = pd.DataFrame([row for rows in results for row in rows])
+    print(table.round(3).to_csv(index=False), end="")
 
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as tmp:
-        write_folders(sys.argv[1], root := Path(tmp))
-        options = {"heads": HEADS, "epochs": EPOCHS, "progress": False}
-        loop = seconds(lambda: fastai_loop(root, 3))
-        same = seconds(lambda: compare(root, seeds=3, trials=0, **options))
-        tuned = seconds(lambda: compare(root, seeds=5, trials=9, **options))
-        listing = list_source(root)
-        sets = read_sets(listing, None, Recipe())
-    torch.set_num_threads(1)
-    job = Job("trained", 0.1, 1e-4, EPOCHS, 0, 0, False)
-    x, y = (sets[0].images / 255 - 0.5) / 0.25, sets[0].labels
-    pairs = [(seconds(lambda: bare_loop(x, y)), seconds(lambda: train_small(job, sets, Recipe()))) for _ in range(3)]
-    rows = [
-        ("the same 6 runs, against the fastai loop", loop, same),
-        # Nine full trials, and five seeds each untuned and tuned, for each head.
-        ("a tuned verdict, against 38 runs at that loop's pace", loop / 6 * 38, tuned),
-        ("one fit, against bare PyTorch (best of 3)", *np.min(pairs, axis=0)),
-    ]
-    print(pd.DataFrame(rows, columns=["case", "their_seconds", "our_seconds"]).round(2).to_csv(index=False), end="")
+    if sys.argv[1] == "case":
+        print(json.dumps(CASES[sys.argv[2]][sys.argv[3]].work(Path(sys.argv[4]))))
+    else:
+        main(*sys.argv[1:])

@@ -6,11 +6,34 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+from fastai.torch_core import default_device
 
 from outheads import image_dls
 from outheads.data.demo import digits
 
 matplotlib.use("Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--any-device", action="store_true", help="run every test on the default device, whatever it is")
+
+
+def _wants_accelerator(config):
+    return "accelerator" in config.option.markexpr.replace("not accelerator", "")
+
+
+def pytest_configure(config):
+    """The ordinary tests compare exact numbers, so they and their child processes keep to the CPU on any machine."""
+    config.addinivalue_line("markers", "accelerator: the public surface on a GPU; run with `pytest -m accelerator`")
+    if not (_wants_accelerator(config) or config.option.any_device):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        default_device(False)
+
+
+def pytest_runtest_setup(item):
+    on_cpu = default_device().type == "cpu"
+    if item.get_closest_marker("accelerator") and on_cpu and not item.config.option.any_device:
+        pytest.skip("needs a GPU, and `pytest -m accelerator`")
 
 
 @pytest.fixture(autouse=True)

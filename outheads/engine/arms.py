@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #4842cf49
+# %% ../../nbs/api/engine/00_arms.ipynb #6b9eef50
+import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -15,16 +16,21 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Learner
+from fastai.learner import AvgSmoothLoss, Learner
+from torch import Tensor
 
 from ..data.loaders import make_loaders, with_stats
+from ..data.resident import InBulk
 from ..data.sets import ImageSet
+from .graphs import Replay
 from .pipeline import Pipeline
 from ..heads.table import HEADS, Spec
 from ..models.backbones import Backbone
 from ..models.swap import VARIANTS, spec_name
 from ..recipes import Recipe
 from ..training.learner import head_learner
+from ..training.mixed import MixedForward, scaling_callbacks
+from ..training.precision import native_precision
 from ..training.saved import input_stats
 from ..training.stock import ingredients
 
@@ -56,15 +62,35 @@ def _phases(recipe: Recipe, pretrained: bool) -> list[Phase]:
     whole = partial(Learner.fit_one_cycle, lr_max=slice(recipe.lr / 200, recipe.lr / 2), pct_start=0.3, div=5.0)
     return [Phase(1, Learner.freeze, frozen), Phase(recipe.epochs, Learner.unfreeze, whole)]
 
-# %% ../../nbs/api/engine/00_arms.ipynb #cff93e4e
+# %% ../../nbs/api/engine/00_arms.ipynb #9f96868f
+class _SmoothLoss(AvgSmoothLoss):
+    count: int
+    val: Tensor
+
+    def accumulate(self, learn: Learner) -> None:
+        loss = learn.loss.detach().as_subclass(Tensor).mean()
+        self.val = torch.lerp(loss, self.val if self.count else torch.zeros_like(loss), self.beta)
+        self.count += 1
+
+# %% ../../nbs/api/engine/00_arms.ipynb #f360db92
+def _step_callbacks(asked: str, device: torch.device) -> list[Callback]:
+    precision = native_precision(device) if asked == "auto" else asked
+    callbacks = [InBulk(), *scaling_callbacks(precision, device)]
+    if device.type == "cuda" and os.environ.get("OUTHEADS_CUDA_GRAPHS") == "1":
+        callbacks.append(Replay(precision))
+    elif precision != "float32":
+        callbacks.append(MixedForward(precision))
+    return callbacks
+
+# %% ../../nbs/api/engine/00_arms.ipynb #5004587f
 def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
-    device = learn.dls.device.type
-    if backbone.suits_channels_last(learn.model) and device != "mps":
+    device = learn.dls.device
+    if backbone.suits_channels_last(learn.model) and device.type != "mps":
         learn.model.to(memory_format=torch.channels_last)
         if recipe.optimizer != "fastai" and not backbone.pretrained:
             learn.opt_func = partial(learn.opt_func, fused=True)
-    if device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        learn.to_bf16()
+    learn.recorder.smooth_loss = _SmoothLoss()
+    learn.add_cbs(_step_callbacks(recipe.precision, device))
 
 # %% ../../nbs/api/engine/00_arms.ipynb #3ecbdc2a
 def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, shape_only: bool) -> Learner:

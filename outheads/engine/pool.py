@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Bench', 'run_plan']
 
-# %% ../../nbs/api/engine/07_pool.ipynb #f6be27bc
+# %% ../../nbs/api/engine/07_pool.ipynb #021633f3
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -19,7 +19,7 @@ from .arms import Arm
 from .plan import Plan, Runs
 from .runs import Job, Outcome, Run, Status
 from .store import Store
-from .trainer import Fit, Judging, train
+from .trainer import OUT_OF_MEMORY, Fit, Judging, train
 from .workers import Workers
 
 # %% ../../nbs/api/engine/07_pool.ipynb #7d4aef4c
@@ -57,13 +57,14 @@ def _epochs_left(plan: Plan, bench: Bench, runs: Runs) -> int:
     unfinished = [place for place, job in plan.finals(runs) if not (job and job.key in runs)]
     return left + sum(epochs(place.arm, plan.recipe.epochs) for place in unfinished)
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b3718c9c
+# %% ../../nbs/api/engine/07_pool.ipynb #763c4d2d
 class _Dispatch:
     def __init__(self, plan: Plan, bench: Bench, workers: Workers) -> None:
         self.plan, self.bench, self.workers, self.store = plan, bench, workers, workers.store
         self.runs = {key: run for key, run in self.store.runs().items() if run.status != Status.FAILED}
         self.running: dict[Future[Outcome], Job] = {}
         self.fatal: set[Job] = set()  # a worker has died of these
+        self.crowd: dict[Job, int] = {}  # how many fits were allowed at once when each began
 
     def fill(self) -> None:
         "Give a job to each idle worker."
@@ -80,9 +81,10 @@ class _Dispatch:
         work = partial(
             train, replace(fit, judging=self.bench.judging), self.store.checkpoint(job), every=CHECKPOINT_SECONDS
         )
+        self.crowd[job] = self.workers.size
         self.running[self.workers.submit(work)] = job
 
-# %% ../../nbs/api/engine/07_pool.ipynb #b4231113
+# %% ../../nbs/api/engine/07_pool.ipynb #3b7f130d
 class _Pool(_Dispatch):
     def finish(self, future: Future[Outcome]) -> int:
         "Store what came of `future`, and return how many epochs that was."
@@ -97,6 +99,9 @@ class _Pool(_Dispatch):
         else:
             cause = f"the worker gave no result; try n_jobs=1. {type(error).__name__}: {error}"
             outcome = Outcome(Run(job, Status.FAILED, error=cause))
+        if outcome.run.error.startswith(OUT_OF_MEMORY) and self.crowd[job] > 1:
+            self.workers.size = min(self.workers.size, self.crowd[job] // 2)
+            return 0
         if job.final and outcome.run.status == Status.OK:
             test = self.bench.folds[job.fold][2]
             outcome.tensors["test"] = test.task.evidence(outcome.tensors, test.cases)

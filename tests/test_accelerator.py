@@ -1,0 +1,348 @@
+"""The public surface on whatever GPU there is: `pytest -m accelerator`. The oracle is the CPU, or plain steps."""
+
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.mixup import MixUp
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.learner import load_learner
+from fastai.torch_core import default_device, defaults
+from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, run_python, tiny_net
+from torch import nn
+
+import outheads as oh
+from outheads.cli import main
+from outheads.data.demo import write_shapes
+from outheads.data.resident import Bulk
+from outheads.engine.arms import Arm
+from outheads.engine.graphs import Replay, refusing_waits
+from outheads.engine.runs import Job
+from outheads.engine.trainer import Fit, train
+from outheads.models.backbones import as_backbone
+from outheads.models.swap import VARIANTS
+
+pytestmark = pytest.mark.accelerator
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+SOURCE = IMAGES[:400], LABELS[:400]
+PRECISIONS = ["float32", "bfloat16", "float16"]
+UNET = "unet:width=12,depth=1"
+
+
+@contextmanager
+def on_the_cpu():
+    before, defaults.use_cuda = defaults.use_cuda, False
+    try:
+        yield
+    finally:
+        defaults.use_cuda = before
+
+
+def digit_dls(**options):
+    return oh.image_dls(SOURCE, per_class=20, recipe="sgd:flip=false,shift=0", progress=False, **options)
+
+
+def trained(head="ensemble", epochs=8, **options):
+    learn = oh.head_learner(digit_dls(), tiny_net(), head, **options)
+    learn.fit(epochs)
+    return learn
+
+
+def accuracy(learn):
+    p, y = learn.get_preds()
+    return float((p.argmax(1) == y).float().mean())
+
+
+def assert_close(ours, theirs, atol=0.01):
+    np.testing.assert_allclose(np.asarray(ours), np.asarray(theirs), atol=atol)
+
+
+@pytest.mark.parametrize("head", oh.HEADS)
+def test_every_head_learns_and_predicts_as_on_the_cpu(head):
+    learn = trained(head, epochs=15)
+    x, _ = learn.dls.valid.one_batch()
+    assert x.device == next(learn.model.parameters()).device == default_device()
+    assert accuracy(learn) > 0.2
+    with torch.no_grad():
+        expected = deepcopy(learn.model).cpu().eval()(x.cpu())
+        assert_close(learn.model.eval()(x).cpu(), expected, atol=0.05)
+        assert_close(oh.fold(learn.model)(x).cpu(), expected, atol=0.05)
+
+
+@pytest.mark.parametrize("head", ["trained", "sparse", "ensemble", "cosine"])
+def test_fine_tuning_starts_warm(head):
+    body = trained("trained").model
+    learn = oh.head_learner(digit_dls(), body, head, pretrained=True, recipe="finetune")
+    assert accuracy(learn) > 0.6
+    learn.fine_tune(1, 1e-4)
+    assert accuracy(oh.set_head(learn, "random")) > 0.6
+
+
+def test_fastais_own_tools():
+    learn = trained(cbs=MixUp()).to_fp16()
+    learn.fit(1)
+    learn.to_fp32().show_results()
+    assert learn.tta(n=1)[0].shape == learn.get_preds()[0].shape
+    assert_close(learn.predict(learn.dls.valid_ds.items[0])[2], learn.get_preds()[0][0])
+
+
+def analyses(learn):
+    neurons, votes, calibration = oh.Neurons(learn), oh.Votes(learn), oh.calibrate(learn)
+    maps, report = oh.activation_maps(learn, IMAGES[0], 0), oh.class_report(learn)
+    figures = [oh.plot_neurons(neurons), oh.plot_votes(votes), oh.plot_reliability(calibration), oh.plot_maps(maps)]
+    assert all(figure.axes for figure in [*figures, oh.plot_class_report(report), oh.evaluate(learn).plot()])
+    scores = oh.evaluate(learn).table["value"]
+    return [neurons.instance_dependency(), votes.accuracy, calibration.temperature, maps.probabilities, scores]
+
+
+def test_analyses_agree_with_the_cpus():
+    learn = trained()
+    found, pictures = analyses(learn), oh.maximize(learn, 0, steps=3, progress=False)
+    with on_the_cpu():
+        twin = oh.head_learner(digit_dls(), tiny_net(), "ensemble")
+        twin.model.load_state_dict(learn.model.state_dict())
+        for ours, theirs in zip(found, analyses(twin), strict=True):
+            assert_close(ours, theirs, atol=0.05)
+        assert_close(pictures, oh.maximize(twin, 0, steps=3, progress=False), atol=0.1)
+        expected = oh.cost("small", size=16, steps=1)[["parameters", "flops"]]
+    assert oh.cost("small", size=16, steps=1)[["parameters", "flops"]].equals(expected)
+
+
+def test_widgets_respond():
+    learn = trained()
+    inspector, ablation = oh.ensemble_inspector(learn, steps=2), oh.ablation_explorer(learn)
+    index, *_, button = inspector.children[0].children
+    index.value = 1
+    button.click()
+    ablation.children[0].children[1].value = 3
+    assert [panel.error.value for panel in (inspector, ablation, oh.head_explorer())] == [""] * 3
+    assert inspector.children[-1].value and "%" in ablation.children[2].value
+
+
+@pytest.mark.parametrize("head", ["trained", "ensemble"])
+def test_masks(head):
+    learn = oh.head_learner(oh.mask_dls(write_shapes("data"), bs=8), UNET, head, lr=0.02)
+    learn.fit(10)
+    assert oh.mask_report(learn)["dice"].mean() > 0.5 and oh.plot_masks(learn).axes
+    file = min(Path("data/images").iterdir())
+    learn.export("learner.pkl")
+    assert (oh.segment(learn, file).mask == oh.segment(load_learner("learner.pkl"), file).mask).mean() > 0.99
+
+
+def test_files_open_on_the_cpu_and_back():
+    learn, study = trained(), quick(arch="small", out="study", seeds=1)
+    learn.export("learner.pkl")
+    model = min(Path("study/models").iterdir())
+    expected = [each.predict(IMAGES[0])[2] for each in (learn, oh.open_model(model))]
+    code = f"""
+import os; os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+import torch, outheads as oh
+from fastai.vision.all import default_device, load_learner
+from outheads.data.demo import digits
+default_device(False)
+learners = load_learner("learner.pkl"), oh.open_model({str(model)!r})
+torch.save([each.predict(digits()[0][0])[2].tolist() for each in learners], "cpu.pt")
+learners[0].export("again.pkl")
+"""
+    run_python(code)
+    assert_close(torch.load("cpu.pt"), np.stack(expected))
+    assert_close(load_learner("again.pkl", cpu=False).predict(IMAGES[0])[2], expected[0])
+    assert accuracy(study.learner("trained")) >= 0.1
+
+
+def test_a_study_moves_between_devices_midway():
+    def alternating(**options):
+        turns.append(len(turns) % 2)
+        if turns[-1]:
+            return quick(**options)
+        with on_the_cpu():
+            return quick(**options)
+
+    turns, options = [], {"seeds": 1, "precision": "float32", "recipe": "sgd:lr=0.01"}
+    moved = killed_at_every_checkpoint(alternating, **options)
+    assert_close(moved.runs["log_loss"], quick(**options).runs["log_loss"], atol=0.02)
+
+
+@pytest.mark.report
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_tuned_study_of_every_head(precision):
+    heads = [*oh.HEADS, *VARIANTS, "fastai"]
+    study = quick(arch="small", heads=heads, seeds=1, trials=2, epochs=2, precision=precision, out="study")
+    assert set(study.runs["status"]) == {"ok"}, study.runs[["head", "error"]].to_string()
+    assert Path("study/report.html").exists() and oh.Study.open("study").runs["accuracy"].notna().all()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_study_scores_as_on_the_cpu(precision):
+    options = {"epochs": 20, "recipe": "sgd:flip=false,shift=0"}
+    ours = quick(precision=precision, **options).runs["log_loss"]
+    with on_the_cpu():
+        assert_close(ours, quick(precision="float32", **options).runs["log_loss"], atol=0.1)
+
+
+@pytest.mark.parametrize("task", ["grades", "multilabel", "regression"])
+def test_other_tasks(task):
+    labels = {"grades": LABELS // 3, "regression": LABELS + 0.5, "multilabel": [f"{k % 2}|x{k % 3}" for k in LABELS]}
+    source = IMAGES[:200], np.array(labels[task][:200]).astype(str)
+    study = quick(source, task=task, per_class=None, seeds=1)
+    assert set(study.runs["status"]) == {"ok"} and np.isfinite(oh.evaluate(study.learner()).table["value"]).all()
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("options", [{}, {"recipe": "adam"}, {"recipe": "finetune", "pretrained": True}], ids=str)
+def test_resuming_is_exact(precision, options):
+    options = options | {"heads": ["dropout"], "baseline": "ensemble", "seeds": 1, "precision": precision}
+    whole = quick(**options)
+    assert set(whole.runs["status"]) == {"ok"}
+    assert_same_numbers(killed_at_every_checkpoint(quick, **options), whole)
+
+
+def test_a_study_of_masks_resumes():
+    def study(**options):
+        settings = {"arch": UNET, "heads": ["ensemble"], "epochs": 3, "seeds": 1, "trials": 0, "size": 16}
+        return oh.compare("data", masks="data", n_jobs=1, progress=False, **settings, **options)
+
+    write_shapes("data")
+    assert_same_numbers(killed_at_every_checkpoint(study), study())
+
+
+def test_ten_crops_and_random_scales():
+    study = quick(recipe="cub200", size=16, epochs=1, seeds=1)
+    assert set(study.runs["status"]) == {"ok"} and len(study.learner().get_preds()[0])
+
+
+def test_several_fits_at_once_give_the_numbers_of_one():
+    options = {"heads": ["dropout"], "arch": "small"}
+    assert_same_numbers(quick(n_jobs=2, **options), quick(**options))
+
+
+class WhereAmI(Callback):
+    def before_fit(self):
+        Path(f"{self.dls.device.type}.device").touch()
+
+
+def test_workers_keep_off_a_gpu_that_was_turned_off():
+    with on_the_cpu():
+        quick(n_jobs=2, seeds=1, cbs=WhereAmI())
+    assert [path.stem for path in Path().glob("*.device")] == ["cpu"]
+    quick(n_jobs=2, seeds=1, cbs=WhereAmI())
+    assert Path(f"{default_device().type}.device").exists()
+
+
+def test_the_command_line_and_a_sweep():
+    write_shapes("data")
+    assert main(["train", "data", "--masks", "data", "--arch", UNET, "--epochs", "1", "--bs", "4"]) == 0
+    assert main(["predict", "model.safetensors", "data/images", "--out", "masks"]) == 0
+    options = {"arch": tiny_net, "epochs": 1, "seeds": 1, "n_jobs": 1, "progress": False}
+    assert set(oh.sweep(SOURCE, over={"lr": [0.01, 0.1]}, heads=["trained"], **options).runs["status"]) == {"ok"}
+
+
+@pytest.mark.parametrize("recipe", ["sgd", "sgd:zoom=0.2,flip_vertical=true"])
+def test_batches_on_the_device_are_the_cpus(recipe):
+    bulk = Bulk(oh.image_dls(SOURCE, recipe=recipe, progress=False).train)
+    ours = [(x.cpu(), y.cpu()) for _ in range(2) for x, y in bulk]
+    assert (bulk.resident is not None) == torch.cuda.is_available()
+    with on_the_cpu():
+        loader = oh.image_dls(SOURCE, recipe=recipe, progress=False).train
+        torch.testing.assert_close(ours, [*loader, *loader], atol=1e-4, rtol=0, check_device=False)
+
+
+def sets_of(size=16):
+    return [dl.dataset for dl in digit_dls(size=size).loaders]
+
+
+def fitted(monkeypatch, graphs, *, arch="small", head="dropout", cbs=(), pretrained=False, size=16, **recipe):
+    """The weights after a fit, and how many of its steps were replayed."""
+    seen, after_fit = [], Replay.after_fit
+    with monkeypatch.context() as patch:
+        patch.setenv("OUTHEADS_CUDA_GRAPHS", str(int(graphs)))
+        patch.setattr(Replay, "after_fit", lambda cb: seen.append((cb.replays, cb.refusal)) or after_fit(cb))
+        arm = Arm(as_backbone(arch, pretrained), head, pretrained, cbs)
+        recipe = oh.Recipe(**{"lr": 0.01} | recipe)
+        outcome = train(Fit.of(Job(head, recipe.lr, 1e-4, 4), arm, sets_of(size), recipe, keep_model=True))
+    assert outcome.run.status == "ok", outcome.run.error
+    return outcome.model[0], *(seen[-1] if seen else (0, ""))
+
+
+REPLAYED = {
+    **{head: {"head": head} for head in [*oh.HEADS, *VARIANTS, "fastai"]},
+    **{precision: {"precision": precision} for precision in PRECISIONS},
+    **{arch: {"arch": arch, "size": 32} for arch in ["resnet18", "efficientnet_b0", "convnext_atto"]},
+    "adam": {"optimizer": "adam", "lr": 1e-3},
+    "a cosine at every step": {"schedule": "one_cycle"},
+    "plateau": {"schedule": "plateau"},
+    "fine-tuning": {"arch": tiny_net, "pretrained": True, "optimizer": "fastai", "schedule": "one_cycle"},
+    "mixup": {"cbs": (MixUp(),), "head": "ensemble"},
+    "clipping": {"cbs": (GradientClip(0.1),), "precision": "float16"},
+    "accumulation": {"cbs": (GradientAccumulation(64),)},
+}
+
+
+@needs_cuda
+@pytest.mark.parametrize("case", REPLAYED)
+def test_replayed_steps_equal_plain_ones(case, monkeypatch):
+    plain, none, _ = fitted(monkeypatch, False, **REPLAYED[case])
+    ours, replays, refusal = fitted(monkeypatch, True, **REPLAYED[case])
+    assert none == 0 and replays >= 24, refusal
+    torch.testing.assert_close(ours, plain, atol=0, rtol=0)
+
+
+class Fading(nn.Module):
+    """Counts its steps in Python, which a replay would miss."""
+
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        return x / (1 + self.steps)
+
+
+def averaging_norm():
+    """torch reads this BatchNorm's count back from the GPU at every step."""
+    net = tiny_net()
+    net.stem[1].momentum = None
+    return net
+
+
+@needs_cuda
+@pytest.mark.parametrize("arch", [lambda: nn.Sequential(Fading(), tiny_net()), averaging_norm], ids=["own", "waits"])
+def test_what_cannot_be_replayed_takes_plain_steps(arch, monkeypatch):
+    ours, replays, _ = fitted(monkeypatch, True, arch=arch)
+    assert replays == 0
+    torch.testing.assert_close(ours, fitted(monkeypatch, False, arch=arch)[0], atol=0, rtol=0)
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("head", ["trained", "ensemble"])
+def test_no_step_waits_for_the_gpu(precision, head):
+    learn = Arm(as_backbone("small"), head).learner(sets_of(), oh.Recipe(precision=precision, zoom=0.1), 0)
+    with learn.no_bar(), learn.no_logging():
+        usual = learn.one_batch
+
+        def strictly(i, batch):
+            if not (learn.training and i):
+                return usual(i, batch)
+            with refusing_waits():
+                return usual(i, batch)
+
+        learn.one_batch = strictly
+        learn.fit(2)
+    assert learn.replay.replays == 12
+
+
+@needs_cuda
+def test_a_lack_of_memory_names_its_cure():
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(default_device()).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / total)
+    options = {"arch": "resnet18", "heads": ["trained"], "per_class": 13, "size": 224, "seeds": 1, "epochs": 1}
+    try:
+        assert "bs=64" in quick(bs=128, precision="float32", **options).runs["error"][0]
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert quick(bs=8, **options).runs["status"][0] == "ok"
