@@ -19,26 +19,27 @@ def _check_short_side(sides: Any) -> tuple[int, int]:
     low = check_int("short_side", sides[0], low=224)
     return low, check_int("short_side's upper end", sides[1], low=low)
 
-# %% ../nbs/api/01_recipes.ipynb #16d5782d
+# %% ../nbs/api/01_recipes.ipynb #cbef9b9f
 def _check_fields(recipe: "Recipe") -> None:
     check_choice("optimizer", recipe.optimizer, ("sgd", "adam", "fastai"))
-    check_choice("schedule", recipe.schedule, ("auto", "plateau", "drops", "one_cycle"))
+    check_choice("schedule", recipe.schedule, ("auto", "plateau", "drops", "cosine", "one_cycle"))
     check_choice("stem", recipe.stem, ("auto", "standard", "low_res"))
     check_choice("stats", recipe.stats, ("auto", "data", "imagenet"))
     check_choice("precision", recipe.precision, ("auto", "float32", "bfloat16", "float16"))
     check_float("lr", recipe.lr)
     check_float("wd", recipe.wd, zero=True)
-    check_float("shift", recipe.shift, zero=True, below=1)
-    check_float("zoom", recipe.zoom, zero=True, below=1)
+    check_float("mixup", recipe.mixup, zero=True)
+    for name in ("shift", "zoom", "jitter", "smoothing", "average"):
+        check_float(name, getattr(recipe, name), zero=True, below=1)
     check_int("epochs", recipe.epochs)
     check_int("bs", recipe.bs, low=2)
     if recipe.size is not None:
         check_int("size", recipe.size)
-    for name in ("flip", "flip_vertical", "squash", "ten_crop"):
+    for name in ("flip", "flip_vertical", "squash", "ten_crop", "trivial", "flip_test"):
         if not isinstance(getattr(recipe, name), bool):
             raise ValueError(f"{name} must be True or False, got {getattr(recipe, name)!r}.")
 
-# %% ../nbs/api/01_recipes.ipynb #3e081b7c
+# %% ../nbs/api/01_recipes.ipynb #b2d89ad6
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
@@ -60,6 +61,12 @@ class Recipe:
     ten_crop: bool = False
     stats: str = "auto"
     precision: str = "auto"
+    jitter: float = 0.0
+    trivial: bool = False
+    mixup: float = 0.0
+    smoothing: float = 0.0
+    average: float = 0.0
+    flip_test: bool = False
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -75,7 +82,12 @@ class Recipe:
             f"zoom of ±{self.zoom:.0%}": self.zoom,
             "mirroring": self.flip,
             "vertical flips": self.flip_vertical,
+            f"colour jitter of ±{self.jitter:.0%}": self.jitter,
+            "TrivialAugment": self.trivial,
+            f"MixUp with α = {self.mixup:g}": self.mixup,
+            f"label smoothing of {self.smoothing:g}": self.smoothing,
             "ten-crop testing": self.ten_crop,
+            "flip testing": self.flip_test and self.flip,
         }
         return ", ".join(step for step, on in steps.items() if on) or "no augmentation"
 
@@ -87,7 +99,7 @@ class Recipe:
         "Whether a fit of `epochs` uses the plateau schedule."
         return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
-# %% ../nbs/api/01_recipes.ipynb #ca878cbc
+# %% ../nbs/api/01_recipes.ipynb #23c8657f
 _PAPER = Recipe(schedule="plateau", epochs=200)
 _PHOTOS = replace(_PAPER, size=224, shift=0.0, squash=True, short_side=(256, 480), ten_crop=True, stem="standard")
 
@@ -97,6 +109,7 @@ RECIPES = {
     "sgd_finetune": Recipe(lr=0.01),
     "finetune": Recipe(optimizer="fastai", lr=2e-3, wd=0.01, schedule="one_cycle", epochs=4),
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
+    "strong": Recipe(schedule="cosine", lr=0.05, wd=0.01, epochs=240, zoom=0.25, flip_test=True),
     "digits": Recipe(flip=False),
     "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
     "cifar10": replace(_PAPER, size=32),

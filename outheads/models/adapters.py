@@ -6,7 +6,7 @@
 __all__ = ['batch_norm', 'mixing_adapter', 'LinearAdapter', 'Adapted', 'adapted', 'JoinHeads', 'main_output', 'KeepHeads',
            'switch_off', 'strip_heads']
 
-# %% ../../nbs/api/models/03_adapters.ipynb #26d858b2
+# %% ../../nbs/api/models/03_adapters.ipynb #80ee0a9a
 from collections import OrderedDict
 
 import torch
@@ -16,6 +16,7 @@ from ..heads.base import Configured
 from ..heads.ensemble import EnsembleHead
 from ..heads.linear import linear, uniform_init
 from .outputs import plain_layer
+from .places import Gather, Spread
 from .probe import reference
 
 # %% ../../nbs/api/models/03_adapters.ipynb #34954188
@@ -75,7 +76,7 @@ def main_output(model: nn.Module, args: object, out: dict[str, Tensor]) -> Tenso
     "A forward hook for torchvision's segmentation models, which return a dictionary."
     return out["out"]
 
-# %% ../../nbs/api/models/03_adapters.ipynb #8746fc87
+# %% ../../nbs/api/models/03_adapters.ipynb #91ec0fb0
 class KeepHeads:
     "A forward hook that restores `(B, H, K)` from `(B, H·K)`."
 
@@ -87,10 +88,10 @@ class KeepHeads:
 
     @staticmethod
     def remove_from(model: nn.Module) -> None:
-        "Take away both of our hooks."
+        "Take away all of our hooks, those of a dense head too."
         for m in model.modules():
             for key, hook in list(m._forward_hooks.items()):
-                if isinstance(hook, KeepHeads) or hook is main_output:
+                if isinstance(hook, KeepHeads | Spread | Gather) or hook is main_output:
                     del m._forward_hooks[key]
 
 # %% ../../nbs/api/models/03_adapters.ipynb #75df2a5a

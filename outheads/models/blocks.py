@@ -30,7 +30,7 @@ def _is_stage(m: nn.Module) -> bool:
     homes = {type(child).__module__ for child in m.children()}
     return isinstance(m, nn.Sequential) and homes in ({"torchvision.models.resnet"}, {"timm.models.resnet"})
 
-# %% ../../nbs/api/models/04_blocks.ipynb #01491068
+# %% ../../nbs/api/models/04_blocks.ipynb #d6d8cbe9
 def last_block(model: nn.Module, block: str | None = None) -> str:
     "The name of the last residual stage or dense block of `model`, unless `block` names another."
     if not isinstance(model, nn.Module):
@@ -38,6 +38,8 @@ def last_block(model: nn.Module, block: str | None = None) -> str:
     if block is not None:
         named_module(model, str(block), "block")
         return str(block)
+    if isinstance(vars(model).get("last_block"), str):
+        return vars(model)["last_block"]
     stages = [name for name, m in model.named_modules() if name and _is_stage(m)]
     if len({_parent_name(name) for name in stages}) != 1:
         raise ValueError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fold']
 
-# %% ../../nbs/api/models/07_fold.ipynb #2dc41572
+# %% ../../nbs/api/models/07_fold.ipynb #733a265f
 from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
@@ -16,7 +16,10 @@ from torch import nn
 from ..heads.base import Configured, linear_map
 from .adapters import Adapted, KeepHeads
 from .blocks import FixedBatchNorm
+from .compact import WideBlock
+from .mirror import mirrored_network, tests_flipped
 from .outputs import plain_layer
+from .places import Layout, Spread
 from .probe import reference
 from .unet import UNet
 
@@ -48,7 +51,7 @@ def _traced(module: nn.Module) -> nn.Module:
     except Exception as error:
         raise ValueError(f"Cannot fold {type(module).__name__}: torch.fx cannot trace it ({error}).") from error
 
-# %% ../../nbs/api/models/07_fold.ipynb #75e06aec
+# %% ../../nbs/api/models/07_fold.ipynb #21a433b0
 def _folded(module: Any, like: torch.Tensor) -> nn.Module:
     "`module` and its children, with each of our classes folded or traced."
     head = module.inner if isinstance(module, Adapted) else module
@@ -59,7 +62,7 @@ def _folded(module: Any, like: torch.Tensor) -> nn.Module:
         if layer is not None:
             return layer.to(like)
         del head.replaced_layer
-    if isinstance(module, Configured | FixedBatchNorm):
+    if isinstance(module, Configured | FixedBatchNorm | WideBlock):
         return _traced(module)
     for name, child in module.named_children():
         setattr(module, name, _folded(child, like))
@@ -67,7 +70,23 @@ def _folded(module: Any, like: torch.Tensor) -> nn.Module:
         return nn.Sequential(OrderedDict(module.named_children()))
     return module
 
-# %% ../../nbs/api/models/07_fold.ipynb #c97e99c9
+# %% ../../nbs/api/models/07_fold.ipynb #764f7d54
+class _Mean(nn.Module):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self.layout = layout
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layout.mean(x)
+
+
+def _keep_averaging(model: nn.Module) -> None:
+    for name, module in list(model.named_modules()):
+        for hook in module._forward_hooks.values():
+            if isinstance(hook, Spread) and hook.averages:
+                model.set_submodule(name, nn.Sequential(module, _traced(_Mean(hook.layout))))
+
+# %% ../../nbs/api/models/07_fold.ipynb #fa187a33
 def fold(
     model: nn.Module,  # The network, such as `learn.model`; it is left as it is
 ) -> nn.Module:
@@ -75,9 +94,12 @@ def fold(
     if not isinstance(model, nn.Module):
         raise TypeError(f"fold takes a model, such as learn.model; got a {type(model).__name__}.")
     copy = deepcopy(model).eval()
+    _keep_averaging(copy)
     KeepHeads.remove_from(copy)
     with torch.random.fork_rng(devices=[]):
         folded = _folded(copy, reference(copy))
     if isinstance(folded, UNet):
         folded = torch.fx.symbolic_trace(folded)
+    if tests_flipped(model):
+        folded = mirrored_network(folded)
     return folded.eval()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'spec_name', 'put_head', 'swap_head', 'get_head']
 
-# %% ../../nbs/api/models/06_swap.ipynb #962d8e3e
+# %% ../../nbs/api/models/06_swap.ipynb #d2f0ff50
 from collections.abc import Callable
 from typing import Any
 from warnings import warn
@@ -17,6 +17,7 @@ from torchvision.models.segmentation import FCN, LRASPP, DeepLabV3
 
 from ..checks import check_float, check_int
 from ..heads.base import TooFewFeatures
+from ..heads.dense import DenseHead
 from ..heads.ensemble import EnsembleHead
 from ..heads.table import HEADS, Spec, make_head, parse_spec
 from outheads.models.adapters import (
@@ -32,6 +33,7 @@ from outheads.models.adapters import (
 from .backbones import Arch, create_model
 from .blocks import drop_block, fix_block, scale_block, scale_network
 from .outputs import Site, find_sites, is_head, plain_layer
+from .places import spread_places
 from .probe import Inputs, all_or_nothing, example_inputs, reference
 from .verify import check_training, keep_heads_apart
 
@@ -133,9 +135,13 @@ def _pool_vgg(model: Any, n_out: int) -> None:
         model.pre_logits = nn.Identity()
         model.head.fc = last
 
-# %% ../../nbs/api/models/06_swap.ipynb #30230937
+# %% ../../nbs/api/models/06_swap.ipynb #f91c946c
 def _selects(head: nn.Module) -> bool:
     return getattr(head, "selects", False)
+
+
+def _reads_the_map(head: nn.Module) -> bool:
+    return _selects(head) or isinstance(head, DenseHead)
 
 
 def _stop_dropout(model: nn.Module, site: Site) -> None:
@@ -225,7 +231,7 @@ def _verify(model: nn.Module, heads: list[nn.Module], inputs: Inputs, *, one_out
     if ensembles:
         keep_heads_apart(model, ensembles, inputs)
 
-# %% ../../nbs/api/models/06_swap.ipynb #f68446a2
+# %% ../../nbs/api/models/06_swap.ipynb #92fa72be
 def put_head(
     model: nn.Module,
     spec: Spec,
@@ -247,12 +253,14 @@ def put_head(
             spec = _change_body(model, name, options, layer, inputs)
         sites = find_sites(model, inputs, layer)
         n_out = sites[0].n_out if n_out is None else check_int("n_out", n_out)
-        if _is(model, VGG) and layer is None and _selects(_build(spec, 512, n_out)):
+        if _is(model, VGG) and layer is None and _reads_the_map(_build(spec, 512, n_out)):
             _pool_vgg(model, n_out)
             sites = find_sites(model, inputs)
         heads = [_place(model, site, spec, n_out, signed=signed, for_warm_start=for_warm_start) for site in sites]
         for m in set(model.modules()) - old_modules:
             m.training = model.training
+        if isinstance(heads[0], DenseHead) and not sites[0].dense:
+            spread_places(model, heads[0], inputs)
         if inputs is not None:
             _verify(model, heads, inputs, one_output=layer is None)
         if hasattr(model, "num_classes"):

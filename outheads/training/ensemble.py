@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnsembleLossCallback']
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #2203be6b
+# %% ../../nbs/api/training/00_ensemble.ipynb #2efc5422
 from typing import Any
 from warnings import warn
 
@@ -13,6 +13,7 @@ import torch
 from fastai.callback.core import Callback
 from torch import nn
 
+from ..heads.dense import DenseHead
 from ..heads.ensemble import EnsembleHead
 from ..heads.loss import EnsembleLoss
 from ..models.adapters import Adapted
@@ -41,17 +42,21 @@ def _check_lowest_logit(lowest: torch.Tensor | None) -> None:
             "features after a ReLU. Use swap_head(..., signed=True), head_learner or set_head."
         )
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #a61223bb
+# %% ../../nbs/api/training/00_ensemble.ipynb #846a5eb3
+def _votes(module: nn.Module) -> bool:
+    return isinstance(module, EnsembleHead) or (isinstance(module, DenseHead) and module.at_places)
+
+# %% ../../nbs/api/training/00_ensemble.ipynb #971421d3
 class EnsembleLossCallback(Callback):
-    "Train an `EnsembleHead` on the mean of its heads' losses. `head_learner` and `set_head` add it."
+    "Train an ensemble or a dense head on the mean of its votes' losses. `head_learner` and `set_head` add it."
 
     order = -5
-    _head: EnsembleHead | None = None
+    _head: nn.Module | None = None
     _lowest: torch.Tensor | None = None  # the lowest logit of this epoch, if it is being watched
 
     def before_fit(self) -> None:
         self._unwrap()  # an interrupted fit never gets to `after_fit`
-        self._head = next((m for m in self.model.modules() if isinstance(m, EnsembleHead)), None)
+        self._head = next(filter(_votes, self.model.modules()), None)
 
     def before_train(self) -> None:
         self._unwrap()
