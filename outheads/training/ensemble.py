@@ -46,7 +46,7 @@ def _check_lowest_logit(lowest: torch.Tensor | None) -> None:
 def _votes(module: nn.Module) -> bool:
     return isinstance(module, EnsembleHead) or (isinstance(module, DenseHead) and module.at_places)
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #971421d3
+# %% ../../nbs/api/training/00_ensemble.ipynb #f73f406e
 class EnsembleLossCallback(Callback):
     "Train an ensemble or a dense head on the mean of its votes' losses. `head_learner` and `set_head` add it."
 
@@ -70,7 +70,7 @@ class EnsembleLossCallback(Callback):
 
     def after_pred(self) -> None:
         if self.training and self._lowest is not None:
-            self._lowest = torch.minimum(self._lowest, self.pred.detach().min().as_subclass(torch.Tensor).cpu())
+            self._lowest = torch.minimum(self._lowest, self.pred.detach().min().as_subclass(torch.Tensor))
         if not self.training:
             self._average()  # predicting in training mode, as Monte Carlo dropout does
 
