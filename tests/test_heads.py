@@ -63,7 +63,8 @@ def test_refuses_another_heads_checkpoint_before_loading_any_of_it(name):
     head = make_head(name, 20, 4)
     before = snapshot(head)
     others = [make_head(other, 20, 4) for other in HEADS if other != name]
-    others += [make_head(f"{name}:{k}={v // 2 if k == 'n_heads' else v / 2}", 20, 4) for k, v in head.options.items()]
+    for option, value in head.options.items():
+        others.append(make_head(f"{name}:{option}={2 if option in ('n_heads', 'cells') else value / 2}", 20, 4))
     for other in others:
         with pytest.raises(RuntimeError, match="The checkpoint is from"):
             head.load_state_dict(other.state_dict(), strict=False)
