@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #1b4ee3c4
+# %% ../nbs/api/99_init.ipynb #359bfa5f
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from outheads.analysis.votes import Votes
     from outheads.data.dls import image_dls, mask_dls
     from outheads.heads.base import Head
+    from outheads.heads.dense import DenseHead
     from outheads.heads.ensemble import EnsembleHead, OneToOneHead
     from outheads.heads.linear import RandomHead, ScaledHead, SparseHead, TrainedHead
     from outheads.heads.loss import EnsembleLoss
@@ -58,13 +59,14 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #2e8dba9b
+# %% ../nbs/api/99_init.ipynb #0d792b97
 __version__ = "0.1.0"
 
 _MODULES = {
     "recipes": "RECIPES Recipe",
     "heads.base": "Head",
     "heads.linear": "TrainedHead ScaledHead RandomHead SparseHead",
+    "heads.dense": "DenseHead",
     "heads.ensemble": "OneToOneHead EnsembleHead",
     "heads.rivals": "DropoutHead DropConnectHead NoiseHead CosineHead ETFHead",
     "heads.rules": "AdjustedHead OrdinalHead ExpectedHead",

@@ -25,7 +25,7 @@ for spec in [*HEADS, "random_block", "scaled_block"]:
     model = swap_head("small", spec, 10)
     start[spec] = weights(model)
     parallel, opt = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), lr=0.1)
-    loss = EnsembleLoss(F.cross_entropy) if spec == "ensemble" else F.cross_entropy
+    loss = EnsembleLoss(F.cross_entropy) if spec in ("ensemble", "dense") else F.cross_entropy
     for _ in range(2):
         opt.zero_grad()
         loss(parallel(torch.randn(4, 3, 8, 8)), torch.randint(10, (4,))).backward()

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['Maps', 'head_logits', 'standardising', 'activation_maps']
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #cb3b092e
+# %% ../../nbs/api/analysis/05_maps.ipynb #8ee46a5a
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 from .features import Subject, class_index, class_names, model_of, output_layers
 from .votes import each_head
 from ..data.loaders import normalizer
+from ..models.places import place_logits, votes_by_place
 from ..models.probe import hooked, probing, reference
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #fcfa75cb
@@ -81,7 +84,24 @@ def _heat(model: nn.Module, logits: Tensor, feature_map: Tensor, size: torch.Siz
     maps = torch.stack([(grad * feature_map.detach()).sum(channels) for grad in grads]).float().cpu()
     return F.interpolate(maps * maps[0].numel(), size, mode="bilinear")[:, 0]
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #3472e2b3
+# %% ../../nbs/api/analysis/05_maps.ipynb #bbebb189
+def _vote_map(votes: Tensor, k: int, size: torch.Size) -> Tensor:
+    "`(1, *size)`, from one image's `votes` `(places, K)`."
+    count = len(votes)
+    divisors = [rows for rows in range(1, count + 1) if count % rows == 0]
+    rows = min(divisors, key=lambda rows: abs(math.log(rows * rows / count * size[1] / size[0])))
+    evidence = (votes[:, k] - votes.mean(1)).float().cpu().view(1, 1, rows, -1)
+    return F.interpolate(evidence, size, mode="bilinear")[0]
+
+# %% ../../nbs/api/analysis/05_maps.ipynb #69473d2c
+def _evidence(model: nn.Module, layers: list[nn.Module], x: Tensor) -> tuple[Tensor, Callable[[int], Tensor]]:
+    "Logits `(H, K)` for a batch of one image, and a function from a class to its maps."
+    if votes_by_place(model):
+        return model(x), lambda k: _vote_map(place_logits(model, x)[0], k, x.shape[2:])
+    logits, feature_map = _logits_and_feature_map(model, layers, x.requires_grad_())
+    return logits, lambda k: _heat(model, logits[:, k], feature_map, x.shape[2:])
+
+# %% ../../nbs/api/analysis/05_maps.ipynb #d54a0759
 def activation_maps(
     subject: Subject,  # A learner, or a model
     image: Any,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
@@ -94,10 +114,10 @@ def activation_maps(
     x = _batch_of_one(subject, image).as_subclass(Tensor).to(reference(model)).detach()
     layers = output_layers(model, (x,), layer)
     with probing(model), torch.enable_grad():
-        logits, feature_map = _logits_and_feature_map(model, layers, x.requires_grad_())
+        logits, maps_of = _evidence(model, layers, x)
         classes = class_names(subject, logits.shape[1])
         k = int(logits.mean(0).argmax()) if cls is None else class_index(cls, classes)
-        maps = _heat(model, logits[:, k], feature_map, x.shape[2:])
+        maps = maps_of(k)
     mean, std = standardising(subject)
     original = x[0].detach().float().cpu() * std + mean
     probabilities = logits.detach().float().softmax(1).cpu()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['each_head', 'disagreement', 'Votes']
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #f65d3a54
+# %% ../../nbs/api/analysis/03_votes.ipynb #b1998f49
 import math
 
 import numpy as np
@@ -14,8 +14,9 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from .features import Batches, Subject, cache, model_of
+from .features import Batches, Subject, cache, labelled_batches, model_of
 from ..heads.ensemble import EnsembleHead
+from ..models.places import place_logits, votes_by_place
 
 # %% ../../nbs/api/analysis/03_votes.ipynb #2ad23998
 def each_head(layer: nn.Module, features: Tensor) -> Tensor:
@@ -52,9 +53,19 @@ def _error_auroc(images: pd.DataFrame) -> pd.Series:
         return pd.Series(math.nan, doubts.columns, name="auroc")
     return doubts.apply(lambda doubt: roc_auc_score(wrong, doubt)).rename("auroc")
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #71fb9713
+# %% ../../nbs/api/analysis/03_votes.ipynb #1d7f70a2
+def _votes_of_places(subject: Subject, batches: Batches | None, split: str) -> tuple[Tensor, Tensor]:
+    logits, labels = [], []
+    for inputs, y in labelled_batches(subject, batches, split):
+        logits.append(place_logits(model_of(subject), *inputs).float().cpu())
+        labels.append(y)
+    if not labels:
+        raise ValueError("batches is empty. If it is a generator, it may have been used already.")
+    return torch.cat(logits), torch.cat(labels)
+
+# %% ../../nbs/api/analysis/03_votes.ipynb #a0ea99bc
 class Votes:
-    "What each head of an ensemble says, as `logits` `(images, heads, classes)`. It is built like `Neurons`."
+    "The `logits` `(images, heads, classes)` of an ensemble's heads or a dense head's places. Built like `Neurons`."
 
     def __init__(
         self,
@@ -63,8 +74,11 @@ class Votes:
         *,
         split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
     ) -> None:
+        if votes_by_place(model_of(subject)):
+            self.logits, self.labels = _votes_of_places(subject, batches, split)
+            return
         if sum(isinstance(m, EnsembleHead) for m in model_of(subject).modules()) != 1:
-            raise ValueError("Votes needs a model with one ensemble head. Train one with head='ensemble'.")
+            raise ValueError("Votes needs a model with one ensemble head. Train one with head='ensemble' or 'dense'.")
         f = cache(subject, batches, split=split)
         head = next(m for m in f.head.modules() if isinstance(m, EnsembleHead))
         self.logits = head.heads(f.a)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['natural_size', 'fit_image', 'before_crop', 'resize_and_crop', 'channel_stats', 'channels_for', 'Scaled', 'Reader']
 
-# %% ../../nbs/api/data/03_images.ipynb #40446906
+# %% ../../nbs/api/data/03_images.ipynb #0f4c09c0
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,6 +21,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
 from .augment import FlipZoom, ShiftFlip, scale_crop
+from .colours import colour_transforms
 from .depth import apply_scale, borrowed_scale, fit_scale, summarise
 from .formats.pictures import load_image
 from .pixels import Row, load
@@ -180,7 +181,7 @@ class _Decoding(_Scaling):
             raise ValueError(f"it has {len(row)} band(s), and the model takes {self.channels}; give it the same bands")
         return row
 
-# %% ../../nbs/api/data/03_images.ipynb #848d7dff
+# %% ../../nbs/api/data/03_images.ipynb #3463622d
 class Reader(_Decoding):
     "Takes images to batches of values from 0 to 255."
 
@@ -205,7 +206,7 @@ class Reader(_Decoding):
         transforms = [ShiftFlip(recipe.shift, recipe.flip, rng), IntToFloatTensor()]
         if recipe.zoom or recipe.flip_vertical:
             transforms.append(FlipZoom(recipe.zoom, recipe.flip_vertical, rng))
-        return transforms
+        return transforms + colour_transforms(recipe, rng)
 
     def shown(self, image: Tensor) -> Tensor:
         "One image of a batch, as `show_batch` draws it: its first three bands, or the first of two."

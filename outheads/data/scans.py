@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['typical_size', 'MoveTogether', 'ScanReader']
 
-# %% ../../nbs/api/data/04_scans.ipynb #198447d7
+# %% ../../nbs/api/data/04_scans.ipynb #a6fecefa
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,6 +21,7 @@ from fasttransform import Transform
 from numpy import ndarray
 from torch import Tensor
 
+from .augment import Drawn
 from .formats.masks import read_mask
 from .formats.readers import image_scan, read_scan
 from .formats.scans import UNREADABLE, Scan
@@ -41,10 +42,10 @@ def typical_size(scans: Sequence[list[Path]]) -> tuple[int, int]:
     height, width = np.round(typical * min(1, 256 / typical.max())).clip(min=1)
     return int(height), int(width)
 
-# %% ../../nbs/api/data/04_scans.ipynb #25c5b953
-def _random_moves(recipe: Recipe, shape: torch.Size, rng: np.random.Generator) -> ndarray:
-    "An affine matrix `(2, 3)` for each image of a batch of `shape`."
-    n, _, height, width = shape
+# %% ../../nbs/api/data/04_scans.ipynb #590e9799
+def _random_moves(recipe: Recipe, n: int, size: Sequence[int], rng: np.random.Generator) -> ndarray:
+    "An affine matrix `(2, 3)` for each of `n` images of `size`."
+    height, width = size
     sides, moves = np.array([width, height]), np.zeros((n, 2, 3))
     signs = np.where([recipe.flip, recipe.flip_vertical], rng.choice([-1, 1], size=(n, 2)), 1)
     moves[:, [0, 1], [0, 1]] = signs / rng.uniform(1 - recipe.zoom, 1 + recipe.zoom, size=(n, 1))
@@ -52,8 +53,8 @@ def _random_moves(recipe: Recipe, shape: torch.Size, rng: np.random.Generator) -
     moves[:, :, 2] = 2 * rng.integers(-reach, reach + 1, size=(n, 2)) / sides
     return moves
 
-# %% ../../nbs/api/data/04_scans.ipynb #7073a644
-class MoveTogether(Transform):
+# %% ../../nbs/api/data/04_scans.ipynb #55eb3655
+class MoveTogether(Drawn):
     "A recipe's geometric augmentation, for a training batch of images and masks."
 
     order = 5
@@ -63,11 +64,19 @@ class MoveTogether(Transform):
         self.recipe, self.rng = recipe, np.random.default_rng(seed)
 
     def __call__(self, batch: Any, split_idx: int | None = None, **kwargs: Any) -> Any:
+        return self.at_random(batch) if split_idx == 0 and len(batch) == 2 else batch
+
+    def draw(self, n: int, size: Sequence[int]) -> ndarray:
         r = self.recipe
-        if split_idx != 0 or len(batch) != 2 or not (r.shift or r.zoom or r.flip or r.flip_vertical):
+        if not (r.shift or r.zoom or r.flip or r.flip_vertical):
+            return np.zeros((n, 0))
+        return _random_moves(r, n, size, self.rng).astype(np.float32)
+
+    def moved(self, batch: tuple[Tensor, ...], drawn: Tensor) -> tuple[Tensor, ...]:
+        if not drawn.numel():
             return batch
         x, y = (each.as_subclass(Tensor) for each in batch)
-        moves = torch.tensor(_random_moves(r, x.shape, self.rng), dtype=x.dtype, device=x.device)
+        moves = drawn.to(x.dtype)
         grid = F.affine_grid(moves, list(x.shape), align_corners=False)
         images = F.grid_sample(x, grid, align_corners=False)
         masks = F.grid_sample(y[:, None].to(x), grid, mode="nearest", align_corners=False)

@@ -20,10 +20,11 @@ from ..heads.table import HEADS, parse_spec
 from ..recipes import Recipe
 from ..tasks.metrics import Metric
 
-# %% ../../nbs/api/engine/02_plan.ipynb #b4c3a3ec
+# %% ../../nbs/api/engine/02_plan.ipynb #61639aa3
 TUNING_SEED = 1_000_003  # none of the final runs' seeds
 _FACTORS: dict[str, list[tuple[float, float]]] = {
     "sgd": [(0.1, 2), (2, 30)],
+    "sgd_cosine": [(1 / 3, 1 / 3), (3, 3)],
     "adam": [(0.1, 1), (2, 200)],
     "fastai": [(0.2, 0.1), (5, 30)],
 }
@@ -31,7 +32,7 @@ _FACTORS: dict[str, list[tuple[float, float]]] = {
 
 def rates_and_decays(recipe: Recipe, n: int) -> list[tuple[float, float]]:
     "The first `n` settings to try."
-    low, high = np.log(_FACTORS[recipe.optimizer])
+    low, high = np.log(_FACTORS.get(f"{recipe.optimizer}_{recipe.schedule}") or _FACTORS[recipe.optimizer])
     factors = np.exp(low + qmc.Halton(2, scramble=False).random(n)[1:] * (high - low))
     if recipe.optimizer == "sgd":
         factors[:, 1] /= factors[:, 0]

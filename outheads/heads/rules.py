@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_float
 from .linear import TrainedHead, linear, uniform_init
 
 # %% ../../nbs/api/heads/06_rules.ipynb #52a77010
@@ -61,9 +60,9 @@ class RuledHead(TrainedHead):
             warn(f"This {type(self).__name__} has no rule yet. Use head_learner, RuleCallback or settle.", stacklevel=2)
         return super().train(mode)
 
-# %% ../../nbs/api/heads/06_rules.ipynb #16433d10
+# %% ../../nbs/api/heads/06_rules.ipynb #6c07e2d4
 class AdjustedHead(RuledHead):
-    "The plain head, predicting with each probability divided by its class's share to the power τ."
+    "The plain head, predicting with each probability divided by its class's share."
 
     lift: Tensor
 
@@ -71,16 +70,13 @@ class AdjustedHead(RuledHead):
         self,
         n_in: int,  # The number of features
         n_out: int,  # The number of classes
-        *,
-        tau: float = 1.0,  # τ; less than 1 goes part of the way
     ) -> None:
         super().__init__(n_in, n_out)
-        self.tau = check_float("tau", tau)
         self.register_buffer("lift", torch.zeros(n_out))
 
     def _settle(self, shares: Tensor, held_out: Tensor) -> None:
         rarity = torch.where(shares > 0, shares.max() / shares, 1)
-        self.lift.copy_(self.tau * rarity.log())
+        self.lift.copy_(rarity.log())
 
     def ruled(self, logits: Tensor) -> Tensor:
         return self.slope * (logits + self.lift)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEADS', 'Spec', 'parse_spec', 'make_head']
 
-# %% ../../nbs/api/heads/04_table.ipynb #142cf254
+# %% ../../nbs/api/heads/04_table.ipynb #2622a4ff
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 from torch import nn
 
 from ..checks import check_choice
-from . import ensemble, linear, rivals, rules
+from . import dense, ensemble, linear, rivals, rules
 from .base import Head, default_options
 
-# %% ../../nbs/api/heads/04_table.ipynb #e81b31a3
+# %% ../../nbs/api/heads/04_table.ipynb #478e3188
 HEADS: dict[str, type[Head]] = {
     "trained": linear.TrainedHead,
     "scaled": linear.ScaledHead,
@@ -24,6 +24,7 @@ HEADS: dict[str, type[Head]] = {
     "sparse": linear.SparseHead,
     "1to1": ensemble.OneToOneHead,
     "ensemble": ensemble.EnsembleHead,
+    "dense": dense.DenseHead,
     "dropout": rivals.DropoutHead,
     "dropconnect": rivals.DropConnectHead,
     "noise": rivals.NoiseHead,

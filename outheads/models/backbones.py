@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'IMAGENET_STATS', 'OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'Configured',
            'split_options', 'as_backbone', 'stored_backbone', 'is_known', 'create_model']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #5a6651f3
+# %% ../../nbs/api/models/00_backbones.ipynb #3bf71edd
 import inspect
 import os
 import re
@@ -23,10 +23,11 @@ import torchvision
 from torch import Tensor, nn
 
 from ..checks import check_choice
+from ..heads.base import state_to_hash
 from ..heads.table import parse_spec
 from . import expects
 from .checkpoints import CHECKPOINT_TYPES, file_hash, load_checkpoint, read_checkpoint, tensor_hash
-from .compact import compact_net, wide_resnet
+from .compact import add_halvings, compact_net, halvings_for, wide_resnet
 from .expects import Expects, from_timm, from_torchvision, record_of
 from .homes import Folder, Home, Hub, Stored, download_advice
 from .hub import library_of, recorded_expects, runs_at_one_size
@@ -184,7 +185,7 @@ class Backbone(_Building):
         "Whether `model` is known to work in torch's quicker memory layout."
         return isinstance(model, UNet) or stem_names(model) is not None
 
-# %% ../../nbs/api/models/00_backbones.ipynb #7c3d41cb
+# %% ../../nbs/api/models/00_backbones.ipynb #e9ae291c
 class GivenModule(Backbone):
     "A network that the user has built."
 
@@ -195,7 +196,7 @@ class GivenModule(Backbone):
         return any(bool(shift.min() != shift.max()) for shift in shifts if isinstance(shift, nn.Parameter))
 
     def own_weights(self) -> Iterable[Tensor]:
-        return self.source.state_dict().values()
+        return state_to_hash(self.source)
 
     def version(self) -> str:
         return tensor_hash(self.own_weights())
@@ -363,7 +364,7 @@ class _Own(Named):
             raise ValueError(f"arch {self.name!r} has no pretrained weights. Pass pretrained=False.")
         return super().network()
 
-# %% ../../nbs/api/models/00_backbones.ipynb #8b13c7c9
+# %% ../../nbs/api/models/00_backbones.ipynb #8b014964
 class _Small(_Own):
     max_size = 64
 
@@ -373,6 +374,10 @@ class _Small(_Own):
 
 class _Compact(_Own):
     max_size = 128
+
+    def set_stem(self, model: nn.Module, stem: str, side: int) -> None:
+        if stem == "auto":
+            add_halvings(model, halvings_for(side))
 
     def function(self) -> Callable[..., nn.Module]:
         return {"compact": compact_net, "wrn16_8": wide_resnet}.get(self.source) or super().function()

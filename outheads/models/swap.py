@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'spec_name', 'put_head', 'swap_head', 'get_head']
 
-# %% ../../nbs/api/models/06_swap.ipynb #d2f0ff50
+# %% ../../nbs/api/models/06_swap.ipynb #ba391624
 from collections.abc import Callable
 from typing import Any
 from warnings import warn
@@ -30,7 +30,7 @@ from outheads.models.adapters import (
     strip_heads,
     switch_off,
 )
-from .backbones import Arch, create_model
+from .backbones import Arch, as_backbone
 from .blocks import drop_block, fix_block, scale_block, scale_network
 from .outputs import Site, find_sites, is_head, plain_layer
 from .places import spread_places
@@ -266,7 +266,7 @@ def put_head(
         if hasattr(model, "num_classes"):
             vars(model)["num_classes"] = n_out
 
-# %% ../../nbs/api/models/06_swap.ipynb #f9e8245b
+# %% ../../nbs/api/models/06_swap.ipynb #186f2a8d
 def swap_head(
     model: Arch,  # A module, changed in place; or a name or function, from which an untrained one is built
     spec: Spec,  # A head or block variant, such as `"sparse:q=0.99"`, or a callable `(n_in, n_out)`
@@ -277,7 +277,8 @@ def swap_head(
     signed: bool = False,  # Let logits be negative, as multi-label and regression targets need
 ) -> nn.Module:
     "Replace the output layer of `model`, adding adapters as needed. A model that is refused is left untouched."
-    model = create_model(model)
+    if layer is None or not isinstance(model, nn.Module):
+        model = as_backbone(model, False).build(example=example if isinstance(example, Tensor) else None, layer=layer)
     put_head(model, spec, n_out, layer=layer, example=example, signed=signed)
     return model
 

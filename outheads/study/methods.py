@@ -38,23 +38,27 @@ def _data(manifest: Manifest) -> str:
     sizes = [f"{height} × {width}" for height, width in dict.fromkeys(settings.sizes.values())]
     return f"{text} Images were resized to {' or '.join(sizes)} pixels."
 
-# %% ../../nbs/api/study/09_methods.ipynb #4b2b5768
+# %% ../../nbs/api/study/09_methods.ipynb #e9a03b92
 _OPTIMIZERS = {"sgd": "SGD with Nesterov momentum 0.9", "adam": "Adam", "fastai": "Adam with decoupled weight decay"}
 
 
 def _schedule(recipe: Recipe, pretrained: bool) -> str:
     if recipe.schedule == "one_cycle":
         return "a one-cycle schedule, after one epoch with the body frozen" if pretrained else "a one-cycle schedule"
+    if recipe.schedule == "cosine":
+        return "a cosine schedule after a linear warm-up over 3% of the steps"
     if recipe.plateau(recipe.epochs):
         return "the rate divided by ten after 15 epochs without progress in the validation loss"
     return "the rate divided by ten after 70% and after 90% of the epochs"
 
-# %% ../../nbs/api/study/09_methods.ipynb #6fa14fc9
+# %% ../../nbs/api/study/09_methods.ipynb #fa07d90c
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.recipe
     name = " or ".join(map(label, settings.sizes))
     network = "outheads' small convolutional network" if name == "small" else name
     start = "fine-tuned from pretrained weights" if settings.pretrained else "trained from random weights"
+    if recipe.average:
+        start += f" (ending with the mean of its weights over the last {recipe.average:.0%} of the epochs)"
     if settings.warm_start:
         start += " (with its output layer first fitted to the frozen features)"
     text = (

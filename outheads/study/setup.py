@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #0e24e717
+# %% ../../nbs/api/study/04_setup.ipynb #05c63b94
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -41,7 +41,7 @@ from ..models.backbones import Backbone
 from ..recipes import Recipe
 from .benches import embedding_of, frozen_folds
 from .format1 import fingerprint_1
-from .lineup import named_backbones, with_heads
+from .lineup import label, named_backbones, with_heads
 from outheads.study.manifest import (
     OTHER_DATA,
     Manifest,
@@ -258,13 +258,13 @@ def _how_trained(settings: Settings, networks: str) -> str:
         f"{recipe.optimizer} at rate {recipe.lr:g} and decay {recipe.wd:g}; {settings.trials} tuning trials a head."
     )
 
-# %% ../../nbs/api/study/04_setup.ipynb #e9315138
+# %% ../../nbs/api/study/04_setup.ipynb #7011b011
 def _description(setup: Setup, source: Source) -> str:
     settings, name = setup.settings, _source_name(source)
     if settings.folds > 1:
         name += f", in the first of {settings.folds} folds"
     lines = [f"{name}: {setup.found}"]
-    networks = ", ".join(dict.fromkeys(arm.backbone.name for arm in setup.bench.arms.values()))
+    networks = ", ".join(map(label, settings.sizes))
     if setup.frozen:
         fit, inner, *_ = setup.frozen.folds[0]
         lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")

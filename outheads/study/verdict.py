@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['spoken', 'without_options', 'the_head', 'interval', 'amount', 'Verdict']
 
-# %% ../../nbs/api/study/08_verdict.ipynb #3eab013d
+# %% ../../nbs/api/study/08_verdict.ipynb #fde81f80
 import math
 import re
 from collections import Counter
@@ -17,6 +17,7 @@ from ..engine.arms import is_built_in
 from ..engine.runs import WHOLE
 from ..models.backbones import is_known
 from .decision import Decision
+from .lineup import label
 from .stats import Difference, cross_validated, to_settle
 from .summaries import outcome
 from ..tasks.metrics import Metric
@@ -45,7 +46,7 @@ def interval(mean: float, low: float, high: float, metric: Metric) -> str:
 def amount(value: float, metric: Metric) -> str:
     return f"{metric.show(value)} points" if metric.percent else metric.show(value)
 
-# %% ../../nbs/api/study/08_verdict.ipynb #26e27175
+# %% ../../nbs/api/study/08_verdict.ipynb #03cd5f82
 class _Score(Decision):
     _keep_alive: object = None  # a temporary folder, if that is where the study is
 
@@ -69,7 +70,9 @@ class _Score(Decision):
     def _loading(self) -> str:
         if self._keep_alive is not None:
             return "study.learner()"
-        own = [] if is_known(self._given_job.arch or self._manifest.settings.arch) else [f"arch={self.best.arch}"]
+        own = (
+            [] if is_known(self._given_job.arch or self._manifest.settings.arch) else [f"arch={label(self.best.arch)}"]
+        )
         if not is_built_in(self.best.head):
             own.insert(0, self.best.head)
         return f"Study.open({self._store.folder.as_posix()!r}).learner({', '.join(own)})"
@@ -152,7 +155,7 @@ class _Finding(_Opening):
             return f"{among} is better, so keep {keep}."
         return f"{among} is more than {amount(most, self._metric)} better, so keep {keep}."
 
-# %% ../../nbs/api/study/08_verdict.ipynb #e6c9e0e6
+# %% ../../nbs/api/study/08_verdict.ipynb #544df3cc
 class _Advice(_Finding):
     def _by_folds(self, d: Difference) -> str | None:
         examples, tested = self._manifest.examples, len(self._manifest.test[0].ids)
@@ -173,6 +176,8 @@ class _Advice(_Finding):
         return f"about {' and '.join(more)} would show it"
 
     def _advice(self) -> list[str]:
+        if self._manifest.settings.choosing:
+            return []
         sign = self._metric.direction
         doubtful = {arm: d for arm, d in self._rivals.items() if not d.clear and sign * d.mean > 0}
         if not doubtful or any(outcome(d, self._metric) == "better" for d in self._rivals.values()):

@@ -67,7 +67,7 @@ class _MaskTargets(Task):
     def describe(self) -> str:
         return f"Masks of {len(self.names)} classes"
 
-# %% ../../nbs/api/tasks/05_masks.ipynb #088d44a6
+# %% ../../nbs/api/tasks/05_masks.ipynb #fc8913ec
 class _MaskLearning(_MaskTargets):
     warm_start = False
 
@@ -105,6 +105,9 @@ class _MaskLearning(_MaskTargets):
 
     @classmethod
     def check_recipe(cls, recipe: Recipe) -> None:
+        for name in ("jitter", "trivial", "mixup", "smoothing", "flip_test"):
+            if getattr(recipe, name):
+                raise ValueError(f"A recipe's {name} is not for masks. Use the recipe 'masks' or 'chaos'.")
         if recipe.short_side:
             raise ValueError("short_side and ten_crop are for classification. Use the recipe 'masks' or 'chaos'.")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NotFinite', 'finite', 'set_logits']
 
-# %% ../../nbs/api/training/08_logits.ipynb #23160b04
+# %% ../../nbs/api/training/08_logits.ipynb #b5a698e8
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +14,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..data.sets import ImageSet
+from ..models.mirror import tests_flipped, with_mirror
 from ..models.probe import probing
 from .crops import ten_crop_logits
 
@@ -28,7 +29,7 @@ def finite(logits: Tensor) -> Tensor:
         raise NotFinite("The model's output is not finite, so its training diverged. Train it at a lower rate.")
     return logits.as_subclass(Tensor).float().cpu()
 
-# %% ../../nbs/api/training/08_logits.ipynb #4205ef1e
+# %% ../../nbs/api/training/08_logits.ipynb #39414d14
 def set_logits(learn: Learner, ds: ImageSet) -> Iterator[Tensor]:
     "Batches of logits for the rows of `ds`, without augmentation."
     reader, model = ds.reader, learn.model.to(learn.dls.device)
@@ -37,4 +38,6 @@ def set_logits(learn: Learner, ds: ImageSet) -> Iterator[Tensor]:
         x = x.as_subclass(Tensor)
         with probing(model):
             logits = ten_crop_logits(model, x, reader.size) if reader.ten_crop else model(x)
+            if tests_flipped(model) and not reader.ten_crop:
+                logits = with_mirror(model, x, logits)
         yield finite(logits)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'temperature_of', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #f46ace39
+# %% ../../nbs/api/training/05_saved.ipynb #d4f5d38b
 import math
 import os
 from dataclasses import asdict, fields
@@ -27,12 +27,15 @@ from ..files import read_tensors
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
 from ..models.backbones import Arch, Backbone, Stats, as_backbone, stored_backbone
+from ..models.compact import add_halvings
+from ..models.mirror import tests_flipped
 from ..models.stems import low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.table import task_as_json, task_from_json
 from .crops import TenCrop
 from .ensemble import EnsembleLossCallback
+from .extras import FlipTest
 from .install import needs_sign
 from .optimizers import head_splitter
 from .stock import ingredients
@@ -61,7 +64,7 @@ def _calibrating(card: Card) -> list[Callback]:
 
     return [Temperature(card["temperature"])] if card.get("temperature") else []
 
-# %% ../../nbs/api/training/05_saved.ipynb #a56a009d
+# %% ../../nbs/api/training/05_saved.ipynb #dda0bf0c
 def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
     ds, model = learn.dls.train_ds, learn.model
@@ -77,6 +80,8 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "reader": {"name": ds.reader.name} | asdict(ds.reader),
         "mean": mean,
         "std": std,
+        "halvings": getattr(model, "halvings", 0),
+        "flip_test": tests_flipped(model),
         "low_res": getattr(model, "low_res", False),
         "adapter": any(isinstance(m, LinearAdapter) for m in model.modules()),
         "signed": needs_sign((torch.from_numpy(np.array(ds.targets[:1])),)),
@@ -104,7 +109,7 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
         raise ValueError(f"{path} has model format {card['format']}, from a newer outheads. Upgrade to open it.")
     return weights, _from_format_1(card) if card["format"] == 1 else card
 
-# %% ../../nbs/api/training/05_saved.ipynb #b8dfb26c
+# %% ../../nbs/api/training/05_saved.ipynb #01930b87
 def _reader(card: Card) -> Reader | ScanReader:
     own = card["reader"] | {"size": tuple(card["reader"]["size"])}
     kinds = {kind.name: kind for kind in (Reader, ScanReader, FirstReader, FirstScanReader)}
@@ -114,6 +119,7 @@ def _reader(card: Card) -> Reader | ScanReader:
 def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) -> nn.Module:
     backbone, head = ingredients(backbone, head)
     model = backbone.build(example.shape[1], example=example)
+    add_halvings(model, card.get("halvings", 0))
     if card["low_res"]:
         low_res_stem(model)
     if card["transform_input"]:
@@ -130,7 +136,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/05_saved.ipynb #21c0de6d
+# %% ../../nbs/api/training/05_saved.ipynb #e9153b90
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -150,6 +156,8 @@ def open_model(
     model.load_state_dict(weights)
     dls = _empty_loaders(card, model.cpu().eval(), black)
     cbs = [EnsembleLossCallback(), *dls.train_ds.task.callbacks(), *_calibrating(card)]
+    if card.get("flip_test"):
+        cbs.append(FlipTest())
     if reader.ten_crop:
         cbs.append(TenCrop())
     return Learner(dls, model, splitter=head_splitter, cbs=cbs)
