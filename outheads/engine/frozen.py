@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fits_frozen', 'Part', 'FrozenFold', 'FrozenBench']
 
-# %% ../../nbs/api/engine/09_frozen.ipynb #1fedafd3
+# %% ../../nbs/api/engine/09_frozen.ipynb #42110de9
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from fastai.losses import BaseLoss
 from torch import Tensor
 from tqdm import tqdm
 
@@ -51,7 +52,7 @@ class FrozenFold(NamedTuple):
     valid: Part | None = None  # where arms that are not frozen are validated
     test: Part | None = None
 
-# %% ../../nbs/api/engine/09_frozen.ipynb #bd2b2858
+# %% ../../nbs/api/engine/09_frozen.ipynb #5877eda8
 @dataclass(frozen=True)
 class _Loss:
     "A study's loss on some rows of `ds`."
@@ -65,7 +66,8 @@ class _Loss:
 
     @cached_property
     def loss(self) -> Any:
-        return self.pipeline.unweighted_loss(self.ds)
+        loss = self.pipeline.unweighted_loss(self.ds)
+        return loss.func if isinstance(loss, BaseLoss) else loss  # fastai's wrapper takes ten times as long as the loss
 
     def __call__(self, logits: Tensor, y: Tensor, rows: Tensor) -> Tensor:
         outputs = self.ds.task.outputs(logits)

@@ -164,7 +164,7 @@ def refuse_ten_crop(recipe: Recipe) -> None:
     if recipe.ten_crop:
         raise ValueError("ten_crop is for one class an image. Add ten_crop=False to the recipe, or use another.")
 
-# %% ../../nbs/api/tasks/01_base.ipynb #310b9e92
+# %% ../../nbs/api/tasks/01_base.ipynb #1a1301bf
 class Scoring(Learning):
     "How logits become stored predictions, and those become scores."
 
@@ -188,6 +188,8 @@ class Scoring(Learning):
         return rows.mean(0)
 
     def evidence(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
+        if not any(case.unit for case in cases):
+            return prediction["test"]
         predicted = prediction["test"].numpy()
         return torch.from_numpy(np.stack([self.pooled(predicted[unit]) for unit in by_unit(cases)]))
 
