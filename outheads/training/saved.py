@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'temperature_of', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #f46ace39
+# %% ../../nbs/api/training/05_saved.ipynb #c5fed49f
 import math
 import os
 from dataclasses import asdict, fields
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,12 @@ def _calibrating(card: Card) -> list[Callback]:
 
     return [Temperature(card["temperature"])] if card.get("temperature") else []
 
-# %% ../../nbs/api/training/05_saved.ipynb #a56a009d
+# %% ../../nbs/api/training/05_saved.ipynb #132030bf
+def _libraries(model: nn.Module) -> dict[str, str]:
+    used = {type(m).__module__.partition(".")[0] for m in model.modules()}
+    return {name: version(name) for name in ("timm", "torchvision", "transformers") if name in used}
+
+# %% ../../nbs/api/training/05_saved.ipynb #5d923a67
 def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
     ds, model = learn.dls.train_ds, learn.model
@@ -72,6 +78,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "network": backbone.blueprint(),
         "head": head if isinstance(head, str) else None,
         "temperature": temperature_of(learn),
+        "libraries": _libraries(model),
         "classes": list(ds.task.names),
         "task": task_as_json(ds.task),
         "reader": {"name": ds.reader.name} | asdict(ds.reader),
@@ -93,10 +100,26 @@ def _from_format_1(card: Card) -> Card:
         "signed": False,
     }
 
-# %% ../../nbs/api/training/05_saved.ipynb #4dfb4e81
+# %% ../../nbs/api/training/05_saved.ipynb #dcfe720a
+def _refuse_other_formats(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":  # where the header of a safetensors file begins
+        return
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        raise ValueError(
+            f"{path} is a pickle, as from fastai's learn.export() or torch.save, which could run any code if it were "
+            f"loaded. If you trust it, use Python: learn = fastai.learner.load_learner({str(path)!r}), and then "
+            "learn.predict(image) or outheads.to_onnx(learn, 'model.onnx')."
+        )
+    if path.suffix == ".onnx":
+        raise ValueError(f"{path} is an ONNX file. Run it with onnxruntime, or give the model that it was made from.")
+
+# %% ../../nbs/api/training/05_saved.ipynb #64f928ad
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no model file {path}. Give one that `outheads train` or a study wrote.")
+    _refuse_other_formats(path)
     weights, card = read_tensors(path)
     if not isinstance(card, dict) or "classes" not in card:
         raise ValueError(f"{path} is not an outheads model. Give one that `outheads train` or a study wrote.")
@@ -122,6 +145,17 @@ def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) ->
     put_head(model, head, n_out, layer=None, example=example, signed=card["signed"], for_warm_start=card["adapter"])
     return model
 
+# %% ../../nbs/api/training/05_saved.ipynb #98794c52
+def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: Path) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        releases = " ".join(f"{name}=={number}" for name, number in card.get("libraries", {}).items())
+        cure = (
+            f"Install {releases}, with which it was written." if releases and card["arch"] else "Pass the same arch=."
+        )
+        raise ValueError(f"The weights in {path} do not fit the network that was built for them. {cure}") from error
+
 # %% ../../nbs/api/training/05_saved.ipynb #4538cea5
 def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
     task = task_from_json(card["task"])
@@ -130,7 +164,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/05_saved.ipynb #21c0de6d
+# %% ../../nbs/api/training/05_saved.ipynb #70cecafe
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -147,7 +181,7 @@ def open_model(
     reader = _reader(card)
     black = torch.zeros(2, reader.channels, *reader.size)
     model = _model(card, as_backbone(arch, pretrained=False), head, black)
-    model.load_state_dict(weights)
+    _load(model, weights, card, Path(path))
     dls = _empty_loaders(card, model.cpu().eval(), black)
     cbs = [EnsembleLossCallback(), *dls.train_ds.task.callbacks(), *_calibrating(card)]
     if reader.ten_crop:
