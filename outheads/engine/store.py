@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Store', 'locked', 'fingerprint']
 
-# %% ../../nbs/api/engine/05_store.ipynb #52a091ee
+# %% ../../nbs/api/engine/05_store.ipynb #374d5320
+import errno
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,12 +14,12 @@ from pathlib import Path
 from typing import Any
 from warnings import warn
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from numpy import ndarray
 from torch import Tensor, uint8
 
 from .runs import Job, Outcome, Run, Status
-from ..files import read_json, read_tensors, write_json, write_tensors
+from ..files import patiently, read_json, read_tensors, write_json, write_tensors
 
 # %% ../../nbs/api/engine/05_store.ipynb #ec12bb16
 @contextmanager
@@ -79,7 +80,7 @@ class _Shelves:
     def epochs_in_progress(self) -> int:
         return sum(len(_curve(path)) for path in self.home.glob("checkpoints/[0-9a-f]*"))
 
-# %% ../../nbs/api/engine/05_store.ipynb #9de03c06
+# %% ../../nbs/api/engine/05_store.ipynb #fd9fa209
 class Store(_Shelves):
     "The runs in a study's folder."
 
@@ -98,24 +99,31 @@ class Store(_Shelves):
             write_tensors(self.path("runs", job), outcome.tensors)
         write_json(self.path("runs", job).with_suffix(".json"), run.as_json())
         if run.status != Status.FAILED:
-            self.path("checkpoints", job).unlink(missing_ok=True)
+            patiently(lambda: self.path("checkpoints", job).unlink(missing_ok=True))
 
-# %% ../../nbs/api/engine/05_store.ipynb #6731a79e
+# %% ../../nbs/api/engine/05_store.ipynb #3344958d
+def _acquire(lock: BaseFileLock, folder: Path) -> None:
+    try:
+        lock.acquire()
+    except (OSError, NotImplementedError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP):
+            raise
+        warn(f"{folder} cannot be locked, so take care that only one process runs this study.", stacklevel=2)
+
+# %% ../../nbs/api/engine/05_store.ipynb #f6760133
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     "Make `folder` if need be, and keep other processes out of it."
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock", timeout=0)
-        lock.acquire()
+        _acquire(lock, folder)
     except Timeout as error:
         raise BlockingIOError(
             f"Another process is running the study in {folder}. Wait, or stop it; if there is none, delete .lock there."
         ) from error
     except OSError as error:
         raise OSError(f"Cannot write to out ({folder}): {error.strerror}. Choose another folder.") from error
-    except NotImplementedError:
-        warn(f"{folder} cannot be locked, so take care that only one process runs this study.", stacklevel=2)
     try:
         yield
     finally:
