@@ -31,7 +31,7 @@ from .store import Store
 from .trainer import Save
 from ..training.precision import native_precision, resolve_precision
 
-# %% ../../nbs/api/engine/06_workers.ipynb #fbd6a3f6
+# %% ../../nbs/api/engine/06_workers.ipynb #2271a117
 Work = Callable[..., Outcome]  # takes `save`, the function to hand checkpoints to
 
 
@@ -50,6 +50,9 @@ class Workers:
     def _save(self, outcome: Outcome) -> None:
         self.store.save(outcome)
         self.on_checkpoint()
+
+    def join(self, other: "Workers") -> None:
+        "Share processes with `other`, which is of the same kind and size but works for another study."
 
     def collect(self) -> None:
         "Store any checkpoints that are on their way."
@@ -109,7 +112,7 @@ def _executor(number: int, size: int) -> ProcessPoolExecutor:
         _EXECUTORS[number, size] = ProcessPoolExecutor(1, timeout=300, env=_environment(size), **start)
     return _EXECUTORS[number, size]
 
-# %% ../../nbs/api/engine/06_workers.ipynb #9e034d20
+# %% ../../nbs/api/engine/06_workers.ipynb #cc643fc0
 class Processes(Workers):
     "Runs each fit in one of `size` processes on this machine."
 
@@ -128,6 +131,10 @@ class Processes(Workers):
             del _EXECUTORS[number, self._hired]
             self._latest[number] = _executor(number, self._hired).submit(call)
         return self._latest[number]
+
+    def join(self, other: Workers) -> None:
+        assert isinstance(other, Processes)
+        self._latest = other._latest
 
     def _dismiss_unless_well(self, number: int) -> None:
         future = self._latest.pop(number, None)
