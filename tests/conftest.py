@@ -23,10 +23,11 @@ def _wants_accelerator(config):
 
 
 def pytest_configure(config):
-    """The ordinary tests compare exact numbers, so they and their child processes keep to the CPU on any machine."""
+    """The ordinary tests compare exact numbers, so on any machine they keep to the CPU and to float32."""
     config.addinivalue_line("markers", "accelerator: the public surface on a GPU; run with `pytest -m accelerator`")
     if not (_wants_accelerator(config) or config.option.any_device):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ["OUTHEADS_PRECISION"] = "float32"
         default_device(False)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #6b9eef50
+# %% ../../nbs/api/engine/00_arms.ipynb #1d51aa89
 import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -30,7 +30,7 @@ from ..models.swap import VARIANTS, spec_name
 from ..recipes import Recipe
 from ..training.learner import head_learner
 from ..training.mixed import MixedForward, scaling_callbacks
-from ..training.precision import native_precision
+from ..training.precision import auto_precision
 from ..training.saved import input_stats
 from ..training.stock import ingredients
 
@@ -72,9 +72,9 @@ class _SmoothLoss(AvgSmoothLoss):
         self.val = torch.lerp(loss, self.val if self.count else torch.zeros_like(loss), self.beta)
         self.count += 1
 
-# %% ../../nbs/api/engine/00_arms.ipynb #f360db92
+# %% ../../nbs/api/engine/00_arms.ipynb #2dc719f4
 def _step_callbacks(asked: str, device: torch.device) -> list[Callback]:
-    precision = native_precision(device) if asked == "auto" else asked
+    precision = auto_precision(device) if asked == "auto" else asked
     callbacks = [InBulk(), *scaling_callbacks(precision, device)]
     if device.type == "cuda" and os.environ.get("OUTHEADS_CUDA_GRAPHS") == "1":
         callbacks.append(Replay(precision))

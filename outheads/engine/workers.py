@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Work', 'FITS_PER_GPU', 'Workers', 'Processes', 'Cluster', 'count_workers', 'hire', 'study_precision']
 
-# %% ../../nbs/api/engine/06_workers.ipynb #3aa2c507
+# %% ../../nbs/api/engine/06_workers.ipynb #9bff6a4b
 import os
 import pickle
 import signal
@@ -29,7 +29,7 @@ from ..checks import check_int
 from .runs import Outcome
 from .store import Store
 from .trainer import Save
-from ..training.precision import native_precision, resolve_precision
+from ..training.precision import auto_precision, resolve_precision
 
 # %% ../../nbs/api/engine/06_workers.ipynb #2271a117
 Work = Callable[..., Outcome]  # takes `save`, the function to hand checkpoints to
@@ -199,9 +199,9 @@ def hire(size: int, store: Store) -> Workers:
         return Cluster(size, store, client)
     return Processes(size, store) if size > 1 else Workers(size, store)
 
-# %% ../../nbs/api/engine/06_workers.ipynb #68bf0ed4
+# %% ../../nbs/api/engine/06_workers.ipynb #dfb1f697
 def _own_precision() -> str:
-    return native_precision(default_device())
+    return auto_precision(default_device())
 
 
 def study_precision(asked: str) -> str:

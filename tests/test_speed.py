@@ -1,0 +1,128 @@
+"""What makes a study quick changes its numbers only by rounding: precision, loss scaling, and batches made in bulk."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.callback.training import GradientClip
+from helpers import IMAGES, LABELS, assert_same_numbers, changed, killed_at_every_checkpoint, quick, snapshot, tiny_net
+from torchvision.transforms import v2
+
+from outheads import Recipe, image_dls, mask_dls
+from outheads.data import resident
+from outheads.data.demo import write_shapes
+from outheads.engine.arms import Arm
+from outheads.engine.pipeline import Pipeline
+from outheads.models.backbones import as_backbone
+from outheads.training.precision import native_precision
+
+pytestmark = pytest.mark.filterwarnings("ignore:This cpu device is not known")
+SOURCE = IMAGES[:200], LABELS[:200]
+
+
+def digit_dls(**options):
+    return image_dls(SOURCE, per_class=10, progress=False, **options)
+
+
+def learner(head="trained", cbs=(), **recipe):
+    sets = [dl.dataset for dl in digit_dls().loaders]
+    return Arm(as_backbone(tiny_net), head, cbs=cbs).learner(sets, Recipe(**recipe), 0)
+
+
+LOADERS = {
+    "several blocks": lambda: digit_dls(size=128, recipe="sgd:zoom=0.2,flip_vertical=true,jitter=0.2"),
+    "masks": lambda: mask_dls("data", bs=8),
+    "balanced": lambda: Pipeline(balance=True).loaders(digit_dls(), 0),
+    "own transforms": lambda: Pipeline(augment=v2.RandomInvert()).loaders(digit_dls(), 0),
+}
+
+
+@pytest.mark.parametrize("case", LOADERS)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_batches_in_bulk_are_the_loaders_own(case, on_device, monkeypatch):
+    write_shapes("data")
+    monkeypatch.setattr(resident, "_has_room", lambda *_: on_device)
+    for ours, theirs in zip(LOADERS[case]().loaders[:2], LOADERS[case]().loaders, strict=False):
+        bulk = resident.Bulk(ours)
+        batches, expected = [*bulk, *bulk], [*theirs, *theirs]
+        torch.testing.assert_close(batches, expected, atol=1e-5, rtol=0)
+        assert list(map(type, batches[0])) == list(map(type, expected[0]))
+
+
+def test_a_fit_in_bulk_ends_as_one_on_the_loaders_does():
+    quick_one = learner("dropout")
+    quick_one.fit(2)
+    plain = learner("dropout").remove_cb(resident.InBulk)
+    plain.fit(2)
+    assert not changed(quick_one.model, snapshot(plain.model))
+    assert quick_one.recorder.values == plain.recorder.values
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("head", ["trained", "ensemble", "dense", "cosine"])
+def test_the_body_is_in_16_bits_and_the_head_and_loss_in_32(precision, head):
+    class Loss(Callback):
+        def after_loss(self):
+            made["loss"] = self.loss.dtype, torch.is_autocast_enabled("cpu")
+
+    learn, made = learner(head, (Loss(),), precision=precision), {}
+    learn.model.stem.register_forward_hook(lambda _, inputs, out: made.update(body=out.dtype))
+    learn.model.fc.register_forward_hook(lambda _, inputs, out: made.update(head=out.dtype))
+    learn.fit(1)
+    assert made == {"body": getattr(torch, precision), "head": torch.float32, "loss": (torch.float32, False)}
+
+
+def test_scaled_steps_are_those_of_torchs_own_recipe():
+    learn, twin = (learner(cbs=(GradientClip(0.5),), precision="float16") for _ in range(2))
+    model = deepcopy(learn.model)
+    learn.fit(1)
+    opt = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    for x, y in twin.dls.train:
+        with torch.autocast("cpu", torch.float16):
+            features = model[:-1](x.as_subclass(torch.Tensor))
+        scaler.scale(F.cross_entropy(model.fc(features.float()), y.as_subclass(torch.Tensor))).backward()
+        scaler.unscale_(opt)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+    torch.testing.assert_close(list(learn.model.parameters()), list(model.parameters()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_resuming_is_exact_in_16_bits(precision):
+    options = {"heads": ["dropout"], "baseline": "dropout", "seeds": 1}
+    whole = quick(precision=precision, **options)
+    assert_same_numbers(killed_at_every_checkpoint(quick, precision=precision, **options), whole)
+    ours, full = whole.runs["log_loss"][0], quick(**options).runs["log_loss"][0]
+    assert ours != full and ours == pytest.approx(full, abs=0.02)
+
+
+def stored_precision():
+    return json.loads(Path("study/study.json").read_text())["settings"]["precision"]
+
+
+def test_a_study_keeps_its_precision_and_an_older_one_gets_float32(monkeypatch):
+    options = {"heads": ["trained"], "epochs": 1, "out": "study"}
+    monkeypatch.delenv("OUTHEADS_PRECISION", raising=False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    quick(seeds=1, **options)
+    assert stored_precision() == "float32"
+    manifest = json.loads(Path("study/study.json").read_text())
+    del manifest["settings"]["precision"]
+    Path("study/study.json").write_text(json.dumps(manifest))
+    monkeypatch.setenv("OUTHEADS_PRECISION", "bfloat16")
+    assert len(quick(seeds=2, **options).runs) == 2 and stored_precision() == "float32"
+    with pytest.raises(ValueError, match="precision was 'float32' and is now 'bfloat16'"):
+        quick(precision="bfloat16", **options)
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((6, 0), "float32"), ((7, 5), "float16"), ((8, 9), "bfloat16")])
+def test_each_generation_of_gpu_gets_what_it_has(capability, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert native_precision(torch.device("cuda")) == precision
