@@ -1,16 +1,22 @@
 """Every full-scale experiment takes a step on tiny data."""
 
+import io
+import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import IMAGES, LABELS, tiny_net
+from huggingface_hub.errors import LocalEntryNotFoundError
+from PIL import Image
 
 from outheads import cost, get_head, swap_head
 from outheads.cli import main
 from outheads.data.demo import write_shapes
-from outheads.engine.arms import head_name
+from outheads.data.sources import named
+from outheads.engine.arms import Arm, head_name
 from outheads.paper import running
 from outheads.paper.experiments import EXPERIMENTS
 
@@ -35,9 +41,52 @@ def test_a_full_scale_experiment_takes_a_step(name):
         del changes["baseline"]
     if name != next(key for key, each in EXPERIMENTS.items() if each.full.get("arch") == experiment.full["arch"]):
         changes["arch"] = "small"
-    summary = running.run_experiment(name, Path("out"), full=True, **changes)
+    summary = running.run_experiment(name, Path("out"), full=True, refit=False, **changes)
     assert summary[experiment.full.get("metric", "accuracy")].notna().all()
     assert any("paper's" in column for column in summary) == (not experiment.over and name != "tuned")
+    assert "not trained on" in Path("out/departures.txt").read_text()
+
+
+@pytest.mark.parametrize("name", ["cifar100", "chaos"])
+def test_at_full_scale_every_training_image_is_trained_on_and_no_test_image(name, monkeypatch):
+    fits = []
+
+    def watched(arm, sets, recipe, *args, **kwargs):
+        fits.append((set(sets[0].ids), set(sets[1].ids), recipe.schedule))
+        return learner(arm, sets, recipe, *args, **kwargs)
+
+    learner = Arm.learner
+    monkeypatch.setattr(Arm, "learner", watched)
+    changes = TINY | {"heads": ["trained"], "arch": tiny_net, "bs": 4}
+    if name == "chaos":
+        changes |= {"source": write_shapes("ct", patients=5, slices=1), "arch": "unet:width=4,depth=1"}
+    summary = running.run_experiment(name, Path("out"), full=True, **changes)
+    (train, valid, first), (everything, test, second) = fits[-2:]
+    assert everything == train | valid and not everything & test and (first, second) == ("plateau", "drops")
+    metric = EXPERIMENTS[name].full.get("metric", "accuracy")
+    refitted = pd.read_csv("out/results.csv").query("setting == 'all images'")
+    assert summary[f"{metric}, all images"].tolist() == pytest.approx(refitted[metric].tolist(), abs=1e-5)
+    assert "You set bs=4" in Path("out/departures.txt").read_text()
+
+
+def test_cars196_is_fetched_with_its_labels(monkeypatch):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    features = {"label": {"_type": "ClassLabel", "names": ["Volvo", "Audi"]}}
+
+    def served(repo, name, *, repo_type, local_dir):
+        Image.fromarray(IMAGES[len(name)]).save(file := io.BytesIO(), "PNG")
+        table = pyarrow.table({"image": [{"bytes": file.getvalue(), "path": None}], "label": [int("00001" in name)]})
+        (local_dir / "data").mkdir(parents=True, exist_ok=True)
+        about = {"huggingface": json.dumps({"info": {"features": features}})}
+        parquet.write_table(table.replace_schema_metadata(about), local_dir / name)
+
+    monkeypatch.setattr(named, "fastai_path", lambda _: Path("home"))
+    monkeypatch.setattr(named, "hf_hub_download", Mock(side_effect=LocalEntryNotFoundError("no route")))
+    with pytest.raises(ConnectionError, match="Could not download cars196"):
+        named.list_named("cars196")
+    monkeypatch.setattr(named, "hf_hub_download", served)
+    splits = named.list_named("cars196").splits
+    assert [[example.label for example in splits[split]] for split in ("train", "test")] == [["Volvo", "Audi"]] * 2
 
 
 def test_every_declared_head_fits_a_resnet():

@@ -96,6 +96,7 @@ def home(tmp_path, monkeypatch):
 
     monkeypatch.setattr(named, "fastai_path", lambda _: tmp_path / "home")
     monkeypatch.setattr(named, "untar_data", offline)
+    monkeypatch.setattr(named, "hf_hub_download", offline)
     for module in ("cifar", "stl10", "food101"):
         monkeypatch.setattr(f"torchvision.datasets.{module}.download_and_extract_archive", offline)
         monkeypatch.setattr(
@@ -179,9 +180,8 @@ def test_cars196_reads_each_numbering_only_with_its_own_labels(home, monkeypatch
         [("car_ims/0.png", 1, 0), ("car_ims/1.png", 2, 1)], [("relative_im_path", "O"), ("class", "O"), ("test", "O")]
     )
     savemat(root / "cars_annos.mat", {"annotations": whole, "class_names": names})
-    served(monkeypatch, URLs.CARS, root)
     with pytest.raises(FileNotFoundError, match="It needs cars_meta.mat"):
-        list_source("cars196")
+        list_source("cars196", Options(images=root))
     (root / "devkit").mkdir()
     savemat(root / "devkit/cars_meta.mat", {"class_names": names})
     for name, k in [("devkit/cars_train_annos.mat", 2), ("cars_test_annos_withlabels.mat", 1)]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .figures import ACCURACY, JACCARD
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #aa9b4e43
+# %% ../../nbs/api/paper/01_experiments.ipynb #aa5a21eb
 @dataclass(frozen=True)
 class Experiment:
     "The arguments of a `full` study and the changes that make it `reduced`; with `over`, a sweep."
@@ -21,8 +21,14 @@ class Experiment:
     reduced: dict[str, Any]
     over: dict[str, list[float]] = field(default_factory=dict)
     show: str = "scores"  # what is made of the study; or `classes`, `pictures`, or without a study `cost`
+    departures: tuple[str, ...] = ()  # from the paper, at full scale
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #dd2f270e
+# %% ../../nbs/api/paper/01_experiments.ipynb #d9d52994
+_EPOCHS = "We train for 200 epochs, and the paper for 200 to 300."
+_ALPHA = "The ensemble's α is 1, where the paper picks 0.5, 1 or 2 for each set."
+_SPLIT = "The paper's split is not published, so ours is another."
+
+# %% ../../nbs/api/paper/01_experiments.ipynb #427641b1
 _SIX = list(ACCURACY["cifar100"])
 _SMALL = {"arch": "small", "recipe": "sgd", "size": 32, "epochs": 40}
 
@@ -38,39 +44,43 @@ def _study(name: str, about: str, per_class: int | None, **changes: Any) -> Expe
         "seeds": 3,
         "trials": 0,
     }
-    return Experiment(about, full | changes, _SMALL | {"per_class": per_class})
+    departures = (_ALPHA,) if name == "imagenet" else (_EPOCHS, _ALPHA)
+    return Experiment(about, full | changes, _SMALL | {"per_class": per_class}, departures=departures)
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #85baaa0a
+# %% ../../nbs/api/paper/01_experiments.ipynb #230612bf
 _UNET = {"arch": "small", "recipe": "masks", "size": 96, "epochs": 30}
 
 
 def _liver(name: str, about: str) -> Experiment:
     full = {"heads": list(JACCARD[name]), "arch": "unet", "recipe": "chaos", "metric": "jaccard", "memory": 8}
-    return Experiment(about, full | {"seeds": 3, "trials": 0}, _UNET)
+    return Experiment(about, full | {"seeds": 3, "trials": 0}, _UNET, departures=(_EPOCHS, _ALPHA, _SPLIT))
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #aea5fd02
+# %% ../../nbs/api/paper/01_experiments.ipynb #f01d0abb
 def _sweep(about: str, heads: list[str], **over: list[float]) -> Experiment:
-    return replace(_study("stl10", about, 50, heads=heads), over=over)
+    departures = (_EPOCHS, "This sweep is on STL-10, over values of our choosing.")
+    return replace(_study("stl10", about, 50, heads=heads), over=over, departures=departures)
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #f348cc03
+# %% ../../nbs/api/paper/01_experiments.ipynb #7854c437
 _APTOS = replace(
     _study("aptos", "Kappa on APTOS, in five folds", None, metric="kappa", folds=5),
     reduced=_SMALL | {"recipe": "adam", "size": 64, "epochs": 30, "folds": None},
+    departures=(_EPOCHS, _ALPHA, _SPLIT),
 )
 
-# %% ../../nbs/api/paper/01_experiments.ipynb #43f654ce
+# %% ../../nbs/api/paper/01_experiments.ipynb #4f4341c6
 _FINE = replace(
     _study(
         "cub200-finetune",
         "CUB-200, fine-tuned without a warm start; Table 7 and Figure 8",
         None,
         heads=[head.replace("ensemble", "ensemble:alpha=2") for head in ACCURACY["cub200-finetune"]],
-        arch="resnet50.a1_in1k",
+        arch="resnet50.tv_in1k",
         recipe="cub200_finetune",
         pretrained=True,
         warm_start=False,
     ),
     reduced={"arch": "resnet18.a1_in1k", "recipe": "sgd_finetune", "size": 64, "epochs": 4, "per_class": 5},
+    departures=(_EPOCHS,),
 )
 _DENSE = _study("stl10-densenet", "STL-10 with DenseNet-169", 20, arch="densenet169")
 

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['NAMED', 'list_named']
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #046a91d9
+# %% ../../../nbs/api/data/sources/07_named.ipynb #aa224977
 import http.client
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from fastai.data.external import URLs, fastai_path, untar_data
+from huggingface_hub import hf_hub_download
 from scipy.io import loadmat
 from torchvision import datasets
 
@@ -22,6 +24,7 @@ from ..options import Options
 from .arrays import array_examples
 from .datasets import in_library_order
 from .folders import list_folder
+from .parquet import parquet_files
 from .tables import list_table
 
 # %% ../../../nbs/api/data/sources/07_named.ipynb #4e4257e6
@@ -77,6 +80,18 @@ def _cub(root: Path, download: bool) -> Listing:
         splits["train" if is_train[number] else "test"].append(Example(path, path.parent.name, str(path)))
     return as_listing(splits)
 
+# %% ../../../nbs/api/data/sources/07_named.ipynb #b278ddde
+def _fetch_cars(folder: Path) -> Path:
+    if not find_spec("pyarrow"):
+        raise ImportError("Reading cars196 needs pyarrow. Run: pip install pyarrow")
+    for name in (f"data/{split}-0000{part}-of-00002.parquet" for split in ("train", "test") for part in (0, 1)):
+        try:
+            if not (folder / name).exists():
+                hf_hub_download("tanganke/stanford_cars", name, repo_type="dataset", local_dir=folder)
+        except FileNotFoundError as error:  # the Hub's way to say that it cannot be reached
+            raise ConnectionError(error) from error
+    return folder
+
 # %% ../../../nbs/api/data/sources/07_named.ipynb #4e567056
 def _car_classes(path: Path) -> list[str]:
     return loadmat(path, squeeze_me=True)["class_names"].tolist()
@@ -90,10 +105,12 @@ def _car(folder: Path, row: Any, field: str, classes: list[str]) -> Example:
     path = folder / row[field].item()
     return Example(path, classes[row["class"].item() - 1], str(path))
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #4576be81
+# %% ../../../nbs/api/data/sources/07_named.ipynb #04bd54f6
 def _cars(root: Path, download: bool) -> Listing:
     if download:
-        root = untar_data(URLs.CARS)
+        root = _fetch_cars(root / "stanford-cars-parquet")
+    if listing := parquet_files(root, Options()):
+        return listing
     splits: dict[str, list[Example]] = {"train": [], "test": []}
     if any(root.glob("car_ims")):
         labels = _near(root, "cars_annos.mat")
