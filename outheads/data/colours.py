@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['jittered', 'Jitter', 'Trivial', 'colour_transforms']
 
-# %% ../../nbs/api/data/13_colours.ipynb #5bcdcaaa
+# %% ../../nbs/api/data/13_colours.ipynb #cd64c15a
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from fastai.torch_core import TensorImage
@@ -14,6 +16,7 @@ from torch import Tensor
 from torchvision.transforms import TrivialAugmentWide
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
+from .augment import Drawn
 from ..recipes import Recipe
 
 # %% ../../nbs/api/data/13_colours.ipynb #15b30b84
@@ -32,8 +35,8 @@ def jittered(x: Tensor, factors: Tensor) -> Tensor:
     x = torch.lerp(grey, x, saturation)
     return torch.lerp(grey.mean((2, 3), keepdim=True), x, contrast).clamp(0, 1)
 
-# %% ../../nbs/api/data/13_colours.ipynb #27df5064
-class Jitter(Transform):
+# %% ../../nbs/api/data/13_colours.ipynb #5d3fe6f5
+class Jitter(Drawn):
     "Change each training image's brightness, saturation and contrast by factors in 1 ± `by`."
 
     split_idx = 0  # training batches only
@@ -44,9 +47,14 @@ class Jitter(Transform):
         self.by = by
         self.rng = np.random.default_rng(seed)
 
+    def draw(self, n: int, size: Sequence[int]) -> np.ndarray:
+        return self.rng.uniform(1 - self.by, 1 + self.by, size=(n, 3)).astype(np.float32)
+
+    def moved(self, batch: tuple[Tensor, ...], drawn: Tensor) -> tuple[Tensor, ...]:
+        return TensorImage(jittered(batch[0].as_subclass(Tensor), drawn)), *batch[1:]
+
     def encodes(self, x: TensorImage) -> TensorImage:
-        factors = self.rng.uniform(1 - self.by, 1 + self.by, size=(len(x), 3))
-        return TensorImage(jittered(x.as_subclass(Tensor), torch.from_numpy(factors)))
+        return self.at_random((x,))[0]
 
 # %% ../../nbs/api/data/13_colours.ipynb #5473f5fa
 class Trivial(Transform):
