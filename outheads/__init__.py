@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #359bfa5f
+# %% ../nbs/api/99_init.ipynb #89150bde
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -48,9 +48,12 @@ if TYPE_CHECKING:
     from outheads.study.results import Study
     from outheads.study.sweep import sweep
     from outheads.tasks.loss import MaskLoss
+    from outheads.training.best import KeepBest
     from outheads.training.ensemble import EnsembleLossCallback
+    from outheads.training.exporting import to_onnx
     from outheads.training.install import set_head
     from outheads.training.learner import head_learner
+    from outheads.training.refine import refine
     from outheads.training.rules import RuleCallback, settle
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback
@@ -59,7 +62,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #0d792b97
+# %% ../nbs/api/99_init.ipynb #4f2e6f7c
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -79,6 +82,8 @@ _MODULES = {
     "tasks.loss": "MaskLoss",
     "analysis.segmentation": "mask_report plot_masks segment",
     "training.ensemble": "EnsembleLossCallback",
+    "training.best": "KeepBest",
+    "training.refine": "refine",
     "training.schedules": "PlateauCallback",
     "training.rules": "RuleCallback settle",
     "training.install": "set_head",
@@ -98,6 +103,7 @@ _MODULES = {
     "study.results": "Study",
     "study.sweep": "sweep",
     "training.saved": "open_model",
+    "training.exporting": "to_onnx",
     "widgets.explorer": "head_explorer",
     "widgets.race": "training_race",
     "widgets.ablation": "ablation_explorer",

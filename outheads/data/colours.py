@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['jittered', 'Jitter', 'Trivial', 'colour_transforms']
 
-# %% ../../nbs/api/data/13_colours.ipynb #cd64c15a
+# %% ../../nbs/api/data/13_colours.ipynb #c92ad52e
 from collections.abc import Sequence
 
 import numpy as np

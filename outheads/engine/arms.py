@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #1d51aa89
+# %% ../../nbs/api/engine/00_arms.ipynb #93d648aa
 import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -31,6 +31,7 @@ from ..recipes import Recipe
 from ..training.learner import head_learner
 from ..training.mixed import MixedForward, scaling_callbacks
 from ..training.precision import auto_precision
+from ..training.refine import refine
 from ..training.saved import input_stats
 from ..training.stock import ingredients
 
@@ -46,7 +47,7 @@ def head_name(head: Spec) -> str:
         raise ValueError(f"Your function has the name of a built-in head, {name!r}. Rename it.")
     return name
 
-# %% ../../nbs/api/engine/00_arms.ipynb #47d309f9
+# %% ../../nbs/api/engine/00_arms.ipynb #3327fa75
 class Phase(NamedTuple):
     epochs: int
     prepare: Callable[[Learner], None]
@@ -54,6 +55,8 @@ class Phase(NamedTuple):
 
 
 def _phases(recipe: Recipe, pretrained: bool) -> list[Phase]:
+    if recipe.schedule == "refine":
+        return [Phase(recipe.epochs, Learner.unfreeze, partial(refine, lr=recipe.lr))]
     if recipe.schedule != "one_cycle":
         return [Phase(recipe.epochs, Learner.unfreeze, Learner.fit)]
     if not pretrained:

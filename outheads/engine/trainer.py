@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Save', 'OUT_OF_MEMORY', 'Judging', 'Fit', 'own_randomness', 'train']
 
-# %% ../../nbs/api/engine/04_trainer.ipynb #38555a4e
+# %% ../../nbs/api/engine/04_trainer.ipynb #7cfbf83b
 import gc
 import math
 import time
@@ -30,6 +30,7 @@ from ..recipes import Recipe
 from ..tasks.base import Task
 from ..tasks.metrics import Metric
 from ..tasks.table import task_as_json
+from ..training.best import keep_best_by
 from ..training.logits import NotFinite, set_logits
 from ..training.saved import model_card
 
@@ -224,7 +225,7 @@ def _explained(error: Exception, fit: Fit) -> str:
         f"Use bs={max(bs // 2, 2)} (--bs), a smaller size or a smaller arch, with a new out."
     )
 
-# %% ../../nbs/api/engine/04_trainer.ipynb #c5c47a76
+# %% ../../nbs/api/engine/04_trainer.ipynb #24920015
 @contextmanager
 def own_randomness() -> Iterator[None]:
     "Reseeding torch inside leaves the caller's random state alone."
@@ -235,6 +236,7 @@ def own_randomness() -> Iterator[None]:
 def _train(fit: Fit, outcome: Outcome, last: Outcome | None, checkpoints: list[Callback]) -> None:
     run, state = outcome.run, unpack(last.state, last.tensors) if last else None
     learn = fit.arm.learner(fit.sets, fit.recipe, fit.job.seed, shape_only=state is not None)
+    keep_best_by(learn, fit.judging.metric)
     run.parameters = sum(p.numel() for p in learn.model.parameters())
     with learn.no_bar(), learn.no_logging():
         _fit_phases(learn, fit, run, [_Curve(run, fit), *checkpoints], state)

@@ -38,11 +38,16 @@ def _data(manifest: Manifest) -> str:
     sizes = [f"{height} × {width}" for height, width in dict.fromkeys(settings.sizes.values())]
     return f"{text} Images were resized to {' or '.join(sizes)} pixels."
 
-# %% ../../nbs/api/study/09_methods.ipynb #e9a03b92
+# %% ../../nbs/api/study/09_methods.ipynb #17d4bcaf
 _OPTIMIZERS = {"sgd": "SGD with Nesterov momentum 0.9", "adam": "Adam", "fastai": "Adam with decoupled weight decay"}
 
 
 def _schedule(recipe: Recipe, pretrained: bool) -> str:
+    if recipe.schedule == "refine":
+        return (
+            "a one-cycle schedule, with the body's rate in proportion to the size of its weights (and a fifth of each "
+            "rate for a network without BatchNorm)"
+        )
     if recipe.schedule == "one_cycle":
         return "a one-cycle schedule, after one epoch with the body frozen" if pretrained else "a one-cycle schedule"
     if recipe.schedule == "cosine":
@@ -51,7 +56,7 @@ def _schedule(recipe: Recipe, pretrained: bool) -> str:
         return "the rate divided by ten after 15 epochs without progress in the validation loss"
     return "the rate divided by ten after 70% and after 90% of the epochs"
 
-# %% ../../nbs/api/study/09_methods.ipynb #fa07d90c
+# %% ../../nbs/api/study/09_methods.ipynb #22960b02
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.recipe
     name = " or ".join(map(label, settings.sizes))
@@ -65,6 +70,8 @@ def _training(manifest: Manifest) -> str:
         f"The network, {network}, was {start} for {recipe.epochs} epochs with {_OPTIMIZERS[recipe.optimizer]}, a batch "
         f"size of {recipe.bs}, and {_schedule(recipe, settings.pretrained)}."
     )
+    if recipe.schedule == "refine" or (recipe.keep_best and recipe.schedule == "one_cycle"):
+        text += " Each run kept the weights with the best validation score, those from before its first step included."
     if "augment" not in settings.pipeline:
         text += f" Augmentation: {recipe.augmentation}."
     return f"{text} Further callbacks: {_listed(settings.callbacks)}." if settings.callbacks else text

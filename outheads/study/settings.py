@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'expected', 'deciding_metric', 'resolve', 'following', 'conflicts']
 
-# %% ../../nbs/api/study/01_settings.ipynb #7f1e1035
+# %% ../../nbs/api/study/01_settings.ipynb #721cab60
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -23,7 +23,7 @@ from ..engine.plan import Row
 from ..engine.workers import study_precision
 from ..models.backbones import Backbone, is_known
 from ..models.expects import Expects
-from ..recipes import Recipe, choose_recipe, get_recipe
+from ..recipes import Recipe, choose_recipe, get_recipe, refining
 from .lineup import line_up
 from .request import Request, named_heads
 from ..tasks.base import Task
@@ -108,11 +108,19 @@ def _unstored(request: Request) -> list[str]:
     given["metric"] = request.metric if callable(request.metric) else None
     return [name for name, value in given.items() if value is not None]
 
-# %% ../../nbs/api/study/01_settings.ipynb #2c205b3d
+# %% ../../nbs/api/study/01_settings.ipynb #79df5a1b
+def _from_hub(backbone: Backbone) -> bool:
+    expects = backbone.followed()
+    return expects is not None and expects.origin == "hub"
+
+
 def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: str | None) -> Recipe:
     changes = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
     changes |= {"bs": request.bs, "precision": request.precision}
-    recipe = choose_recipe(request.recipe, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
+    asked = request.recipe
+    if asked is None and backbone.pretrained and (request.frozen or _from_hub(backbone)):
+        asked = refining(suggested)
+    recipe = choose_recipe(asked, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
     return replace(recipe, size=None, precision=study_precision(recipe.precision))  # the settings have the size
 
 # %% ../../nbs/api/study/01_settings.ipynb #123e1bed

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plateau_rates', 'PlateauCallback', 'RecipeSchedule', 'cosine_factor', 'CosineSchedule', 'recipe_callbacks']
 
-# %% ../../nbs/api/training/02_schedules.ipynb #7bf61b20
+# %% ../../nbs/api/training/02_schedules.ipynb #d97fa139
 import math
 from typing import Any
 from warnings import warn
@@ -19,6 +19,7 @@ from fastai.learner import Learner
 
 from ..checks import check_choice, check_float, check_int
 from ..recipes import Recipe
+from .best import RecipeKeepsBest
 from .extras import extra_callbacks
 
 # %% ../../nbs/api/training/02_schedules.ipynb #83b06665
@@ -220,10 +221,13 @@ class CosineSchedule(Callback):
             factor = cosine_factor((learn.epoch + learn.iter / learn.n_iter) / learn.n_epoch)
             learn.opt.set_hyper("lr", [rate * factor for rate in self._full])
 
-# %% ../../nbs/api/training/02_schedules.ipynb #8e1434af
+# %% ../../nbs/api/training/02_schedules.ipynb #c6a0c611
 def recipe_callbacks(recipe: Recipe) -> list[Callback]:
-    extras = extra_callbacks(recipe)
-    if recipe.schedule == "one_cycle":
-        return extras
-    schedule = CosineSchedule() if recipe.schedule == "cosine" else RecipeSchedule(recipe.schedule)
-    return [schedule, *extras]
+    callbacks: list[Callback] = []
+    if recipe.schedule == "cosine":
+        callbacks.append(CosineSchedule())
+    elif recipe.schedule not in ("one_cycle", "refine"):
+        callbacks.append(RecipeSchedule(recipe.schedule))
+    if recipe.keep_best or recipe.schedule == "refine":
+        callbacks.append(RecipeKeepsBest())
+    return [*callbacks, *extra_callbacks(recipe)]
