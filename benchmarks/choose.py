@@ -1,0 +1,107 @@
+"""`choose` beside what a user would pick instead, on the same splits.
+
+    python benchmarks/choose.py ours|stock|autogluon DATA WORK [SET ...]
+
+DATA holds cub20, knee_oa and solar. WORK is a folder for studies and predictions. Each command adds its rows to
+results/choose.csv. AutoGluon pins its own torch, so its predictions are made by choose_autogluon.py, in an environment
+of its own. A method whose predictions are in WORK already is only scored.
+"""
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from choose_autogluon import table_of
+from fastai.vision.all import ImageDataLoaders, Resize, set_seed, vision_learner
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score, make_scorer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import outheads as oh
+from outheads.tasks.classes import Classes
+
+RESULTS = Path(__file__).with_name("results") / "choose.csv"
+METRICS = {"cub20": ["accuracy"], "knee_oa": ["kappa", "balanced_accuracy"], "solar": ["kappa"]}
+STOCK_SIZES = {"cub20": 160, "knee_oa": 128, "solar": 160}
+SCORERS = {
+    "accuracy": "accuracy",
+    "kappa": make_scorer(cohen_kappa_score, weights="quadratic"),
+    "balanced_accuracy": make_scorer(balanced_accuracy_score),
+}
+Rows = Iterator[dict[str, Any]]
+
+
+def score(metric: str, labels: Any, predicted: Any) -> float:
+    names, index = np.unique(np.concatenate([labels, predicted]), return_inverse=True)
+    return Classes.metric(metric)(np.eye(len(names))[index[len(labels) :]], index[: len(labels)])
+
+
+def logistic(study: oh.Study, metric: str) -> float:
+    "scikit-learn on the features that the study chose, tuned for the same metric and weighted if that helps it."
+    bench, job = study._frozen, study._given_job
+    features, fold = bench.embeddings[job.arch].features(job.pool), bench.folds[0]
+    weights = "balanced" if metric == "balanced_accuracy" else None
+    search = LogisticRegressionCV(scoring=SCORERS[metric], class_weight=weights, max_iter=1000)
+    model = make_pipeline(StandardScaler(), search).fit(features[fold.fit.rows], fold.fit.ds.labels)
+    return score(metric, fold.test.ds.labels.numpy(), model.predict(features[fold.test.rows]))
+
+
+def ours(data: Path, work: Path, name: str) -> Rows:
+    source = data / name if name == "cub20" else data / name / "labels.csv"
+    for metric in METRICS[name]:
+        study = oh.choose(source, metric=metric, out=work / name, fine_tune=False, progress=False)
+        best, (value, low, high) = study.best, study.score
+        model = f"{best} on {best.arch}, {best.pool}"
+        yield {"metric": metric, "method": "choose", "value": value, "low": low, "high": high, "model": model}
+        yield {"metric": metric, "method": "LogisticRegressionCV", "value": logistic(study, metric)}
+        for row in study.table.to_dict("records"):
+            gap = {name: row[name] for name in ("difference", "low", "high")}
+            yield {"metric": metric, "method": row["arm"], "value": row[metric], **gap}
+
+
+def fine_tuned(folder: Path, size: int) -> pd.DataFrame:
+    "Test predictions of `vision_learner(...).fine_tune(4)`."
+    began, table = time.process_time(), table_of(folder)
+    set_seed(0)
+    train, test = table[table["split"] == "train"], table[table["split"] == "test"]
+    dls = ImageDataLoaders.from_df(train, folder, valid_pct=0.2, seed=0, item_tfms=Resize(size), num_workers=0)
+    learn = vision_learner(dls, "resnet18.a1_in1k")
+    with learn.no_bar():
+        learn.fine_tune(4)
+        probabilities, _ = learn.get_preds(dl=dls.test_dl(test))
+    predicted = [dls.vocab[k] for k in probabilities.argmax(1).tolist()]
+    return test[["file", "label"]].assign(predicted=predicted, cpu_seconds=round(time.process_time() - began, 1))
+
+
+def scored(path: Path, name: str, method: str) -> Rows:
+    table = pd.read_csv(path)
+    for metric in METRICS[name]:
+        value = score(metric, table["label"], table["predicted"])
+        yield {"metric": metric, "method": method, "value": value, "cpu_seconds": table["cpu_seconds"][0]}
+
+
+def stock(data: Path, work: Path, name: str) -> Rows:
+    if not (path := work / f"stock-{name}.csv").exists():
+        fine_tuned(data / name, STOCK_SIZES[name]).to_csv(path, index=False)
+    return scored(path, name, "fastai")
+
+
+def autogluon(data: Path, work: Path, name: str) -> Rows:
+    return scored(work / f"autogluon-{name}.csv", name, "AutoGluon")
+
+
+def main(command: str, data: str, work: str, *names: str) -> None:
+    for name in names or METRICS:
+        rows = {"ours": ours, "stock": stock, "autogluon": autogluon}[command](Path(data), Path(work), name)
+        tables = [pd.read_csv(RESULTS)] if RESULTS.exists() else []
+        table = pd.concat([*tables, pd.DataFrame({"set": name} | row for row in rows)])
+        table.drop_duplicates(["set", "metric", "method"], keep="last").round(4).to_csv(RESULTS, index=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,42 @@
+"""AutoGluon's test predictions, for choose.py. Run it where autogluon.multimodal is installed.
+
+    python benchmarks/choose_autogluon.py DATA WORK SET
+
+Its own default backbones could not be downloaded where this was measured, so it is given a ResNet-18.
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+
+METRICS = {"cub20": "accuracy", "knee_oa": "quadratic_kappa", "solar": "quadratic_kappa"}
+
+
+def table_of(folder: Path) -> pd.DataFrame:
+    "The `file`, `label` and `split` of each image of a set."
+    if not (folder / "labels.csv").exists():
+        files = sorted(path.relative_to(folder) for path in folder.glob("*/*/*"))
+        return pd.DataFrame([{"file": str(f), "label": f.parts[1], "split": f.parts[0]} for f in files])
+    names = {"filename": "file", "image": "file", "kl_grade": "label", "grade": "label"}
+    table = pd.read_csv(folder / "labels.csv").rename(columns=names)
+    return table.assign(file="images/" + table["file"])[["file", "label", "split"]]
+
+
+def main(data: str, work: str, name: str) -> None:
+    from autogluon.multimodal import MultiModalPredictor
+
+    began, table = time.process_time(), table_of(Path(data, name))
+    table["image"] = [str(Path(data, name, file)) for file in table["file"]]
+    train, test = table[table["split"] == "train"], table[table["split"] == "test"]
+    folder = str(Path(work, f"autogluon-{name}"))
+    predictor = MultiModalPredictor("label", "multiclass", eval_metric=METRICS[name], path=folder, verbosity=1)
+    given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "env.num_workers": 0}
+    predictor.fit(train[["image", "label"]], hyperparameters=given | {"env.num_workers_inference": 0})
+    rows = test[["file", "label"]].assign(predicted=predictor.predict(test[["image"]]).to_numpy())
+    rows.assign(cpu_seconds=round(time.process_time() - began, 1)).to_csv(f"{folder}.csv", index=False)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
