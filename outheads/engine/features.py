@@ -56,20 +56,20 @@ def _embed(learn: Learner, ds: ImageSet, precision: str) -> Tensor:
                 batches.append(finite(model(x.as_subclass(Tensor)).flatten(1)))
     return torch.cat(batches)
 
-# %% ../../nbs/api/engine/08_features.ipynb #7fb7f6d5
+# %% ../../nbs/api/engine/08_features.ipynb #6fc09c46
 @dataclass
 class _Network:
     backbone: Backbone
     pools: Sequence[str]
     train: ImageSet  # the images outside the test set, for statistics where the backbone has none
     everything: ImageSet
-    pixels: str  # a hash of them all
+    pixels: str  # a hash of both sets
     precision: str
 
     @cached_property
     def key(self) -> str:
         parts = [self.backbone.identity(), self.backbone.pretrained, list(self.pools), self.everything.reader]
-        return fingerprint([*parts, self.pixels, len(self.train), self.precision])[:16]
+        return fingerprint([*parts, self.pixels, self.precision])[:16]
 
     @cached_property
     def _embedder(self) -> Learner:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['whole_fold', 'embedding_of', 'frozen_folds']
 
-# %% ../../nbs/api/study/04_benches.ipynb #5eb2f9cd
+# %% ../../nbs/api/study/04_benches.ipynb #09cef323
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from ..data.sets import ImageSet
 from ..data.splits import Fold, inner_parts, used
 from ..engine.features import Embedding
 from ..engine.frozen import FrozenFold, Part
+from ..engine.store import fingerprint
 from ..models.backbones import Backbone
 
 # %% ../../nbs/api/study/04_benches.ipynb #691defaa
@@ -29,12 +30,14 @@ def whole_fold(splits: Sequence[Fold], thinned: bool = False) -> Fold:
         return Fold(used(splits), [], [])
     return Fold(_fitted_on(splits[0], thinned), [], splits[0].test)
 
-# %% ../../nbs/api/study/04_benches.ipynb #7fd309a7
+# %% ../../nbs/api/study/04_benches.ipynb #94e1f72e
 def embedding_of(
     backbone: Backbone, pools: Sequence[str], corpus: Corpus, splits: Sequence[Fold], precision: str
 ) -> Embedding:
-    train, everything = corpus.unloaded(Fold(whole_fold(splits).train, used(splits), []))
-    return Embedding(backbone, pools, train, everything, corpus.fingerprint(splits), precision)
+    fold = Fold(whole_fold(splits).train, used(splits), [])
+    pixels = fingerprint([each.pixel_digest for each in corpus.at(part)] for part in fold)
+    train, everything = corpus.unloaded(fold)
+    return Embedding(backbone, pools, train, everything, pixels, precision)
 
 # %% ../../nbs/api/study/04_benches.ipynb #61f1e1c6
 def _frozen_fold(corpus: Corpus, fold: Fold, row_of: Mapping[int, int]) -> FrozenFold:
