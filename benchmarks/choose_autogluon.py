@@ -2,7 +2,8 @@
 
     python benchmarks/choose_autogluon.py DATA WORK SET
 
-Its own default backbones could not be downloaded where this was measured, so it is given a ResNet-18.
+Its own default backbones could not be downloaded where this was measured, so it is given a ResNet-18. It gets 8
+epochs in place of its 20, which is still more CPU time than choose takes.
 """
 
 import sys
@@ -32,8 +33,8 @@ def main(data: str, work: str, name: str) -> None:
     train, test = table[table["split"] == "train"], table[table["split"] == "test"]
     folder = str(Path(work, f"autogluon-{name}"))
     predictor = MultiModalPredictor("label", "multiclass", eval_metric=METRICS[name], path=folder, verbosity=1)
-    given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "env.num_workers": 0}
-    predictor.fit(train[["image", "label"]], hyperparameters=given | {"env.num_workers_inference": 0})
+    given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "optim.max_epochs": 8}
+    predictor.fit(train[["image", "label"]], hyperparameters=given | {"env.num_workers": 0, "env.num_workers_inference": 0})
     rows = test[["file", "label"]].assign(predicted=predictor.predict(test[["image"]]).to_numpy())
     rows.assign(cpu_seconds=round(time.process_time() - began, 1)).to_csv(f"{folder}.csv", index=False)
 

@@ -1,7 +1,7 @@
 """What `choose` costs, and what it makes of shuffled labels.
 
-    python benchmarks/choose_scale.py time DATA N     # N images of STL-10, in a process of its own
-    python benchmarks/choose_scale.py shuffled DATA   # the 600 training knees, with their patients' grades dealt anew
+    python benchmarks/choose_scale.py time DATA N SIZE  # N images of STL-10, in a process of its own
+    python benchmarks/choose_scale.py shuffled DATA     # the 600 training knees, with their patients' grades dealt anew
 
 Both cross-validate with the default backbones, frozen.
 """
@@ -34,7 +34,7 @@ def sample(archive: Path, n: int, folder: Path) -> None:
             file.write_bytes(images.read(name))
 
 
-def timed(data: Path, n: str) -> None:
+def timed(data: Path, n: str, size: str) -> None:
     "Seconds on the clock with two threads, and of CPU time with one, which other work does not disturb."
     threads, load, features = torch.get_num_threads(), Embedding.load, []
     clock = time.process_time if threads == 1 else time.perf_counter
@@ -46,15 +46,16 @@ def timed(data: Path, n: str) -> None:
 
     with TemporaryDirectory() as tmp, patch.object(Embedding, "load", timed_load):
         sample(data / "stl10.zip", int(n), Path(tmp, "images"))
-        row = {"images": int(n), "threads": threads}
+        options = {"size": int(size), "fine_tune": False, "progress": False}
+        row = {"images": int(n), "size": int(size), "threads": threads}
         for name, metric in {"seconds": "accuracy", "second_call": "balanced_accuracy"}.items():
             began = clock()
-            oh.choose(Path(tmp, "images"), metric=metric, out=Path(tmp, "study"), fine_tune=False, progress=False)
+            oh.choose(Path(tmp, "images"), metric=metric, out=Path(tmp, "study"), **options)
             row[name] = round(clock() - began)
     row |= {"features": round(sum(features[:2])), "peak_gb": round(peak_bytes() / 1e9, 2)}
     path = RESULTS / "choose_time.csv"
     table = pd.concat([*([pd.read_csv(path)] if path.exists() else []), pd.DataFrame([row])])
-    table.drop_duplicates(["images", "threads"], keep="last").to_csv(path, index=False)
+    table.drop_duplicates(["images", "size", "threads"], keep="last").to_csv(path, index=False)
 
 
 def shuffled(data: Path) -> None:

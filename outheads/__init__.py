@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #89150bde
+# %% ../nbs/api/99_init.ipynb #e6dc0087
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from outheads.heads.linear import RandomHead, ScaledHead, SparseHead, TrainedHead
     from outheads.heads.loss import EnsembleLoss
     from outheads.heads.rivals import CosineHead, DropConnectHead, DropoutHead, ETFHead, NoiseHead
-    from outheads.heads.rules import AdjustedHead, ExpectedHead, OrdinalHead
+    from outheads.heads.rules import AdjustedHead, AdjustedOrdinalHead, ExpectedHead, OrdinalHead
     from outheads.heads.table import HEADS, make_head
     from outheads.models.blocks import drop_block, fix_block, scale_block, scale_network
     from outheads.models.fold import fold
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #4f2e6f7c
+# %% ../nbs/api/99_init.ipynb #cbfb9cb7
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -72,7 +72,7 @@ _MODULES = {
     "heads.dense": "DenseHead",
     "heads.ensemble": "OneToOneHead EnsembleHead",
     "heads.rivals": "DropoutHead DropConnectHead NoiseHead CosineHead ETFHead",
-    "heads.rules": "AdjustedHead OrdinalHead ExpectedHead",
+    "heads.rules": "AdjustedHead OrdinalHead ExpectedHead AdjustedOrdinalHead",
     "heads.table": "HEADS make_head",
     "heads.loss": "EnsembleLoss",
     "models.swap": "swap_head get_head",

@@ -49,7 +49,7 @@ def tuner(dls, body, spec, **kwargs):
     return learn
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if name != "ordinal"])  # digits are not grades
+@pytest.mark.parametrize("name", [name for name in HEADS if "ordinal" not in name])  # digits are not grades
 def test_a_warm_head_is_good_before_and_after_a_short_fine_tune(dls, trained_body, name):
     learn = tuner(dls, trained_body, name)
     assert learn.validate()[1] > 0.7

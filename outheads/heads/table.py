@@ -16,7 +16,7 @@ from ..checks import check_choice
 from . import dense, ensemble, linear, rivals, rules
 from .base import Head, default_options
 
-# %% ../../nbs/api/heads/04_table.ipynb #478e3188
+# %% ../../nbs/api/heads/04_table.ipynb #6448895a
 HEADS: dict[str, type[Head]] = {
     "trained": linear.TrainedHead,
     "scaled": linear.ScaledHead,
@@ -33,6 +33,7 @@ HEADS: dict[str, type[Head]] = {
     "adjusted": rules.AdjustedHead,
     "ordinal": rules.OrdinalHead,
     "expected": rules.ExpectedHead,
+    "adjusted_ordinal": rules.AdjustedOrdinalHead,
 }
 
 # %% ../../nbs/api/heads/04_table.ipynb #736193f5

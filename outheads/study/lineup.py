@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_name', 'label', 'named_backbones', 'with_heads', 'line_up']
 
-# %% ../../nbs/api/study/01_lineup.ipynb #0d3473a3
+# %% ../../nbs/api/study/01_lineup.ipynb #bbc5160c
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,12 +13,13 @@ from dataclasses import replace
 from typing import Any
 from warnings import warn
 
+from ..data.examples import Listing
+from ..data.reading import choose_task
 from ..engine.frozen import fits_frozen
 from ..engine.plan import Row
 from ..engine.store import fingerprint
 from ..models.backbones import Backbone, as_backbone
 from .request import Request, named_heads
-from ..tasks.base import Task
 
 # %% ../../nbs/api/study/01_lineup.ipynb #5e6e3347
 def stored_name(backbone: Backbone) -> str:
@@ -45,12 +46,17 @@ def named_backbones(request: Request) -> dict[str, Backbone]:
         )
     return named
 
-# %% ../../nbs/api/study/01_lineup.ipynb #25df2dcb
-def with_heads(request: Request, task: type[Task]) -> Request:
+# %% ../../nbs/api/study/01_lineup.ipynb #89924170
+def _rivals(request: Request, listing: Listing) -> list[str]:
+    return choose_task(listing, request.options.task).rivals(request.metric, listing.classes)
+
+
+def with_heads(request: Request, listing: Listing) -> Request:
     "`request`, with its default heads if those depend on the task."
-    if request.frozen:
-        task.check_frozen()
-    return request.filled(heads=["trained", *task.rivals(request.metric)])
+    if not request.frozen:
+        return request
+    choose_task(listing, request.options.task).check_frozen()
+    return request.filled(heads=["trained", *_rivals(request, listing)])
 
 # %% ../../nbs/api/study/01_lineup.ipynb #1a1e0276
 def _pools(backbone: Backbone) -> tuple[str, ...]:
@@ -58,21 +64,21 @@ def _pools(backbone: Backbone) -> tuple[str, ...]:
         warn(f"{backbone.name} does not seem to be pretrained, and its frozen features may be poor.", stacklevel=2)
     return tuple(backbone.poolings) if backbone.pool == "own" else (backbone.pool,)
 
-# %% ../../nbs/api/study/01_lineup.ipynb #95e29ae5
+# %% ../../nbs/api/study/01_lineup.ipynb #b8049bd9
 def _frozen_heads(heads: Sequence[str], request: Request) -> list[str]:
     needed = heads[:1] if request.trains else heads
     if unfit := [head for head in needed if not fits_frozen(head)]:
         raise ValueError(
-            f"{unfit} cannot be fitted to frozen features, where only trained, adjusted, ordinal and expected differ. "
+            f"{unfit} cannot be fitted to frozen features, which take trained, adjusted and the ordinal heads. "
             "Train the network too, with compare(frozen='both') or choose(fine_tune=True)."
         )
     return list(filter(fits_frozen, heads))
 
-# %% ../../nbs/api/study/01_lineup.ipynb #294f6742
-def _trained_heads(heads: Sequence[str], request: Request, task: type[Task]) -> list[str]:
+# %% ../../nbs/api/study/01_lineup.ipynb #81304d07
+def _trained_heads(heads: Sequence[str], request: Request, listing: Listing) -> list[str]:
     if not request.choosing:
         return list(heads)
-    wanted = [*task.rivals(request.metric), "trained"]
+    wanted = [*_rivals(request, listing), "trained"]
     suited = [head for name in wanted for head in heads if head.partition(":")[0] == name]
     return [*(suited or heads)[:1], *(head for head in heads if not fits_frozen(head))]
 
@@ -87,8 +93,8 @@ def _name(row: Row, request: Request, n_backbones: int) -> str:
         return f"{row.head} on {'frozen' if row.pools else 'fine-tuned'} {row.label}"
     return f"{row.head} on {row.label}" if n_backbones > 1 else row.head
 
-# %% ../../nbs/api/study/01_lineup.ipynb #14a739ce
-def line_up(request: Request, backbones: Mapping[str, Backbone], task: type[Task]) -> dict[str, Row]:
+# %% ../../nbs/api/study/01_lineup.ipynb #3c193102
+def line_up(request: Request, backbones: Mapping[str, Backbone], listing: Listing) -> dict[str, Row]:
     "The arms by name, the baseline first; none for a study of heads alone."
     if not request.frozen and len(backbones) == 1:
         return {}
@@ -98,5 +104,5 @@ def line_up(request: Request, backbones: Mapping[str, Backbone], task: type[Task
         pools = _pools(backbones[body.arch])
         rows += [replace(body, head=head, pools=pools) for head in _frozen_heads(heads, request)]
     for body in bodies if request.trains else ():
-        rows += [replace(body, head=head) for head in _trained_heads(heads, request, task)]
+        rows += [replace(body, head=head) for head in _trained_heads(heads, request, listing)]
     return {_name(row, request, len(backbones)): row for row in rows}

@@ -193,7 +193,7 @@ _PAGE = """<!doctype html>
 </html>
 """
 
-# %% ../../nbs/api/study/09_report.ipynb #6c6fb266
+# %% ../../nbs/api/study/09_report.ipynb #768d3db4
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
     "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
@@ -206,6 +206,7 @@ _TERMS = {
     "ordinal": "A head with one score, which is cut into grades so that they come in the training set's proportions.",
     "expected": "The plain head, with its expected grade cut in the same way as the ordinal head's score.",
     "adjusted": "The plain head, with each probability divided by its class's share of the training set.",
+    "adjusted_ordinal": "A head with one score for all grades, and each probability divided by its grade's share.",
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
     "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",

@@ -112,7 +112,10 @@ def with_demo(request: Request, pretrained: bool) -> Request:
     epochs = 25 if request.recipe is None and not pretrained else None
     return replace(request, demo=True).filled(source=digits(), size=16, per_class=10, flip=False, epochs=epochs)
 
-# %% ../../nbs/api/study/00_request.ipynb #676846ab
+# %% ../../nbs/api/study/00_request.ipynb #ac7a7285
+_SAME_RULE = {"ordinal": "expected", "adjusted_ordinal": "adjusted"}
+
+
 def named_heads(request: Request) -> dict[str, Spec]:
     "The baseline and the other heads, by name."
     heads: Any = request.heads
@@ -121,5 +124,9 @@ def named_heads(request: Request) -> dict[str, Spec]:
     if not heads or len(named) < len(heads):
         raise ValueError(f"heads must list at least one head, and each only once; got {[*map(head_name, heads)]}.")
     assert request.baseline is not None
-    named = {head_name(request.baseline): request.baseline} | named
-    return named | {"expected": "expected"} if "ordinal" in named and len(named) > 1 else named
+    shown: dict[str, Spec] = {head_name(request.baseline): request.baseline}
+    for name, head in named.items():
+        shown[name] = head
+        if name in _SAME_RULE and name != head_name(request.baseline):
+            shown[_SAME_RULE[name]] = _SAME_RULE[name]
+    return shown

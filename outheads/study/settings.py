@@ -137,7 +137,7 @@ def _size(request: Request, listing: Listing, name: str, backbone: Backbone) -> 
 def deciding_metric(task: type[Task] | Task, metric: Any) -> Metric:
     return own_metric(metric) if callable(metric) else task.metric(metric)
 
-# %% ../../nbs/api/study/01_settings.ipynb #3b7120c8
+# %% ../../nbs/api/study/01_settings.ipynb #6b09887d
 def resolve(
     request: Request, listing: Listing, backbones: Mapping[str, Backbone], *, only_head: str | None = None
 ) -> Settings:
@@ -177,7 +177,7 @@ def resolve(
         frozen=request.frozen or False,
         choosing=request.choosing,
         sizes=sizes,
-        rows=line_up(request, backbones, task),
+        rows=line_up(request, backbones, listing),
     )
 
 # %% ../../nbs/api/study/01_settings.ipynb #dfa3244e

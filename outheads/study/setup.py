@@ -25,7 +25,7 @@ from ..data.memo import Memo
 from ..data.notices import collected_warnings
 from ..data.options import Source
 from ..data.patients import with_patients
-from ..data.reading import choose_task, describe, read_and_split, read_corpus
+from ..data.reading import describe, read_and_split, read_corpus
 from ..data.sets import ImageSet
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, used
@@ -183,13 +183,13 @@ def _with_benches(reading: _Reading, first: Corpus, splits: list[Fold], pipeline
     folds = frozen_folds(first, splits, thinned=settings.per_class is not None)
     return replace(setup, frozen=FrozenBench(embeddings, folds, judging, pipeline), memo=reading.memo)
 
-# %% ../../nbs/api/study/04_setup.ipynb #34b23ac7
+# %% ../../nbs/api/study/04_setup.ipynb #ac325025
 def _listed(request: Request) -> tuple[Request, Listing]:
     listing = list_sources(request.source, request.options, masks=request.masks, test=request.test)
     if request.choosing and set(listing.splits) == {"train"}:
         request = request.filled(folds=5)
     listing = with_patients(listing, request.options, keep_splits=request.folds is None)
-    return with_heads(request, choose_task(listing, request.options.task)), listing
+    return with_heads(request, listing), listing
 
 # %% ../../nbs/api/study/04_setup.ipynb #6f554479
 def _completed(given: Request, stored: Manifest | None) -> Request:

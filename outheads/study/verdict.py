@@ -115,7 +115,7 @@ class _Opening(_Score):
             f"Load it with: {self._loading()}",
         ]
 
-# %% ../../nbs/api/study/08_verdict.ipynb #178efc5a
+# %% ../../nbs/api/study/08_verdict.ipynb #42dfe539
 class _Finding(_Opening):
     @property
     def _rivals(self) -> dict[str, Difference]:
@@ -132,7 +132,8 @@ class _Finding(_Opening):
     def _about_a_rival(self, d: Difference) -> str:
         base, result = the_head(self.baseline), outcome(d, self._metric)
         if result == "better":
-            return f"It is better than {base}, by {self._gap(d)} on average over runs."
+            over_runs = " on average over runs" if d.run_variance else ""
+            return f"It is better than {base}, by {self._gap(d)}{over_runs}."
         if result == "worse":
             return f"It led on validation data, but on test data it is worse than {base}, by {self._gap(d)}."
         return f"It led on validation data. On test data it is not distinguishable from {base}, which may do as well."

@@ -97,7 +97,7 @@ class Labelling:
     def vocab(self) -> CategoryMap:
         return CategoryMap(list(self.names), sort=False)
 
-# %% ../../nbs/api/tasks/01_base.ipynb #d113666b
+# %% ../../nbs/api/tasks/01_base.ipynb #189ef1c0
 class Learning:
     "What a task asks of the network and of its training."
 
@@ -138,8 +138,8 @@ class Learning:
         "Refuse a head that cannot do this task."
 
     @classmethod
-    def rivals(cls, metric: Any) -> list[str]:
-        "The heads whose rules may beat the plain head's at `metric`, the likeliest first."
+    def rivals(cls, metric: Any, names: Sequence[str]) -> list[str]:
+        "The heads whose rules may beat the plain head's at `metric` on the classes `names`, the likeliest first."
         return []
 
     @classmethod

@@ -166,7 +166,7 @@ class _ClassThresholds(_ClassDecisions):
             )
         return task.at_threshold(threshold_for(evidence[:, task.positive_index], is_positive, sensitivity))
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #79b900c6
+# %% ../../nbs/api/tasks/02_classes.ipynb #9a7b7e53
 class Classes(_ClassThresholds):
     "Each image is of one class."
 
@@ -198,10 +198,13 @@ class Classes(_ClassThresholds):
         return np.array([cases[unit[0]].truth for unit in units])
 
     @classmethod
-    def rivals(cls, metric: Any) -> list[str]:
+    def rivals(cls, metric: Any, names: Sequence[str]) -> list[str]:
         if metric == "kappa":
             return ["ordinal", "adjusted"]
-        return ["adjusted"] if metric in ("balanced_accuracy", "macro_f1") or callable(metric) else []
+        if metric not in ("balanced_accuracy", "macro_f1") and not callable(metric):
+            return []
+        may_be_grades = len(names) > 2 and all(map(str.isdigit, names))
+        return ["adjusted", "adjusted_ordinal"] if may_be_grades else ["adjusted"]
 
     def telling(self) -> list[Metric]:
         idle = ["kappa", "top5"] if len(self.names) < 10 else ["kappa"]  # kappa needs an order

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['grade_error', 'within_one', 'Grades']
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #2d711651
+# %% ../../nbs/api/tasks/06_grades.ipynb #6b0238a1
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -38,7 +39,7 @@ def _by_words(names: tuple[str, ...]) -> tuple[str, ...] | None:
             return tuple(sorted(names, key=lambda name: scale.index(name.lower())))
     return None
 
-# %% ../../nbs/api/tasks/06_grades.ipynb #dd85ca65
+# %% ../../nbs/api/tasks/06_grades.ipynb #6b1c0355
 class Grades(Classes):
     "Each image has one of several ordered grades."
 
@@ -60,9 +61,9 @@ class Grades(Classes):
         )
 
     @classmethod
-    def rivals(cls, metric: Any) -> list[str]:
+    def rivals(cls, metric: Any, names: Sequence[str]) -> list[str]:
         if metric in ("balanced_accuracy", "macro_f1"):
-            return ["adjusted", "ordinal"]
+            return ["adjusted_ordinal", "adjusted"]
         return ["ordinal", "adjusted"] if callable(metric) or cls.metric(metric).decided else []
 
     def telling(self) -> list[Metric]:
