@@ -1,6 +1,6 @@
 """Which pooling of frozen features is worth having? Cross-validated on training images only.
 
-    python benchmarks/pooling.py DATA   # a folder with cub20, knee_oa and solar
+    python benchmarks/pooling.py DATA [ARCH ...]   # DATA is a folder with cub20, knee_oa and solar
 
 Each pooling adds columns to the network's own features. The head is ridge regression with its penalty chosen by
 leave-one-out: on one-hot classes for cub20 (accuracy), and on the grade, cut at the training set's class shares, for
@@ -23,7 +23,6 @@ from outheads.data.images import Reader
 from outheads.models.backbones import as_backbone
 from outheads.tasks.classes import accuracy, kappa
 
-ARCHS = ["facebook/dinov2-small", "resnet18.a1_in1k"]
 PENALTIES = np.logspace(0, 5, 11)
 
 
@@ -47,9 +46,8 @@ def embed(arch, files):
     parts, rows, positions = model.parts, [], []
     for start in range(0, len(files), 8):
         x = reader.batch([reader.decode(file) for file in files[start : start + 8]], None)
-        with torch.autocast("cpu", torch.bfloat16):
-            own, last, earlier = parts((x / 255 - mean) / std)
-        model.parts = lambda _, found=(own.float(), last, earlier): found
+        own, last, earlier = parts((x / 255 - mean) / std)
+        model.parts = lambda _, found=(own, last, earlier): found  # so that the network runs only once
         rows.append(model.features(x))
         positions.append(last.flatten(2).mT if last.ndim == 4 else last)
     widths = [model.n_own, *[positions[0].shape[2]] * 2]
@@ -117,7 +115,7 @@ def compare(folder, arch):
 
 if __name__ == "__main__":
     rows = []
-    for arch in ARCHS:
+    for arch in sys.argv[2:] or ["facebook/dinov2-small"]:
         for name in ("knee_oa", "solar", "cub20"):
             rows += compare(Path(sys.argv[1], name), arch)
             pd.DataFrame(rows).round(3).to_csv(Path(__file__).parent / "results/pooling.csv", index=False)

@@ -9,7 +9,7 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #359bfa5f
+# %% ../nbs/api/99_init.ipynb #ef833f15
 if TYPE_CHECKING:
     from outheads.analysis.calibration import calibrate
     from outheads.analysis.check import check
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from outheads.study.sweep import sweep
     from outheads.tasks.loss import MaskLoss
     from outheads.training.ensemble import EnsembleLossCallback
+    from outheads.training.exporting import to_onnx
     from outheads.training.install import set_head
     from outheads.training.learner import head_learner
     from outheads.training.rules import RuleCallback, settle
@@ -59,7 +60,7 @@ if TYPE_CHECKING:
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
 
-# %% ../nbs/api/99_init.ipynb #0d792b97
+# %% ../nbs/api/99_init.ipynb #fc677ddb
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -98,6 +99,7 @@ _MODULES = {
     "study.results": "Study",
     "study.sweep": "sweep",
     "training.saved": "open_model",
+    "training.exporting": "to_onnx",
     "widgets.explorer": "head_explorer",
     "widgets.race": "training_race",
     "widgets.ablation": "ablation_explorer",

@@ -25,7 +25,7 @@ from .sources.paired import Folder, Paired
 from .splits import Splitting
 from ..recipes import Recipe, choose_recipe, get_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #cd83f874
+# %% ../../nbs/api/data/13_dls.ipynb #2baf8364
 def _dls(
     source: Source,
     options: Options,
@@ -48,7 +48,7 @@ def _dls(
     if progress:
         say(describe(corpus, sets, chosen))
     dls = make_loaders(sets, chosen, bs=bs, seed=splitting.seed)
-    keep_sources(dls, corpus, folds[0], Wishes(size, asked and asked.size, chosen, corpus.room))
+    keep_sources(dls, corpus, folds[0], Wishes(size, asked and asked.size, chosen, corpus.room, progress))
     if asked is None:
         dls.asked, dls.suggested = None, chosen
     return dls

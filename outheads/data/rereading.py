@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sources', 'Wishes', 'Origins', 'keep_sources', 'for_backbone', 'MatchReader']
 
-# %% ../../nbs/api/data/12_rereading.ipynb #512f1941
+# %% ../../nbs/api/data/12_rereading.ipynb #b73a207f
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +19,7 @@ from fasttransform import Pipeline
 from .corpus import Corpus, Decoded
 from .examples import Example
 from .images import Reader, Scaled
+from .notices import say
 from .pixels import MEMORY_GIB, Row
 from .reading import Size, as_shape, resizing
 from .sets import ImageSet
@@ -27,7 +28,7 @@ from .streams import attempts, streamed
 from ..models.backbones import Backbone
 from ..recipes import Recipe
 
-# %% ../../nbs/api/data/12_rereading.ipynb #c589b1af
+# %% ../../nbs/api/data/12_rereading.ipynb #084ce27a
 @dataclass(frozen=True)
 class Wishes:
     "What `image_dls` was asked for."
@@ -36,6 +37,7 @@ class Wishes:
     recipe_size: int | None
     recipe: Recipe
     room: float  # bytes for decoded pixels
+    progress: bool
 
 
 Sources = dict[int, tuple[Any, Example]]  # by the `id` of a set's case: that case, and its example
@@ -90,7 +92,7 @@ def _reader_for(reader: Reader, wishes: Wishes, backbone: Backbone) -> Reader:
             size = expects.size
     return replace(reader, size=size, **resizing(wishes.recipe, backbone.followed(size)))
 
-# %% ../../nbs/api/data/12_rereading.ipynb #51a4cde1
+# %% ../../nbs/api/data/12_rereading.ipynb #bb1bfc65
 def _serving(dl: Any, ds: ImageSet) -> Any:
     new = dl.new(ds, after_batch=Pipeline(list(dl.after_batch.fs)))
     new.rng = copy(dl.rng)
@@ -106,8 +108,11 @@ def for_backbone(dls: DataLoaders, backbone: Backbone) -> DataLoaders:
     reader = _reader_for(dls.train_ds.reader, wishes, backbone)
     if reader == dls.train_ds.reader:
         return dls
-    new, total = copy(dls), sum(len(dl.dataset) for dl in dls.loaders)
+    if wishes.progress:
+        say(f"The images are read again, at {reader.size[0]}×{reader.size[1]} and as {backbone.name} expects them.")
+    total = sum(len(dl.dataset) for dl in dls.loaders)
     sets = [_read_again(dl.dataset, reader, sources, wishes.room * len(dl.dataset) / total) for dl in dls.loaders]
+    new = copy(dls)
     new.loaders = [_serving(dl, ds) for dl, ds in zip(dls.loaders, sets, strict=True)]
     return new
 

@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'IMAGENET_STATS', 'OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'Configured',
            'split_options', 'as_backbone', 'stored_backbone', 'is_known', 'create_model']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #3bf71edd
+# %% ../../nbs/api/models/00_backbones.ipynb #b506232f
 import inspect
 import os
 import re
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,14 +30,14 @@ from .checkpoints import CHECKPOINT_TYPES, file_hash, load_checkpoint, read_chec
 from .compact import add_halvings, compact_net, halvings_for, wide_resnet
 from .expects import Expects, from_timm, from_torchvision, record_of
 from .homes import Folder, Home, Hub, Stored, download_advice
-from .hub import library_of, recorded_expects, runs_at_one_size
+from .hub import library_of, noted_stats, recorded_expects, runs_at_one_size, torchvision_stats
 from .pooling import can_pool_richly, pool_richly, timm_pools_richly
 from .small import small_resnet
 from .stems import low_res_stem, set_channels, stem_names
 from .unet import UNet
 from .wrappers import as_classifier
 
-# %% ../../nbs/api/models/00_backbones.ipynb #166c125b
+# %% ../../nbs/api/models/00_backbones.ipynb #fe13ad53
 Stats = expects.Stats
 IMAGENET_STATS = expects.IMAGENET_STATS
 
@@ -53,6 +53,7 @@ class _Source:
 
     @property
     def options(self) -> str:
+        "Its options, as they follow its name."
         given = {"weights": self.checkpoint, "pool": None if self.pool == "own" else self.pool}
         text = ",".join(f"{name}={value}" for name, value in given.items() if value)
         return f":{text}" if text else ""
@@ -94,7 +95,7 @@ class _Weights(_Source):
         "This backbone, such that what is built from it can be trained without changing anything of the user's."
         return self
 
-# %% ../../nbs/api/models/00_backbones.ipynb #40c70762
+# %% ../../nbs/api/models/00_backbones.ipynb #3c9c8159
 class _Input(_Weights):
     max_size = 224  # the side to which larger images are shrunk, unless the user gives a size
     built_here = True  # whether outheads may choose its stem and its input
@@ -103,14 +104,19 @@ class _Input(_Weights):
         "What is on record about the input of this network's published weights."
         return None
 
+    @cached_property
+    def on_record(self) -> Expects | None:
+        return self.recorded()
+
     def expects(self) -> Expects | None:
         "The input that it expects, if that is known. Without weights, only a fixed size is expected."
-        found = self.recorded()
+        found = self.on_record
         if found is None or self.pretrained:
             return found
         return Expects(found.size, fixed=True) if found.fixed else None
 
     def insists(self, found: Expects, size: tuple[int, int] | None) -> bool:
+        "Whether training follows what was `found`."
         if found.origin == "timm" and found.size == size:
             return True
         return found.fixed or found.origin == "hub" or self.options != ""
@@ -124,14 +130,17 @@ class _Input(_Weights):
         "How the weights of `model`, which this backbone built, expect images to be standardised, if that is known."
         if not self.pretrained:
             return None
-        record = getattr(model, "pretrained_cfg", None)
-        if found := from_timm(record) if record else None:
-            return found.stats
-        if found := None if self.legacy else self.expects():
-            return found.stats
-        return IMAGENET_STATS if self.built_here else None
+        if record := getattr(model, "pretrained_cfg", None):
+            recorded = from_timm(record).stats
+        elif self.legacy:
+            recorded = None
+        else:
+            found = self.expects()
+            recorded = (found.stats if found else None) or torchvision_stats(model)
+        noted = None if self.legacy else noted_stats(model)
+        return noted or recorded or (IMAGENET_STATS if self.built_here else None)
 
-# %% ../../nbs/api/models/00_backbones.ipynb #f32ba3c7
+# %% ../../nbs/api/models/00_backbones.ipynb #f8cc644d
 class _Building(_Input):
     def network(self) -> nn.Module:
         "The network as its source has it."
@@ -157,6 +166,7 @@ class _Building(_Input):
         return ("own", "rich") if self.pools_richly() else ("own",)
 
     def pools_richly(self) -> bool:
+        "Whether it is of a family that has rich pooling."
         return False
 
     def pooled(self, pool: str) -> Self:
@@ -221,7 +231,7 @@ def _weight_arguments(function: Callable[..., nn.Module], pretrained: bool) -> d
         return {}
     return {name: offered[name] for name in taken}
 
-# %% ../../nbs/api/models/00_backbones.ipynb #ca86ee43
+# %% ../../nbs/api/models/00_backbones.ipynb #377abe46
 class _Function(Backbone):
     def function(self) -> Callable[..., nn.Module]:
         return self.source
@@ -250,16 +260,19 @@ class _Function(Backbone):
         return model
 
     def advice(self) -> str:
+        "What to do for its weights without a connection."
         return ""
 
-# %% ../../nbs/api/models/00_backbones.ipynb #f29c07e3
+# %% ../../nbs/api/models/00_backbones.ipynb #d944dbec
 def _torchvision_weights(function: Callable[..., nn.Module]) -> Any:
     "The weights that `function` fetches, if it is torchvision's."
     bare = getattr(function, "func", function)
     if not getattr(bare, "__module__", "").startswith("torchvision.models") or inspect.isclass(bare):
         return None
-    asked = getattr(function, "keywords", {}).get("weights") or "DEFAULT"
-    return torchvision.models.get_model_weights(bare).verify(asked)
+    given = getattr(function, "keywords", {})
+    if "weights" not in inspect.signature(bare).parameters or bare.__name__.startswith("_") or "image_size" in given:
+        return None
+    return torchvision.models.get_model_weights(bare).verify(given.get("weights") or "DEFAULT")
 
 # %% ../../nbs/api/models/00_backbones.ipynb #434ce2bb
 class FromFunction(_Function):
@@ -413,7 +426,7 @@ class _Configured(Backbone):
     def version(self) -> str:
         return self.source.version() if self.pretrained else "untrained"
 
-# %% ../../nbs/api/models/00_backbones.ipynb #4e9c5e48
+# %% ../../nbs/api/models/00_backbones.ipynb #beeab86c
 class Configured(_Configured):
     "A network of transformers or timm, described by a `config.json`."
 
@@ -423,8 +436,8 @@ class Configured(_Configured):
         return replace(found, origin="timm") if in_timms_words else found
 
     def expects(self) -> Expects | None:
-        needless = not self.pretrained and "model_type" in self.source.config()  # no size of transformers' is fixed
-        return None if needless else super().expects()
+        is_timms = "architecture" in self.source.config()  # only those can have a fixed size
+        return super().expects() if self.pretrained or is_timms else None
 
     def pools_richly(self) -> bool:
         return library_of(self.source).pools_richly()

@@ -45,7 +45,7 @@ class Expects:
         if self.fixed and size not in (None, self.size):
             raise ValueError(f"size is {size}, but this network runs only at {self.size}. Leave size out.")
 
-# %% ../../nbs/api/models/00_expects.ipynb #1bf4f256
+# %% ../../nbs/api/models/00_expects.ipynb #66b0177b
 def from_timm(record: dict[str, Any]) -> Expects:
     "What timm's `record` says, with timm's defaults."
     return Expects(
@@ -56,7 +56,7 @@ def from_timm(record: dict[str, Any]) -> Expects:
         mean=record.get("mean", IMAGENET_STATS[0]),
         std=record.get("std", IMAGENET_STATS[1]),
         fixed=record.get("fixed_input_size", False),
-        origin=record.get("origin", "timm"),
+        origin=record.get("origin", "timm" if "input_size" in record else None),
     )
 
 # %% ../../nbs/api/models/00_expects.ipynb #0f700443

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fold']
 
-# %% ../../nbs/api/models/07_fold.ipynb #733a265f
+# %% ../../nbs/api/models/07_fold.ipynb #4769b543
 from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
@@ -22,6 +22,7 @@ from .outputs import plain_layer
 from .places import Layout, Spread
 from .probe import reference
 from .unet import UNet
+from .wrappers import unwrapped
 
 # %% ../../nbs/api/models/07_fold.ipynb #c5438e90
 @torch.no_grad()
@@ -86,7 +87,7 @@ def _keep_averaging(model: nn.Module) -> None:
             if isinstance(hook, Spread) and hook.averages:
                 model.set_submodule(name, nn.Sequential(module, _traced(_Mean(hook.layout))))
 
-# %% ../../nbs/api/models/07_fold.ipynb #fa187a33
+# %% ../../nbs/api/models/07_fold.ipynb #b7444610
 def fold(
     model: nn.Module,  # The network, such as `learn.model`; it is left as it is
 ) -> nn.Module:
@@ -100,6 +101,7 @@ def fold(
         folded = _folded(copy, reference(copy))
     if isinstance(folded, UNet):
         folded = torch.fx.symbolic_trace(folded)
+    folded = unwrapped(folded)
     if tests_flipped(model):
         folded = mirrored_network(folded)
     return folded.eval()

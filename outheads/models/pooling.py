@@ -6,7 +6,7 @@
 __all__ = ['TIMM_FAMILIES', 'TRANSFORMERS_FAMILIES', 'RichResNet', 'RichTimm', 'timm_pools_richly', 'RichTransformers',
            'can_pool_richly', 'pool_richly']
 
-# %% ../../nbs/api/models/14_pooling.ipynb #0919ef7d
+# %% ../../nbs/api/models/14_pooling.ipynb #add50fba
 from threading import get_ident
 from typing import Any
 
@@ -17,7 +17,7 @@ from torchvision.models import ResNet
 
 from .outputs import find_sites
 from .probe import example_inputs, hooked, probing, reference
-from .wrappers import Features, Logits, Wrapper, is_transformers, one_vector
+from .wrappers import Features, Logits, Wrapper, is_transformers
 
 # %% ../../nbs/api/models/14_pooling.ipynb #054ce92f
 def _earlier(n_blocks: int) -> int:
@@ -105,14 +105,18 @@ def _watch(wrapper: Wrapper, x: Tensor, blocks: list[nn.Module]) -> tuple[Any, l
     with hooked(blocks, record):
         return wrapper.call_body(x), [seen[block] for block in blocks]
 
-# %% ../../nbs/api/models/14_pooling.ipynb #4ef0aa82
+# %% ../../nbs/api/models/14_pooling.ipynb #411b451c
 class RichTransformers(_Rich):
     "One of transformers' networks with rich pooling."
+
+    def __init__(self, model: Wrapper, x: Tensor) -> None:
+        self.pick = model.pick
+        super().__init__(model.body, x)
 
     def parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         blocks = _blocks(self.body)
         out, (last, earlier) = _watch(self, x, [blocks[-1], blocks[_earlier(len(blocks))]])
-        own = out.logits if "logits" in out else one_vector(out, class_token=True)
+        own = self.pick(out)
         if last.ndim == 4:
             return own, last, earlier
         side = self.body.config.patch_size  # type: ignore[union-attr]
@@ -131,7 +135,7 @@ def can_pool_richly(model: Any) -> bool:
     family = type(body).__module__.removeprefix("timm.models.")
     return type(body) is ResNet or (family in TIMM_FAMILIES and hasattr(body, "forward_intermediates"))
 
-# %% ../../nbs/api/models/14_pooling.ipynb #7da41c68
+# %% ../../nbs/api/models/14_pooling.ipynb #a9cf617a
 def pool_richly(model: Any) -> nn.Module:
     "A classifier on the rich features of the classifier `model`, which loses its own output layer."
     inputs = example_inputs(model)
@@ -142,7 +146,7 @@ def pool_richly(model: Any) -> nn.Module:
             model.set_submodule(site.name, nn.Identity())
     body = model.body if isinstance(model, Wrapper) else model
     if is_transformers(body):
-        rich: _Rich = RichTransformers(body, *inputs)
+        rich: _Rich = RichTransformers(model, *inputs)
     else:
         rich = RichResNet(body, *inputs) if type(body) is ResNet else RichTimm(body, *inputs)
     if hasattr(model, "pretrained_cfg"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx']
 
-# %% ../../nbs/api/training/23_exporting.ipynb #ef41c354
+# %% ../../nbs/api/training/23_exporting.ipynb #f5aae6df
 import json
 import logging
 import os
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from fastai.callback.fp16 import MixedPrecision
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
 from numpy import ndarray
@@ -32,6 +33,7 @@ from ..files import write_bytes
 from ..tasks.thresholds import rule_of
 from .framing import by_item_transforms, by_reader
 from .graphs import OPSET, GraphImage, onnx_library, runner
+from .mixed import MixedForward
 from .predictor import Predictor, missing_activation
 
 # %% ../../nbs/api/training/23_exporting.ipynb #1544bc89
@@ -57,12 +59,12 @@ def _writable(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
-# %% ../../nbs/api/training/23_exporting.ipynb #854be2dd
+# %% ../../nbs/api/training/23_exporting.ipynb #4723aaeb
 def _trial_images(bands: int) -> list[ndarray]:
     rng, images = np.random.default_rng(0), []
     for height, width in [(97, 131), (523, 388), (256, 256)]:
-        coarse = rng.uniform(0, 200, (height // 24 + 1, width // 24 + 1, bands)).repeat(24, 0).repeat(24, 1)
-        images.append((coarse[:height, :width] + rng.uniform(0, 55, (height, width, bands))).astype(np.uint8))
+        coarse = rng.uniform(30, 180, (height // 24 + 1, width // 24 + 1, bands)).repeat(24, 0).repeat(24, 1)
+        images.append((coarse[:height, :width] + rng.uniform(0, 45, (height, width, bands))).astype(np.uint8))
     return images
 
 
@@ -71,10 +73,10 @@ class _Trial(NamedTuple):
     x: Tensor  # what the network was given
     predicted: Tensor
 
-# %% ../../nbs/api/training/23_exporting.ipynb #4c982b4f
+# %% ../../nbs/api/training/23_exporting.ipynb #4dec9b10
 def _trial(learn: Learner, image: ndarray, item: Any) -> _Trial:
     dl = learn.dls.test_dl([item], num_workers=0)
-    mixed = [cb for cb in learn.cbs if any("Precision" in kind.__name__ for kind in type(cb).__mro__)]
+    mixed = [cb for cb in learn.cbs if isinstance(cb, MixedPrecision | MixedForward)]
     with learn.no_bar(), learn.removed_cbs(mixed):
         predicted = learn.get_preds(dl=dl)[0].as_subclass(Tensor).float()
     if activation := missing_activation(learn.loss_func):

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['head_learner']
 
-# %% ../../nbs/api/training/04_learner.ipynb #4fc5c721
+# %% ../../nbs/api/training/04_learner.ipynb #7f543bcc
 from typing import Any
 from warnings import warn
 
+import torch
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
@@ -20,7 +21,7 @@ from ..data.images import channel_stats
 from ..data.loaders import DataNormalize, ImageLoaders, MatchStatistics, normalizer, with_stats
 from ..data.rereading import MatchReader, for_backbone
 from ..heads.table import Spec
-from ..models.backbones import Arch, Backbone, as_backbone
+from ..models.backbones import Arch, Backbone, Stats, as_backbone
 from ..models.probe import all_or_nothing
 from ..models.swap import spec_name
 from ..recipes import RECIPES, Recipe, choose_recipe
@@ -38,21 +39,43 @@ def _add_normalize(dls: DataLoaders, stats: Any) -> None:
     dls.add_tfms([standardise], "after_batch")
     dls.to(dls.train.device)
 
-# %% ../../nbs/api/training/04_learner.ipynb #06af4561
+# %% ../../nbs/api/training/04_learner.ipynb #99650e73
+def _warn_of_unknown_statistics(backbone: Backbone) -> None:
+    warn(
+        f"This {backbone.name} seems pretrained, but does not say how its images were standardised, so it gets your "
+        "data's statistics, which can cost accuracy. Tell it with model.pretrained_cfg = {'mean': …, 'std': …}; "
+        "or, if your data's are right, use recipe='finetune:stats=data'.",
+        stacklevel=4,
+    )
+
+
+def _are_set(present: Normalize, stats: Stats) -> bool:
+    given = torch.cat([present.mean.flatten(), present.std.flatten()]).cpu()
+    return torch.equal(given, torch.tensor([*stats[0], *stats[1]]))
+
+# %% ../../nbs/api/training/04_learner.ipynb #c7785d5f
 def _standardise(learn: Learner, backbone: Backbone, x: Tensor) -> None:
     dls, stats = learn.dls, backbone.stats(learn.model)
-    if not (backbone.built_here or stats):
-        return
     if not (isinstance(x, TensorImage) and all(isinstance(dl, TfmdDL) for dl in dls.loaders)):
+        return
+    present = normalizer(dls)
+    if not (backbone.built_here or stats):
+        if backbone.pretrained and isinstance(present, DataNormalize):
+            _warn_of_unknown_statistics(backbone)
         return
     if stats is not None and len(stats[0]) != x.shape[1]:
         stats = None  # they are for other channels
-    present = normalizer(dls)
     if present is None:
         _add_normalize(dls, stats)
-    elif stats is not None and isinstance(present, DataNormalize):
+    elif stats is not None and isinstance(present, DataNormalize) and not _are_set(present, stats):
         learn.dls = with_stats(dls, stats)
         learn.add_cb(MatchStatistics())
+
+# %% ../../nbs/api/training/04_learner.ipynb #e396225c
+def _note_statistics(learn: Learner) -> None:
+    present = normalizer(learn.dls)
+    if present is not None and present.mean is not None:
+        vars(learn.model)["trained_stats"] = present.mean.flatten().tolist(), present.std.flatten().tolist()
 
 # %% ../../nbs/api/training/04_learner.ipynb #ded12142
 def _recipe_kwargs(recipe: Recipe, asked: bool, given: dict[str, Any]) -> dict[str, Any]:
@@ -79,7 +102,7 @@ def _recipes_of(dls: DataLoaders) -> tuple[Recipe | None, Recipe]:
         return dls.asked, dls.suggested or RECIPES["sgd"]
     return None, RECIPES["sgd"]
 
-# %% ../../nbs/api/training/04_learner.ipynb #10a1610c
+# %% ../../nbs/api/training/04_learner.ipynb #cbf09053
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
@@ -118,6 +141,7 @@ def head_learner(
     with all_or_nothing(model):
         backbone.set_stem(model, recipe.stem, max(x.shape[-2:]))
         _standardise(learn, backbone, x)
+        _note_statistics(learn)
         new = NewHead(head, n_out, layer, warm_start, keep_statistics)
         install_head(learn, new, warm_by_default=backbone.pretrained and task.warm_start)
     if backbone.pretrained:

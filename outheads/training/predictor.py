@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['missing_activation', 'Predictor', 'class_names']
 
-# %% ../../nbs/api/training/22_predictor.ipynb #56f295b2
+# %% ../../nbs/api/training/22_predictor.ipynb #c30d8dfd
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
@@ -21,6 +21,7 @@ from torchvision.transforms.v2.functional import center_crop, ten_crop
 from ..data.loaders import ImageLoaders
 from ..tasks.thresholds import rule_of
 from .crops import TenCrop
+from .extras import FlipTest
 from .framing import batch_resizing, for_validation
 from .saved import temperature_of
 
@@ -69,7 +70,7 @@ def _decision(loss: Any, probabilities: Tensor) -> Tensor:
         return (probabilities > 0.5).long()
     return probabilities.argmax(-1)
 
-# %% ../../nbs/api/training/22_predictor.ipynb #ecc0329e
+# %% ../../nbs/api/training/22_predictor.ipynb #ea1c9ba8
 class _Scoring(nn.Module):
     def __init__(self, learn: Learner, size: tuple[int, int]) -> None:
         super().__init__()
@@ -77,16 +78,22 @@ class _Scoring(nn.Module):
         self.network = deepcopy(learn.model).to("cpu", torch.float32, memory_format=torch.contiguous_format)
         self.ours = learn.dls.valid_ds.new_empty() if isinstance(learn.dls, ImageLoaders) else None
         self.ten_crops = any(isinstance(cb, TenCrop) for cb in learn.cbs)
+        self.mirrors = any(isinstance(cb, FlipTest) for cb in learn.cbs)
+
+    def averaged(self, x: Tensor) -> Tensor:
+        if not self.mirrors:
+            return self.network(x)
+        return self.network(torch.cat([x, x.flip(-1)])).mean(0, keepdim=True)
 
     def logits(self, pixels: Tensor) -> Tensor:
         x = self.standardising(pixels)
         if self.ours is None:
-            return self.network(x)
+            return self.averaged(x)
         size = list(self.ours.reader.size)
         if self.ten_crops and self.ours.reader.ten_crop:
             crops = self.network(torch.cat(ten_crop(x, size)))
             return crops.log_softmax(-1).logsumexp(0, keepdim=True)
-        return self.ours.task.outputs(self.network(center_crop(x, size)))
+        return self.ours.task.outputs(self.averaged(center_crop(x, size)))
 
 # %% ../../nbs/api/training/22_predictor.ipynb #9b783755
 class Predictor(_Scoring):

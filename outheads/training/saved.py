@@ -132,7 +132,7 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
         raise ValueError(f"{path} has model format {card['format']}, from a newer outheads. Upgrade to open it.")
     return weights, _from_format_1(card) if card["format"] == 1 else card
 
-# %% ../../nbs/api/training/05_saved.ipynb #01930b87
+# %% ../../nbs/api/training/05_saved.ipynb #3182a237
 def _reader(card: Card) -> Reader | ScanReader:
     own = card["reader"] | {"size": tuple(card["reader"]["size"])}
     kinds = {kind.name: kind for kind in (Reader, ScanReader, FirstReader, FirstScanReader)}
@@ -147,6 +147,7 @@ def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) ->
         low_res_stem(model)
     if card["transform_input"]:
         vars(model)["transform_input"] = True
+    vars(model)["trained_stats"] = card["mean"], card["std"]
     n_out = len(card["classes"])
     put_head(model, head, n_out, layer=None, example=example, signed=card["signed"], for_warm_start=card["adapter"])
     return model
