@@ -100,20 +100,19 @@ def _onnx(model: str, out: str, head: str | None = None) -> int:
     print(write_onnx(Path(model).expanduser(), Path(out).expanduser(), head), end="")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #e4573b66
+# %% ../nbs/api/90_cli.ipynb #d6a51f76
 def _paper(name: str | None, full: bool = False, out: str | None = None, **changes: Any) -> int:
     if name is None:
         for key, experiment in EXPERIMENTS.items():
             print(f"{key:17}{experiment.about}")
         return 0
-    from outheads.paper.running import run_experiment
+    from outheads.paper.running import departures, run_experiment
 
     default = f"outheads-study-{name}-full" if full else f"outheads-study-{name}"
     folder = Path(out or default).expanduser()
     summary = run_experiment(name, folder, full=full, **changes)
     print(summary.round(4).to_string(index=False, na_rep=""), f"The files are in {folder}", sep="\n\n")
-    if not full or "source" in changes:
-        print("Ours are at a reduced scale or on your data, so only their order compares with the paper's.")
+    print("\nDepartures from the paper:", *departures(name, full=full, **changes), sep="\n- ")
     return 0
 
 # %% ../nbs/api/90_cli.ipynb #705df192
@@ -260,7 +259,7 @@ def _onnx_flags(add: Callable[..., Any]) -> None:
     add("out", metavar="OUT", help="the new file, such as model.onnx")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
 
-# %% ../nbs/api/90_cli.ipynb #32187eba
+# %% ../nbs/api/90_cli.ipynb #a2ebbfdb
 def _paper_flags(add: Callable[..., Any]) -> None:
     add("name", nargs="?", default=None, metavar="NAME")
     add("--full", action="store_true", help="at the paper's scale, for a GPU (default: reduced, for a CPU)")
@@ -269,6 +268,11 @@ def _paper_flags(add: Callable[..., Any]) -> None:
     add("--masks", metavar="DIR", help="the masks of --source, if they are in another folder")
     add("--test", metavar="SOURCE", help="a test set; for sliver, your copy of SLIVER")
     add("--seeds", type=int, metavar="N", help="default: the experiment's")
+    add("--no-refit", dest="refit", action="store_false", help="with --full: skip the second runs, on all images")
+    add("--bs", type=int, metavar="N", help="images in a batch; lower it if the GPU runs out of memory")
+    add("--size", type=int, metavar="PIXELS", help="default: the experiment's")
+    add("--precision", metavar="TYPE", help="float32, bfloat16 or float16 (default: the device's quickest)")
+    add("--memory", type=float, metavar="GIB", help="for decoded images in each process; lower it if RAM runs out")
     add("--out", metavar="DIR", help="default: outheads-study-NAME; repeat a command to carry on")
     add("--n-jobs", type=int, metavar="N", help="runs at once")
 
