@@ -349,5 +349,7 @@ def test_dinov2_from_the_hub_gives_the_librarys_class_token():
     reader = Reader(expects.size, **resizing(Recipe(), expects))
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     ours = features(model, (torch.tensor(reader.decode(image))[None] / 255 - mean) / std)
-    theirs = hf.AutoModel.from_pretrained(name)(**hf.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt"))
+    theirs = hf.AutoModel.from_pretrained(name)(
+        **hf.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt")
+    )
     assert torch.cosine_similarity(ours, theirs.pooler_output).item() > 0.999
