@@ -53,9 +53,10 @@ def test_batches_in_bulk_are_the_loaders_own(case, on_device, monkeypatch):
         assert list(map(type, batches[0])) == list(map(type, expected[0]))
 
 
-def test_a_fit_in_bulk_ends_as_one_on_the_loaders_does():
+def test_a_studys_fit_ends_as_one_in_fastais_loop_on_the_loaders_does(monkeypatch):
     quick_one = learner("dropout")
     quick_one.fit(2)
+    monkeypatch.setattr("outheads.engine.arms.make_lean", lambda learn: None)
     plain = learner("dropout").remove_cb(resident.InBulk)
     plain.fit(2)
     assert not changed(quick_one.model, snapshot(plain.model))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bulk', 'InBulk']
 
-# %% ../../nbs/api/data/15_resident.ipynb #04ad2bf8
+# %% ../../nbs/api/data/15_resident.ipynb #d44ce51c
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.data.transforms import IntToFloatTensor, Normalize
-from fastai.torch_core import TensorImage, to_device
+from fastai.torch_core import to_device
 from torch import Tensor
 
 from .augment import Drawn

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #1d51aa89
+# %% ../../nbs/api/engine/00_arms.ipynb #f0c524a4
 import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -16,13 +16,13 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import AvgSmoothLoss, Learner
-from torch import Tensor
+from fastai.learner import Learner
 
 from ..data.loaders import make_loaders, with_stats
 from ..data.resident import InBulk
 from ..data.sets import ImageSet
 from .graphs import Replay
+from .lean import make_lean
 from .pipeline import Pipeline
 from ..heads.table import HEADS, Spec
 from ..models.backbones import Backbone
@@ -62,16 +62,6 @@ def _phases(recipe: Recipe, pretrained: bool) -> list[Phase]:
     whole = partial(Learner.fit_one_cycle, lr_max=slice(recipe.lr / 200, recipe.lr / 2), pct_start=0.3, div=5.0)
     return [Phase(1, Learner.freeze, frozen), Phase(recipe.epochs, Learner.unfreeze, whole)]
 
-# %% ../../nbs/api/engine/00_arms.ipynb #9f96868f
-class _SmoothLoss(AvgSmoothLoss):
-    count: int
-    val: Tensor
-
-    def accumulate(self, learn: Learner) -> None:
-        loss = learn.loss.detach().as_subclass(Tensor).mean()
-        self.val = torch.lerp(loss, self.val if self.count else torch.zeros_like(loss), self.beta)
-        self.count += 1
-
 # %% ../../nbs/api/engine/00_arms.ipynb #2dc719f4
 def _step_callbacks(asked: str, device: torch.device) -> list[Callback]:
     precision = auto_precision(device) if asked == "auto" else asked
@@ -82,14 +72,14 @@ def _step_callbacks(asked: str, device: torch.device) -> list[Callback]:
         callbacks.append(MixedForward(precision))
     return callbacks
 
-# %% ../../nbs/api/engine/00_arms.ipynb #5004587f
+# %% ../../nbs/api/engine/00_arms.ipynb #89d63449
 def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
     device = learn.dls.device
     if backbone.suits_channels_last(learn.model) and device.type != "mps":
         learn.model.to(memory_format=torch.channels_last)
         if recipe.optimizer != "fastai" and not backbone.pretrained:
             learn.opt_func = partial(learn.opt_func, fused=True)
-    learn.recorder.smooth_loss = _SmoothLoss()
+    make_lean(learn)
     learn.add_cbs(_step_callbacks(recipe.precision, device))
 
 # %% ../../nbs/api/engine/00_arms.ipynb #3ecbdc2a
