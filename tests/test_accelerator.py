@@ -12,8 +12,10 @@ from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import load_learner
 from fastai.torch_core import default_device, defaults
+from fastai.vision.augment import aug_transforms
 from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, run_python, tiny_net
 from torch import nn
+from torchvision.transforms import v2
 
 import outheads as oh
 from outheads.cli import main
@@ -171,7 +173,7 @@ def test_a_study_moves_between_devices_midway():
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_tuned_study_of_every_head(precision):
     heads = [*oh.HEADS, *VARIANTS, "fastai"]
-    study = quick(arch="small", heads=heads, seeds=1, trials=2, epochs=2, precision=precision, out="study")
+    study = quick(arch="small", size=32, heads=heads, seeds=1, trials=2, epochs=2, precision=precision, out="study")
     assert set(study.runs["status"]) == {"ok"}, study.runs[["head", "error"]].to_string()
     assert Path("study/report.html").exists() and oh.Study.open("study").runs["accuracy"].notna().all()
 
@@ -208,6 +210,34 @@ def test_a_study_of_masks_resumes():
 
     write_shapes("data")
     assert_same_numbers(killed_at_every_checkpoint(study), study())
+
+
+@pytest.mark.report
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_choose_scores_as_on_the_cpu(precision):
+    body = deepcopy(trained("trained").model).cpu()
+    options = {"arch": body, "folds": 2, "flip": False, "n_jobs": 1, "progress": False}
+    study = oh.choose(SOURCE, fine_tune=True, precision=precision, out="study", **options)
+    assert set(study.runs["status"]) == {"ok"}, study.runs[["head", "error"]].to_string()
+    assert study.learner().predict(IMAGES[0])[0] == "0"
+    with on_the_cpu():
+        assert_close(study.score[0], oh.choose(SOURCE, fine_tune=False, **options).score[0], atol=0.05)
+
+
+@pytest.mark.parametrize("strong", [True, False], ids=["strong", "own pipeline"])
+def test_other_ways_to_train_resume(strong):
+    options = {"seeds": 1, "class_weights": "balanced", "augment": [*aug_transforms(), v2.RandomErasing()]}
+    if strong:
+        options = {"seeds": 1, "arch": "compact", "heads": ["dense"], "recipe": "strong", "balance": True}
+    assert_same_numbers(killed_at_every_checkpoint(quick, **options), quick(**options))
+
+
+def test_onnx_predicts_as_the_learner_does():
+    runtime, learn = pytest.importorskip("onnxruntime"), trained()
+    oh.to_onnx(learn, "model.onnx")
+    session = runtime.InferenceSession("model.onnx")
+    image = np.dstack([IMAGES[0]] * 3)
+    assert_close(session.run(None, {session.get_inputs()[0].name: image})[0].ravel(), learn.predict(image)[2], 0.02)
 
 
 def test_ten_crops_and_random_scales():
@@ -255,7 +285,7 @@ def sets_of(size=16):
     return [dl.dataset for dl in digit_dls(size=size).loaders]
 
 
-def fitted(monkeypatch, graphs, *, arch="small", head="dropout", cbs=(), pretrained=False, size=16, **recipe):
+def fitted(monkeypatch, graphs, *, arch="small", head="dropout", cbs=(), pretrained=False, size=32, **recipe):
     """The weights after a fit, and how many of its steps were replayed."""
     seen, after_fit = [], Replay.after_fit
     with monkeypatch.context() as patch:
@@ -269,11 +299,12 @@ def fitted(monkeypatch, graphs, *, arch="small", head="dropout", cbs=(), pretrai
 
 
 REPLAYED = {
-    **{head: {"head": head} for head in [*oh.HEADS, *VARIANTS, "fastai"]},
+    **{f"{head} head": {"head": head} for head in [*oh.HEADS, *VARIANTS, "fastai"]},
     **{precision: {"precision": precision} for precision in PRECISIONS},
-    **{arch: {"arch": arch, "size": 32} for arch in ["resnet18", "efficientnet_b0", "convnext_atto"]},
+    **{arch: {"arch": arch} for arch in ["resnet18", "efficientnet_b0", "convnext_atto"]},
     "adam": {"optimizer": "adam", "lr": 1e-3},
-    "a cosine at every step": {"schedule": "one_cycle"},
+    "one cycle": {"schedule": "one_cycle"},
+    "cosine": {"schedule": "cosine", "average": 0.5, "smoothing": 0.1, "jitter": 0.2, "arch": "compact"},
     "plateau": {"schedule": "plateau"},
     "fine-tuning": {"arch": tiny_net, "pretrained": True, "optimizer": "fastai", "schedule": "one_cycle"},
     "mixup": {"cbs": (MixUp(),), "head": "ensemble"},

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/api/study/11_sweep.ipynb #f6483f36
+# %% ../../nbs/api/study/11_sweep.ipynb #b0ae6590
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from matplotlib.figure import Figure
 from ..checks import check_choice, check_float, check_int
 from ..data.options import Source
 from ..engine.arms import head_name
+from ..engine.pool import Steps, run_together
 from ..heads.table import HEADS, parse_spec
 from ..plots import plot_grids, plot_lines
-from .compare import compare
+from .compare import as_request, compare, study_steps
 
 # %% ../../nbs/api/study/11_sweep.ipynb #ab5e671e
 @dataclass(repr=False)
@@ -106,7 +108,23 @@ def _own_runs(runs: pd.DataFrame, names: dict[str, str], seeds: int) -> pd.DataF
     runs = runs[runs["head"].isin(names) & (runs["seed"] < seeds) & (runs["setting"] == last_setting)]
     return runs.assign(head=runs["head"].map(names))
 
-# %% ../../nbs/api/study/11_sweep.ipynb #0942374d
+# %% ../../nbs/api/study/11_sweep.ipynb #1e055bf9
+def _merged(folders: list[Path], calls: list[dict[str, Any]]) -> dict[Path, dict[str, Any]]:
+    merged: dict[Path, dict[str, Any]] = {}
+    for folder, call in zip(folders, calls, strict=True):
+        earlier = merged.get(folder, call)
+        merged[folder] = earlier | {"heads": list(dict.fromkeys([*earlier["heads"], *call["heads"]]))}
+    return merged
+
+
+def _runs(**arguments: Any) -> Steps[pd.DataFrame]:
+    "The steps to `compare(**arguments).runs`."
+    call = inspect.signature(compare).bind(**arguments)
+    call.apply_defaults()
+    study = yield from study_steps(as_request(call.arguments), arguments["out"], call.arguments["n_jobs"])
+    return study.runs
+
+# %% ../../nbs/api/study/11_sweep.ipynb #6e431cfb
 def sweep(
     source: Source | None = None,  # As in `compare`
     *,
@@ -122,11 +140,13 @@ def sweep(
     points = [dict(zip(over, values, strict=True)) for values in product(*over.values())]
     calls = [_call(point, heads, is_option) for point in points]  # every value is checked before any is run
     kwargs.setdefault("trials", 0)
-    frames = []
     with TemporaryDirectory() as tmp:
-        for point, call in zip(points, calls, strict=True):
-            folder = Path(out or tmp, _folder_name(point, is_option))
-            study = compare(source, seeds=seeds, out=folder, **(kwargs | call))
-            names = dict(zip(call["heads"], heads, strict=True))
-            frames.append(_own_runs(study.runs, names, seeds).assign(**point))
+        folders = [Path(out or tmp, _folder_name(point, is_option)) for point in points]
+        merged = _merged(folders, calls)
+        studies = [_runs(source=source, seeds=seeds, out=folder, **(kwargs | call)) for folder, call in merged.items()]
+        runs = dict(zip(merged, run_together(studies), strict=True))
+    frames = []
+    for point, call, folder in zip(points, calls, folders, strict=True):
+        names = dict(zip(call["heads"], heads, strict=True))
+        frames.append(_own_runs(runs[folder], names, seeds).assign(**point))
     return Sweep(pd.concat(frames, ignore_index=True), list(over))
