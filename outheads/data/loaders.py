@@ -75,13 +75,14 @@ def _standardiser(recipe: Recipe, train: ImageSet, stats: Stats | None) -> Norma
     stats = stats or (IMAGENET_STATS if as_imagenet else train.stats)
     return (DataNormalize if recipe.stats == "auto" else Normalize).from_stats(*stats or ())
 
-# %% ../../nbs/api/data/12_loaders.ipynb #50b58a03
+# %% ../../nbs/api/data/12_loaders.ipynb #71e64ac3
 def _loader(ds: ImageSet, bs: int, transforms: list[Any], like: list[BatchDL]) -> BatchDL:
+    common = {"after_batch": transforms, "num_workers": 0, "device": default_device()}  # where the statistics are
     if ds.split_idx == 0:
-        return BatchDL(ds, min(bs, len(ds)), shuffle=True, drop_last=True, after_batch=transforms, num_workers=0)
+        return BatchDL(ds, min(bs, len(ds)), shuffle=True, drop_last=True, **common)
     if not len(ds):  # an empty loader has no batch to learn its types from
         return like[0].new(ds, bs=bs, shuffle=False, drop_last=False)
-    return BatchDL(ds, bs, after_batch=transforms, num_workers=0)
+    return BatchDL(ds, bs, **common)
 
 # %% ../../nbs/api/data/12_loaders.ipynb #57c1f85f
 def make_loaders(
