@@ -3,7 +3,7 @@
     python benchmarks/scratch_check.py prepare DATA SETS
     python benchmarks/scratch_check.py run SETS/cifar10.npz OUT [seeds=5 trials=3 epochs=... n_jobs=...]
 
-DATA holds cifar10.npz, stl10.zip, cub20/ and solar/. `prepare` draws and shrinks them into .npz files in SETS. The sets,
+DATA holds cifar10.npz, stl10.zip, cub20 and solar. `prepare` draws and shrinks them into .npz files in SETS. The sets,
 their sizes and the metric, accuracy, were fixed before any of their results was seen. `run` compares the dense head
 with the plain one, and writes the study's table, runs and trials beside the study, in OUT.
 """
@@ -11,17 +11,20 @@ with the plain one, and writes the study's table, runs and trials beside the stu
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
+Splits = dict[str, tuple[np.ndarray, Any]]
 
-def shrunk(file, side, mode="RGB"):
+
+def shrunk(file: Any, side: int, mode: str = "RGB") -> np.ndarray:
     return np.asarray(ImageOps.fit(Image.open(file).convert(mode), (side, side), Image.Resampling.LANCZOS))
 
 
-def drawn(labels, counts, skip=0):
+def drawn(labels: np.ndarray, counts: list[int], skip: int = 0) -> list[np.ndarray]:
     "For each of `counts`, that many other rows of each class, from those after its first `skip`."
     rng = np.random.default_rng(2024)
     shuffled = [rng.permutation(np.flatnonzero(labels == label)[skip:]) for label in np.unique(labels)]
@@ -29,7 +32,7 @@ def drawn(labels, counts, skip=0):
     return [np.concatenate([rows[end - n : end] for rows in shuffled]) for n, end in zip(counts, ends, strict=True)]
 
 
-def cifar10(data):
+def cifar10(data: Path) -> Splits:
     "The search trained on the first 200 of each class."
     file = np.load(data / "cifar10.npz")
     x, y = file["x_train"], file["y_train"]
@@ -37,7 +40,7 @@ def cifar10(data):
     return {"train": (x[train], y[train]), "valid": (x[valid], y[valid]), "test": (file["x_test"], file["y_test"])}
 
 
-def stl10(data):
+def stl10(data: Path) -> Splits:
     archive, splits = zipfile.ZipFile(data / "stl10.zip"), {}
     for folder, counts in {"train": {"train": 50, "valid": 50}, "test": {"test": 200}}.items():
         names = np.array(sorted(n for n in archive.namelist() if folder in Path(n).parts and n.endswith(".jpg")))
@@ -47,7 +50,7 @@ def stl10(data):
     return splits
 
 
-def cub20(data):
+def cub20(data: Path) -> Splits:
     files = {split: sorted((data / "cub20" / split).glob("*/*")) for split in ("train", "test")}
     return {
         split: (np.stack([shrunk(path, 64) for path in paths]), np.array([path.parent.name for path in paths]))
@@ -55,7 +58,7 @@ def cub20(data):
     }
 
 
-def solar(data):
+def solar(data: Path) -> Splits:
     table = pd.read_csv(data / "solar/labels.csv")
     return {
         split: (np.stack([shrunk(data / "solar/images" / Path(n).name, 64, "L") for n in rows["image"]]), rows["grade"])
@@ -63,7 +66,7 @@ def solar(data):
     }
 
 
-def prepare(data, sets):
+def prepare(data: str, sets: str) -> None:
     Path(sets).mkdir(parents=True, exist_ok=True)
     for read in (cifar10, stl10, cub20, solar):
         arrays = {}
@@ -72,10 +75,10 @@ def prepare(data, sets):
         np.savez_compressed(Path(sets, read.__name__), **arrays)
 
 
-def run(source, out, *changes):
+def run(source: str, folder: str, *changes: str) -> None:
     from outheads import compare
 
-    name, out = Path(source).stem, Path(out)
+    name, out = Path(source).stem, Path(folder)
     settings = {"seeds": 5, "trials": 3} | {key: int(value) for key, value in (each.split("=") for each in changes)}
     fixed = {"arch": "compact", "recipe": "strong", "heads": ["dense"], "metric": "accuracy", "progress": False}
     study = compare(source, out=out / name, **fixed, **settings)

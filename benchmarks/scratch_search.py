@@ -1,6 +1,7 @@
 """Search for a network, a recipe and a head that train well from scratch, on validation data alone.
 
-    python benchmarks/scratch_search.py cifar10.npz benchmarks/results/scratch_search.csv SECONDS
+    python benchmarks/scratch_search.py search cifar10.npz OUT.csv SECONDS
+    python benchmarks/scratch_search.py screen cifar10.npz benchmarks/results/scratch_screen.csv
 
 Only CIFAR-10's training images are read. Of each class's 500, the first 200 make four training sets of 50, and the
 other 300 validate. This is plain PyTorch, for a GPU: twelve runs train at once, each as a CUDA graph on its own stream.
@@ -15,14 +16,17 @@ import os
 import sys
 import time
 from multiprocessing import Pool
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 from torchvision.transforms import TrivialAugmentWide
+
+Setting = dict[str, Any]
 
 # A number is a 3×3 convolution's width, a negative one a 1×1 convolution's, and 0 a pool. Then the epochs.
 NETWORKS = {
@@ -48,11 +52,12 @@ SHARED = {
 }
 DENSE = {"grid": [8, 4, 2], "pooled": [0.0, 0.5], "classifier": ["trained", "fixed", "fixed_scaled"]}
 NOT_DENSE = {"grid": 1, "pooled": 1.0, "classifier": "trained"}
+SCREENED = [("plain", "relu", False), ("dense", "relu", True), ("plain", "silu", True), ("dense", "silu", False)]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WAVE, VARIANTS, CHUNK = 12, 128, 10  # runs at once; stored TrivialAugment draws an image; epochs augmented at once
 
 
-def trivial_variants(numbered):
+def trivial_variants(numbered: tuple[int, np.ndarray]) -> np.ndarray:
     number, image = numbered
     torch.random.default_generator.manual_seed(number)
     augment, picture = TrivialAugmentWide(), Image.fromarray(image)
@@ -60,14 +65,15 @@ def trivial_variants(numbered):
 
 
 class Data:
-    def __init__(self, path):
+    def __init__(self, path: str, trivial: bool = True) -> None:
         file = np.load(path)
         x, y = file["x_train"], file["y_train"].astype("int64")
         by_class = np.stack([np.flatnonzero(y == k) for k in range(10)], 1)
         train, valid = by_class[:200].ravel(), by_class[200:].ravel()
-        with Pool(min(14, os.cpu_count())) as pool:
-            variants = np.stack(pool.map(trivial_variants, enumerate(x[train])))
-        self.variants = torch.from_numpy(variants).to(DEVICE)
+        if trivial:
+            with Pool(min(14, os.cpu_count())) as pool:
+                variants = np.stack(pool.map(trivial_variants, enumerate(x[train])))
+            self.variants = torch.from_numpy(variants).to(DEVICE)
         self.x, self.y, self.valid_x, self.valid_y = (
             torch.from_numpy(each).to(DEVICE) for each in (x[train], y[train], x[valid], y[valid])
         )
@@ -77,7 +83,7 @@ class Data:
         self.luma = torch.tensor([0.299, 0.587, 0.114], device=DEVICE).view(3, 1, 1)
 
 
-def encoder(setting):
+def encoder(setting: Setting) -> tuple[nn.Module, int]:
     layers, n_in = [], 3
     for width in NETWORKS[setting["network"]][0]:
         if width == 0:
@@ -90,17 +96,17 @@ def encoder(setting):
     return nn.Sequential(*layers), n_in
 
 
-def autocast():
+def autocast() -> torch.autocast:
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=DEVICE.type == "cuda", cache_enabled=False)
 
 
-def wait_for_device():
+def wait_for_device() -> None:
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
 
 
 class Run:
-    def __init__(self, setting, seed, data):
+    def __init__(self, setting: Setting, seed: int, data: Data) -> None:
         self.setting, self.seed, self.data = setting, seed, data
         self.bs, self.epochs = setting["bs"], round(NETWORKS[setting["network"]][1] * setting["length"])
         self.batches = 500 // self.bs
@@ -124,25 +130,25 @@ class Run:
                 spread = self.fc(self.body(self.x[0].permute(0, 3, 1, 2)).movedim(1, -1)).float().std()
             self.fc.weight.div_(spread)
 
-    def mixup_shares(self):
+    def mixup_shares(self) -> np.ndarray:
         shape = (self.epochs + CHUNK) * self.batches, self.bs
         alpha = self.setting["mixup"] or 1
         shares = np.random.default_rng(self.seed).beta(alpha, alpha, shape)
         return np.maximum(shares, 1 - shares)
 
-    def rate(self, step):
+    def rate(self, step: int) -> float:
         done = step / (self.epochs * self.batches)
         if done < 0.03:
             return self.setting["lr"] * done / 0.03
         return self.setting["lr"] * (1 + math.cos(math.pi * (done - 0.03) / 0.97)) / 2
 
-    def uniform(self, *shape):
+    def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.random, device=DEVICE)
 
-    def about_one(self, n, by):
+    def about_one(self, n: int, by: float) -> Tensor:
         return 1 + by * (2 * self.uniform(n, 1, 1, 1) - 1)
 
-    def augmented(self, epoch):
+    def augmented(self, epoch: int) -> tuple[Tensor, Tensor]:
         "The batches of the next `CHUNK` epochs, with their soft targets."
         data, setting = self.data, self.setting
         rows = self.uniform(CHUNK, 500).argsort(1)[:, : self.batches * self.bs].flatten() + 500 * (self.seed % 4)
@@ -171,12 +177,12 @@ class Run:
             y = torch.lerp(y.roll(1, 1), y, share)
         return x.contiguous(), y * (1 - setting["smoothing"]) + setting["smoothing"] / 10
 
-    def loss(self, x, y):
+    def loss(self, x: Tensor, y: Tensor) -> Tensor:
         with autocast():
             logits = self.fc(self.body(x).movedim(1, -1))
         logits, pooled = logits.float(), self.setting["pooled"]
 
-        def at_grid(side):
+        def at_grid(side: int) -> Tensor:
             side = min(side, logits.shape[1])
             cells = logits.unflatten(2, (side, -1)).unflatten(1, (side, -1)).mean((2, 4))
             return -(cells.log_softmax(-1).mean((1, 2)) * y).sum() / len(y)
@@ -185,7 +191,7 @@ class Run:
             return at_grid(self.setting["grid"])
         return pooled * at_grid(1) + (1 - pooled) * at_grid(self.setting["grid"])
 
-    def step(self):
+    def step(self) -> None:
         "One step of torch's Nesterov SGD, written so that nothing in it depends on the host."
         place = self.steps % len(self.x)
         x, y = self.x.index_select(0, place)[0], self.y.index_select(0, place)[0]
@@ -199,14 +205,14 @@ class Run:
             torch._foreach_sub_(self.weights, moves)
             self.steps += 1
 
-    def capture(self):
+    def capture(self) -> None:
         wait_for_device()
         self.graph = torch.cuda.CUDAGraph()
         self.graph.capture_begin()
         self.step()
         self.graph.capture_end()
 
-    def epoch(self, number):
+    def epoch(self, number: int) -> None:
         if number and number % CHUNK == 0:
             x, y = self.augmented(number)
             self.x.copy_(x)
@@ -220,7 +226,7 @@ class Run:
             torch._foreach_lerp_(self.average, self.state, 1 / self.averaged)
 
     @torch.no_grad()
-    def accuracies(self):
+    def accuracies(self) -> list[float]:
         "As it is, and with flip testing."
         self.model.eval()
         with autocast():
@@ -228,7 +234,7 @@ class Run:
             plain, mirrored = (self.fc(self.body(x).mean((2, 3))).float() for x in views)
         return [100 * (z.argmax(1) == self.data.valid_y).float().mean().item() for z in (plain, plain + mirrored)]
 
-    def result(self):
+    def result(self) -> Setting:
         scores = self.accuracies()
         torch._foreach_copy_(self.state, self.average)
         scores += self.accuracies()
@@ -237,7 +243,7 @@ class Run:
         return self.setting | about | dict(zip(names, np.round(scores, 2), strict=True))
 
 
-def train_wave(jobs, data, streams):
+def train_wave(jobs: list[tuple[Setting, int]], data: Data, streams: list[Any]) -> list[Setting]:
     runs = []
     wait_for_device()
     for (setting, seed), stream in zip(jobs, streams, strict=False):
@@ -252,7 +258,7 @@ def train_wave(jobs, data, streams):
     return [run.result() for run in runs]
 
 
-def draw(head, rng, near=None):
+def draw(head: str, rng: np.random.Generator, near: Setting | None = None) -> Setting:
     "A random setting, or one that differs from `near` in a few factors."
     factors = SHARED | (DENSE if head == "dense" else {})
     setting = {"head": head, "length": 1.0} | NOT_DENSE
@@ -261,7 +267,7 @@ def draw(head, rng, near=None):
     return setting
 
 
-def kernel(some, others):
+def kernel(some: list[Setting], others: list[Setting]) -> np.ndarray:
     "Settings are alike by how many factors they share: effects of about 1 point, and 0.35 for a pair of factors."
     same = 0
     for name in ("head", *SHARED, *DENSE):
@@ -269,7 +275,7 @@ def kernel(some, others):
     return 1.0 * same + 0.35**2 * same * (same - 1) / 2
 
 
-def posterior(rows, candidates):
+def posterior(rows: list[Setting], candidates: list[Setting]) -> tuple[np.ndarray, np.ndarray]:
     scores = np.array([row["flip_test"] for row in rows])
     scores = np.maximum(scores, np.median(scores) - 6)  # a failure says little about its neighbours
     cross = kernel(candidates, rows)
@@ -277,7 +283,7 @@ def posterior(rows, candidates):
     return weights @ (scores - scores.mean()), kernel(candidates, candidates) - weights @ cross.T
 
 
-def promising(head, rows, rng, n, explore):
+def promising(head: str, rows: list[Setting], rng: np.random.Generator, n: int, explore: float) -> list[Setting]:
     best = sorted((row for row in rows if row["head"] == head), key=lambda row: -row["flip_test"])[:8]
     candidates = [draw(head, rng, near=best[i % len(best)]) for i in range(600)]
     mean, covariance = posterior(rows, candidates)
@@ -285,7 +291,7 @@ def promising(head, rows, rng, n, explore):
     return [candidates[i] for i in (mean[:, None] + explore * noise).argmax(0)]
 
 
-def next_wave(stage, rows, rng):
+def next_wave(stage: str, rows: list[Setting], rng: np.random.Generator) -> list[Setting]:
     half, heads = WAVE // 2, ("plain", "dense")
     if stage == "random":
         return [draw(head, rng) for head in heads for _ in range(half)]
@@ -295,7 +301,7 @@ def next_wave(stage, rows, rng):
     return [each | {"length": length} for each in (plain, dense) for length in (1.0, 1.0, 1.0, 1.0, 0.5, 0.5)]
 
 
-def main(path, out, seconds):
+def main(path: str, out: str, seconds: str) -> None:
     end = time.time() + float(seconds)
     data, rng, rows = Data(path), np.random.default_rng(0), []
     streams = [torch.cuda.Stream() if DEVICE.type == "cuda" else None for _ in range(WAVE)]
@@ -314,5 +320,21 @@ def main(path, out, seconds):
         print(stage, f"{took:.1f} s", [float(row["flip_test"]) for row in rows[-WAVE:]], flush=True)
 
 
+def screen(path: str, out: str) -> None:
+    "Four short runs for a CPU, in which each two of head, activation and augmentation meet at each pair of levels."
+    data, rows = Data(path, trivial=False), []
+    fixed = {"network": "pilot", "pool": "max", "length": 0.35, "bs": 32, "lr": 0.08, "shrink": 5e-4}
+    fixed |= {"smoothing": 0.0, "mixup": 0.0, "trivial": False}
+    for head, activation, augmented in SCREENED:
+        setting = {"head": head, "activation": activation} | fixed | NOT_DENSE
+        setting |= {"jitter": 0.4, "zoom": 0.25} if augmented else {"jitter": 0.0, "zoom": 0.0}
+        if head == "dense":
+            setting |= {"grid": 8, "pooled": 0.0}
+        began = time.process_time()
+        [row] = train_wave([(setting, 0)], data, [None])
+        rows.append(row | {"cpu_seconds": round(time.process_time() - began)})
+        pd.DataFrame(rows).to_csv(out, index=False)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    {"search": main, "screen": screen}[sys.argv[1]](*sys.argv[2:])
