@@ -100,7 +100,7 @@ class Recipe:
         "Whether a fit of `epochs` uses the plateau schedule."
         return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
-# %% ../nbs/api/01_recipes.ipynb #3e3ab626
+# %% ../nbs/api/01_recipes.ipynb #52229715
 _PAPER = Recipe(schedule="plateau", epochs=200)
 _PHOTOS = replace(_PAPER, size=224, shift=0.0, squash=True, short_side=(256, 480), ten_crop=True, stem="standard")
 
@@ -111,7 +111,7 @@ RECIPES = {
     "finetune": Recipe(optimizer="fastai", lr=2e-3, wd=0.01, schedule="one_cycle", epochs=4),
     "refine": Recipe(optimizer="fastai", lr=1e-3, wd=0.01, schedule="refine", epochs=4, keep_best=True),
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
-    "strong": Recipe(schedule="cosine", lr=0.05, wd=0.01, epochs=240, zoom=0.25, flip_test=True),
+    "strong": Recipe(schedule="cosine", lr=0.05, wd=0.005, epochs=100, flip_test=True),
     "digits": Recipe(flip=False),
     "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
     "cifar10": replace(_PAPER, size=32),
