@@ -9,7 +9,9 @@ bootstrap, over patients or images, of the gain on the own features.
 """
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +28,7 @@ from outheads.tasks.classes import accuracy, kappa
 PENALTIES = np.logspace(0, 5, 11)
 
 
-def training_images(folder):
+def training_images(folder: Path) -> tuple[list[Path], np.ndarray, np.ndarray]:
     if folder.name == "cub20":
         files = sorted(folder.glob("train/*/*"))
         return files, pd.factorize(np.array([file.parent.name for file in files]))[0], np.arange(len(files))
@@ -37,7 +39,7 @@ def training_images(folder):
 
 
 @torch.no_grad()
-def embed(arch, files):
+def embed(arch: str, files: list[Path]) -> tuple[Any, ...]:
     """The columns of the rich features by name, and the last block's positions."""
     backbone = as_backbone(arch).pooled("rich")
     model, expects = backbone.build().eval(), backbone.expects()
@@ -56,14 +58,14 @@ def embed(arch, files):
     return own, last_mean, last_spread, earlier, F.layer_norm(positions, positions.shape[2:])
 
 
-def attended(positions, y, train):
+def attended(positions: torch.Tensor, y: np.ndarray, train: np.ndarray) -> np.ndarray:
     """Positions averaged by the attention of one query, which is learned with a linear head on `train`."""
     torch.manual_seed(0)
     width = positions.shape[2]
     query, head = torch.zeros(width, requires_grad=True), torch.nn.Linear(width, int(y.max()) + 1)
     opt = torch.optim.AdamW([query, *head.parameters()], lr=3e-3, weight_decay=0.05)
 
-    def pooled(x):
+    def pooled(x: torch.Tensor) -> torch.Tensor:
         return ((x @ query).softmax(1)[:, None] @ x)[:, 0]
 
     for _ in range(10):
@@ -74,7 +76,7 @@ def attended(positions, y, train):
     return pooled(positions).detach().numpy()
 
 
-def predict(x, y, train, held, graded):
+def predict(x: np.ndarray, y: np.ndarray, train: np.ndarray, held: np.ndarray, graded: bool) -> np.ndarray:
     x = StandardScaler().fit(x[train]).transform(x).astype(float)
     if not graded:
         return RidgeClassifierCV(PENALTIES).fit(x[train], y[train]).predict(x[held])
@@ -84,7 +86,7 @@ def predict(x, y, train, held, graded):
     return np.searchsorted(cuts, ridge.predict(x[held]))
 
 
-def compare(folder, arch):
+def compare(folder: Path, arch: str) -> Iterator[dict[str, Any]]:
     files, y, groups = training_images(folder)
     own, mean, spread, earlier, positions = embed(arch, files)
     graded, guesses = folder.name != "cub20", {}

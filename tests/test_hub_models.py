@@ -206,8 +206,8 @@ def test_a_wrapped_pretrained_module_gets_its_own_statistics(photos):
 
 def test_unknown_statistics_are_a_warning_and_noted_ones_are_kept(photos, dls):
     with pytest.warns(UserWarning, match="does not say how its images were standardised"):
-        head_learner(photos, tiny_net(), pretrained=True)
-    first, told = head_learner(dls, tiny_net()), tiny_net()
+        told = head_learner(photos, tiny_net(), pretrained=True).model
+    first = head_learner(dls, tiny_net())
     told.pretrained_cfg = {"mean": MEAN, "std": STD}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*standardised")

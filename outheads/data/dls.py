@@ -25,7 +25,7 @@ from .sources.paired import Folder, Paired
 from .splits import Splitting
 from ..recipes import Recipe, choose_recipe, get_recipe
 
-# %% ../../nbs/api/data/13_dls.ipynb #2baf8364
+# %% ../../nbs/api/data/13_dls.ipynb #8da3789e
 def _dls(
     source: Source,
     options: Options,
@@ -48,7 +48,8 @@ def _dls(
     if progress:
         say(describe(corpus, sets, chosen))
     dls = make_loaders(sets, chosen, bs=bs, seed=splitting.seed)
-    keep_sources(dls, corpus, folds[0], Wishes(size, asked and asked.size, chosen, corpus.room, progress))
+    wishes = Wishes(size, asked.size if asked else None, chosen, corpus.room, progress)
+    keep_sources(dls, corpus, folds[0], wishes)
     if asked is None:
         dls.asked, dls.suggested = None, chosen
     return dls

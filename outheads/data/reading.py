@@ -39,7 +39,7 @@ def as_shape(size: Size) -> tuple[int, int]:
         raise ValueError(f"size {size} is over the limit of {MAX_PIXELS:,} pixels. Use a smaller one.")
     return shape
 
-# %% ../../nbs/api/data/11_reading.ipynb #c36e23f6
+# %% ../../nbs/api/data/11_reading.ipynb #f516fd89
 def choose_size(
     listing: Listing,
     size: Size | None,
@@ -50,8 +50,8 @@ def choose_size(
 ) -> tuple[int, int]:
     "The size for `listing`. Images are shrunk to `limit` only if nothing else says."
     named = RECIPES.get(listing.recipe or "") if recipe is None else get_recipe(recipe)
-    asked = size if size is not None else recipe and get_recipe(recipe).size
-    if expects is not None and (expects.fixed or asked is None):
+    recipe_size = None if recipe is None else get_recipe(recipe).size
+    if expects is not None and (expects.fixed or (size is None and recipe_size is None)):
         expects.check_size(None if size is None else as_shape(size))
         return expects.size
     if size is None and named is not None:

@@ -58,9 +58,9 @@ def keep_sources(dls: DataLoaders, corpus: Corpus, fold: Fold, wishes: Wishes) -
         sources = {id(each.case): (each.case, example) for each, example in pairs if isinstance(each, Decoded)}
         dls.origins = Origins(wishes, sources)
 
-# %% ../../nbs/api/data/12_rereading.ipynb #00438c39
+# %% ../../nbs/api/data/12_rereading.ipynb #8c25f007
 def _examples(ds: ImageSet, sources: Sources) -> list[Example]:
-    examples = []
+    examples: list[Example] = []
     for case, item in zip(ds.cases, ds.items, strict=True):
         if isinstance(item.row, Scaled):
             examples.append(item)

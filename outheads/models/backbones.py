@@ -95,7 +95,7 @@ class _Weights(_Source):
         "This backbone, such that what is built from it can be trained without changing anything of the user's."
         return self
 
-# %% ../../nbs/api/models/00_backbones.ipynb #3c9c8159
+# %% ../../nbs/api/models/00_backbones.ipynb #5a82034c
 class _Input(_Weights):
     max_size = 224  # the side to which larger images are shrunk, unless the user gives a size
     built_here = True  # whether outheads may choose its stem and its input
@@ -126,22 +126,27 @@ class _Input(_Weights):
         found = None if self.legacy else self.expects()
         return found if found and self.insists(found, size) else None
 
+# %% ../../nbs/api/models/00_backbones.ipynb #a1c7653c
+class _Statistics(_Input):
     def stats(self, model: nn.Module) -> Stats | None:
         "How the weights of `model`, which this backbone built, expect images to be standardised, if that is known."
         if not self.pretrained:
             return None
-        if record := getattr(model, "pretrained_cfg", None):
-            recorded = from_timm(record).stats
-        elif self.legacy:
-            recorded = None
-        else:
-            found = self.expects()
-            recorded = (found.stats if found else None) or torchvision_stats(model)
-        noted = None if self.legacy else noted_stats(model)
-        return noted or recorded or (IMAGENET_STATS if self.built_here else None)
+        record = getattr(model, "pretrained_cfg", None) or {}
+        is_told = "mean" in record and "input_size" not in record
+        if not (self.legacy or is_told) and (noted := noted_stats(model)):
+            return noted
+        if record:
+            return from_timm(record).stats
+        found = None if self.legacy else self.expects()
+        if found and found.stats:
+            return found.stats
+        if self.built_here:
+            return IMAGENET_STATS
+        return None if self.legacy else torchvision_stats(model)
 
-# %% ../../nbs/api/models/00_backbones.ipynb #f8cc644d
-class _Building(_Input):
+# %% ../../nbs/api/models/00_backbones.ipynb #971baf3b
+class _Building(_Statistics):
     def network(self) -> nn.Module:
         "The network as its source has it."
         raise NotImplementedError

@@ -167,8 +167,8 @@ class _TransformersInput(_TransformersClasses):
         except (ValueError, OSError, LookupError) as error:
             raise ValueError(f"Cannot prepare images for arch {name!r}: {error}. Use another model.") from error
 
-# %% ../../nbs/api/models/16_hub.ipynb #41a8bef2
-class _Transformers(_TransformersInput):
+# %% ../../nbs/api/models/16_hub.ipynb #92186330
+class _TransformersLoading(_TransformersInput):
     def loaded(self, weights: Weights | None) -> tuple[nn.Module, dict[str, Any]]:
         config, network = self.classes()
         how = {"config": config, "weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -184,6 +184,14 @@ class _Transformers(_TransformersInput):
         except OSError as error:
             raise self.home.failure(error) from error
 
+# %% ../../nbs/api/models/16_hub.ipynb #eda35464
+def _filled_in(report: dict[str, Any]) -> list[str]:
+    reshaped = [each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]]
+    spare = ("pooler.dense", "mask_token", "classifier.", "num_batches_tracked")
+    return sorted(name for name in [*report["missing_keys"], *reshaped] if not any(part in name for part in spare))
+
+# %% ../../nbs/api/models/16_hub.ipynb #de8c684c
+class _Transformers(_TransformersLoading):
     def build(self, pretrained: bool, weights: Weights | None) -> nn.Module:
         if not pretrained:
             config, network = self.classes()
@@ -196,15 +204,10 @@ class _Transformers(_TransformersInput):
             raise ValueError(
                 f"The weights of arch {self.home.name!r} {cause}. Get its model.safetensors again."
             ) from error
-        filled = [
-            *report["missing_keys"],
-            *(each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]),
-        ]
-        spare = ("pooler.dense", "mask_token", "classifier.", "num_batches_tracked")
-        if missing := sorted(name for name in filled if not any(part in name for part in spare)):
+        if missing := _filled_in(report):
             raise ValueError(
-                f"The weights of arch {self.home.name!r} do not fit its config.json: {len(missing)} are missing or of another shape, "
-                f"such as {missing[0]}. Get its files again."
+                f"The weights of arch {self.home.name!r} do not fit its config.json: {len(missing)} are missing or "
+                f"of another shape, such as {missing[0]}. Get its files again."
             )
         return model.float().train()
 
@@ -230,14 +233,14 @@ def with_true_size(found: Expects, model: nn.Module, part: nn.Module) -> Expects
     is_fixed = not runs_at(model, (height, 2 * width)) and runs_at(model, (height, width))
     return replace(found, size=(height, width), fixed=is_fixed)
 
-# %% ../../nbs/api/models/16_hub.ipynb #d7bd3e4a
+# %% ../../nbs/api/models/16_hub.ipynb #81daedfa
 @cache
 def runs_at_one_size(name: str) -> bool:
     "Whether timm's network `name`, whose record says so, does."
     import timm
 
     with suppress(Exception), torch.device("meta"):  # a few networks cannot be built there
-        model = timm.create_model(name)
+        model: Any = timm.create_model(name)
         _, height, width = model.pretrained_cfg["input_size"]
         return not runs_at(model, (height, 2 * width))
     return True

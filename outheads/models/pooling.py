@@ -105,7 +105,7 @@ def _watch(wrapper: Wrapper, x: Tensor, blocks: list[nn.Module]) -> tuple[Any, l
     with hooked(blocks, record):
         return wrapper.call_body(x), [seen[block] for block in blocks]
 
-# %% ../../nbs/api/models/14_pooling.ipynb #411b451c
+# %% ../../nbs/api/models/14_pooling.ipynb #0c190104
 class RichTransformers(_Rich):
     "One of transformers' networks with rich pooling."
 
@@ -119,19 +119,19 @@ class RichTransformers(_Rich):
         own = self.pick(out)
         if last.ndim == 4:
             return own, last, earlier
-        side = self.body.config.patch_size  # type: ignore[union-attr]
+        side: int = self.body.config.patch_size  # type: ignore[union-attr, assignment]
         n_patches = (x.shape[2] // side) * (x.shape[3] // side)
         return own, last[:, -n_patches:], earlier[:, -n_patches:]
 
 
 TRANSFORMERS_FAMILIES = {"vit", "dinov2", "dinov2_with_registers", "dinov3_vit", "resnet", "convnext", "convnextv2"}
 
-# %% ../../nbs/api/models/14_pooling.ipynb #944eca70
+# %% ../../nbs/api/models/14_pooling.ipynb #d8be944d
 def can_pool_richly(model: Any) -> bool:
     "Whether `model` is of a family that has rich pooling."
-    body = model.body if isinstance(model, Logits | Features) else model
+    body: Any = model.body if isinstance(model, Logits | Features) else model
     if is_transformers(body):
-        return body.config.model_type in TRANSFORMERS_FAMILIES  # type: ignore[union-attr]
+        return body.config.model_type in TRANSFORMERS_FAMILIES
     family = type(body).__module__.removeprefix("timm.models.")
     return type(body) is ResNet or (family in TIMM_FAMILIES and hasattr(body, "forward_intermediates"))
 
