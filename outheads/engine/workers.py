@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Work', 'FITS_PER_GPU', 'Workers', 'Processes', 'Cluster', 'count_workers', 'hire', 'study_precision']
 
-# %% ../../nbs/api/engine/06_workers.ipynb #3aa2c507
+# %% ../../nbs/api/engine/06_workers.ipynb #9bff6a4b
 import os
 import pickle
 import signal
@@ -29,9 +29,9 @@ from ..checks import check_int
 from .runs import Outcome
 from .store import Store
 from .trainer import Save
-from ..training.precision import native_precision, resolve_precision
+from ..training.precision import auto_precision, resolve_precision
 
-# %% ../../nbs/api/engine/06_workers.ipynb #fbd6a3f6
+# %% ../../nbs/api/engine/06_workers.ipynb #2271a117
 Work = Callable[..., Outcome]  # takes `save`, the function to hand checkpoints to
 
 
@@ -50,6 +50,9 @@ class Workers:
     def _save(self, outcome: Outcome) -> None:
         self.store.save(outcome)
         self.on_checkpoint()
+
+    def join(self, other: "Workers") -> None:
+        "Share processes with `other`, which is of the same kind and size but works for another study."
 
     def collect(self) -> None:
         "Store any checkpoints that are on their way."
@@ -109,7 +112,7 @@ def _executor(number: int, size: int) -> ProcessPoolExecutor:
         _EXECUTORS[number, size] = ProcessPoolExecutor(1, timeout=300, env=_environment(size), **start)
     return _EXECUTORS[number, size]
 
-# %% ../../nbs/api/engine/06_workers.ipynb #9e034d20
+# %% ../../nbs/api/engine/06_workers.ipynb #cc643fc0
 class Processes(Workers):
     "Runs each fit in one of `size` processes on this machine."
 
@@ -128,6 +131,10 @@ class Processes(Workers):
             del _EXECUTORS[number, self._hired]
             self._latest[number] = _executor(number, self._hired).submit(call)
         return self._latest[number]
+
+    def join(self, other: Workers) -> None:
+        assert isinstance(other, Processes)
+        self._latest = other._latest
 
     def _dismiss_unless_well(self, number: int) -> None:
         future = self._latest.pop(number, None)
@@ -192,9 +199,9 @@ def hire(size: int, store: Store) -> Workers:
         return Cluster(size, store, client)
     return Processes(size, store) if size > 1 else Workers(size, store)
 
-# %% ../../nbs/api/engine/06_workers.ipynb #68bf0ed4
+# %% ../../nbs/api/engine/06_workers.ipynb #dfb1f697
 def _own_precision() -> str:
-    return native_precision(default_device())
+    return auto_precision(default_device())
 
 
 def study_precision(asked: str) -> str:

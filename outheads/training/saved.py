@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'temperature_of', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #d4f5d38b
+# %% ../../nbs/api/training/05_saved.ipynb #f535679c
 import math
 import os
 from dataclasses import asdict, fields
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,12 @@ def _calibrating(card: Card) -> list[Callback]:
 
     return [Temperature(card["temperature"])] if card.get("temperature") else []
 
-# %% ../../nbs/api/training/05_saved.ipynb #dda0bf0c
+# %% ../../nbs/api/training/05_saved.ipynb #132030bf
+def _libraries(model: nn.Module) -> dict[str, str]:
+    used = {type(m).__module__.partition(".")[0] for m in model.modules()}
+    return {name: version(name) for name in ("timm", "torchvision", "transformers") if name in used}
+
+# %% ../../nbs/api/training/05_saved.ipynb #28e3660b
 def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
     ds, model = learn.dls.train_ds, learn.model
@@ -75,6 +81,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "network": backbone.blueprint(),
         "head": head if isinstance(head, str) else None,
         "temperature": temperature_of(learn),
+        "libraries": _libraries(model),
         "classes": list(ds.task.names),
         "task": task_as_json(ds.task),
         "reader": {"name": ds.reader.name} | asdict(ds.reader),
@@ -98,10 +105,26 @@ def _from_format_1(card: Card) -> Card:
         "signed": False,
     }
 
-# %% ../../nbs/api/training/05_saved.ipynb #4dfb4e81
+# %% ../../nbs/api/training/05_saved.ipynb #dcfe720a
+def _refuse_other_formats(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":  # where the header of a safetensors file begins
+        return
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        raise ValueError(
+            f"{path} is a pickle, as from fastai's learn.export() or torch.save, which could run any code if it were "
+            f"loaded. If you trust it, use Python: learn = fastai.learner.load_learner({str(path)!r}), and then "
+            "learn.predict(image) or outheads.to_onnx(learn, 'model.onnx')."
+        )
+    if path.suffix == ".onnx":
+        raise ValueError(f"{path} is an ONNX file. Run it with onnxruntime, or give the model that it was made from.")
+
+# %% ../../nbs/api/training/05_saved.ipynb #64f928ad
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no model file {path}. Give one that `outheads train` or a study wrote.")
+    _refuse_other_formats(path)
     weights, card = read_tensors(path)
     if not isinstance(card, dict) or "classes" not in card:
         raise ValueError(f"{path} is not an outheads model. Give one that `outheads train` or a study wrote.")
@@ -109,7 +132,7 @@ def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
         raise ValueError(f"{path} has model format {card['format']}, from a newer outheads. Upgrade to open it.")
     return weights, _from_format_1(card) if card["format"] == 1 else card
 
-# %% ../../nbs/api/training/05_saved.ipynb #01930b87
+# %% ../../nbs/api/training/05_saved.ipynb #3182a237
 def _reader(card: Card) -> Reader | ScanReader:
     own = card["reader"] | {"size": tuple(card["reader"]["size"])}
     kinds = {kind.name: kind for kind in (Reader, ScanReader, FirstReader, FirstScanReader)}
@@ -124,9 +147,21 @@ def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) ->
         low_res_stem(model)
     if card["transform_input"]:
         vars(model)["transform_input"] = True
+    vars(model)["trained_stats"] = card["mean"], card["std"]
     n_out = len(card["classes"])
     put_head(model, head, n_out, layer=None, example=example, signed=card["signed"], for_warm_start=card["adapter"])
     return model
+
+# %% ../../nbs/api/training/05_saved.ipynb #98794c52
+def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: Path) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        releases = " ".join(f"{name}=={number}" for name, number in card.get("libraries", {}).items())
+        cure = (
+            f"Install {releases}, with which it was written." if releases and card["arch"] else "Pass the same arch=."
+        )
+        raise ValueError(f"The weights in {path} do not fit the network that was built for them. {cure}") from error
 
 # %% ../../nbs/api/training/05_saved.ipynb #4538cea5
 def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
@@ -136,7 +171,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/05_saved.ipynb #e9153b90
+# %% ../../nbs/api/training/05_saved.ipynb #57742aa1
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -153,7 +188,7 @@ def open_model(
     reader = _reader(card)
     black = torch.zeros(2, reader.channels, *reader.size)
     model = _model(card, as_backbone(arch, pretrained=False), head, black)
-    model.load_state_dict(weights)
+    _load(model, weights, card, Path(path))
     dls = _empty_loaders(card, model.cpu().eval(), black)
     cbs = [EnsembleLossCallback(), *dls.train_ds.task.callbacks(), *_calibrating(card)]
     if card.get("flip_test"):
