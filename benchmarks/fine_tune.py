@@ -9,6 +9,7 @@ statistics held, which the warm start also does.
 """
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -43,7 +44,8 @@ if __name__ == "__main__":
     listing = list_source(sys.argv[1])
     recipe = choose_recipe(None, suggest_recipe(listing.recipe, SIZE), pretrained=True)
     sets = read_sets(listing, SIZE, recipe, need_test=True)
-    ours = compare(sys.argv[1], arch=ARCH, size=SIZE, seeds=SEEDS, trials=0, out=sys.argv[2]).runs
+    unguarded = replace(recipe, keep_best=False)  # so that every row has its last weights
+    ours = compare(sys.argv[1], arch=ARCH, size=SIZE, recipe=unguarded, seeds=SEEDS, trials=0, out=sys.argv[2]).runs
     jobs = [
         delayed(stock)(sets, recipe, name, seed)
         for name in ("stock", "stock, statistics kept")
