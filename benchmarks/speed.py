@@ -10,7 +10,8 @@ test images), uses the paper's SGD, crop and flip at batch 32, and has its own p
 
 cpu: "small" for 12 epochs. Each case is pinned to two cores, as many at once as there are cores for. The fastai loop
     uses its default threads and two loading processes. The time of `compare` includes starting its workers. One fit
-    has one thread, and alternates with a bare loop that builds, augments, trains and scores in the same precision.
+    is timed by the CPU time of its one thread, five times in turn with a bare loop that builds, augments, trains and
+    scores in the same precision.
 gpu: ResNet-18 for 40 epochs, one case after another. The time is that of a whole call of `compare`, with its reading,
     validating and scoring, after a first small call that starts the workers.
 scores: the accuracy of "small" after 40 epochs in each precision, with the same seeds.
@@ -61,10 +62,10 @@ def write_folders(npz: str, root: Path) -> None:
                 Image.fromarray(image).save(root / name / str(k) / f"{i}.png")
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def wait_for_turn() -> None:
@@ -142,14 +143,14 @@ def one_fit(root: Path, precision: str) -> Rows:
     sets = read_sets(list_source(root), None, recipe)
     ours = partial(train_small, Job("trained", 0.1, 1e-4, EPOCHS), sets, recipe)
     bare = partial(bare_fit, sets[0].images, sets[0].labels, sets[1].images, precision == "bfloat16")
-    bare_seconds, our_seconds = np.min([(seconds(bare), seconds(ours)) for _ in range(5)], axis=0)
-    return [{"runs": 1, "seconds": our_seconds, "bare_seconds": bare_seconds}]
+    used = partial(seconds, clock=time.process_time)
+    return [{"runs": 1, "bare_seconds": used(bare), "seconds": used(ours)} for _ in range(5)]
 
 
 class Case(NamedTuple):
     work: Callable[[Path], Rows]
     earlier: bool = False  # it runs on the earlier commit's code
-    graphs: bool = True
+    data_on_gpu: bool = False
 
 
 CASES = {
@@ -165,11 +166,10 @@ CASES = {
     },
     "gpu": {
         "one at a time, earlier": Case(partial(gpu_study, runs=1, n_jobs=1), earlier=True),
-        "one at a time, no graphs": Case(partial(gpu_study, runs=1, n_jobs=1), graphs=False),
-        "one at a time": Case(partial(gpu_study, runs=2, n_jobs=1)),
-        "4 at a time, no graphs": Case(partial(gpu_study, runs=4, n_jobs=4), graphs=False),
-        "2 at a time": Case(partial(gpu_study, runs=4, n_jobs=2)),
-        "4 at a time": Case(partial(gpu_study, runs=8, n_jobs=4)),
+        "one at a time": Case(partial(gpu_study, runs=1, n_jobs=1)),
+        "one at a time, data on the GPU": Case(partial(gpu_study, runs=1, n_jobs=1), data_on_gpu=True),
+        "4 at a time": Case(partial(gpu_study, runs=4, n_jobs=4)),
+        "8 at a time": Case(partial(gpu_study, runs=8, n_jobs=8)),
         "4 at a time, float16": Case(partial(gpu_study, runs=4, n_jobs=4, precision="float16")),
     },
     "scores": {
@@ -183,7 +183,7 @@ CASES = {
 def launch(kind: str, name: str, root: Path, earlier: str, cores: list[int]) -> subprocess.Popen[str]:
     case = CASES[kind][name]
     env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    env["OUTHEADS_CUDA_GRAPHS"] = str(int(case.graphs))
+    env["OUTHEADS_DATA_ON_GPU"] = str(int(case.data_on_gpu))
     if kind != "gpu":
         env["CUDA_VISIBLE_DEVICES"] = "-1"
     if case.earlier:

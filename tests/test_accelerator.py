@@ -1,4 +1,4 @@
-"""The public surface on whatever GPU there is: `pytest -m accelerator`. The oracle is the CPU, or plain steps."""
+"""The public surface on whatever GPU there is: `pytest -m accelerator`. The oracle is the CPU."""
 
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,12 +9,10 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
-from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.learner import load_learner
 from fastai.torch_core import default_device, defaults
 from fastai.vision.augment import aug_transforms
 from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, run_python, tiny_net
-from torch import nn
 from torchvision.transforms import v2
 
 import outheads as oh
@@ -22,9 +20,6 @@ from outheads.cli import main
 from outheads.data.demo import write_shapes
 from outheads.data.resident import Bulk
 from outheads.engine.arms import Arm
-from outheads.engine.graphs import Replay, refusing_waits
-from outheads.engine.runs import Job
-from outheads.engine.trainer import Fit, train
 from outheads.models.backbones import as_backbone
 from outheads.models.swap import VARIANTS
 
@@ -272,7 +267,8 @@ def test_the_command_line_and_a_sweep():
 
 
 @pytest.mark.parametrize("recipe", ["sgd", "sgd:zoom=0.2,flip_vertical=true"])
-def test_batches_on_the_device_are_the_cpus(recipe):
+def test_batches_on_the_device_are_the_cpus(recipe, monkeypatch):
+    monkeypatch.setenv("OUTHEADS_DATA_ON_GPU", "1")
     bulk = Bulk(oh.image_dls(SOURCE, recipe=recipe, progress=False).train)
     ours = [(x.cpu(), y.cpu()) for _ in range(2) for x, y in bulk]
     assert (bulk.resident is not None) == torch.cuda.is_available()
@@ -281,89 +277,27 @@ def test_batches_on_the_device_are_the_cpus(recipe):
         torch.testing.assert_close(ours, [*loader, *loader], atol=1e-4, rtol=0, check_device=False)
 
 
-def sets_of(size=16):
-    return [dl.dataset for dl in digit_dls(size=size).loaders]
-
-
-def fitted(monkeypatch, graphs, *, arch="small", head="dropout", cbs=(), pretrained=False, size=32, **recipe):
-    """The weights after a fit, and how many of its steps were replayed."""
-    seen, after_fit = [], Replay.after_fit
-    with monkeypatch.context() as patch:
-        patch.setenv("OUTHEADS_CUDA_GRAPHS", str(int(graphs)))
-        patch.setattr(Replay, "after_fit", lambda cb: seen.append((cb.replays, cb.refusal)) or after_fit(cb))
-        arm = Arm(as_backbone(arch, pretrained), head, pretrained, cbs)
-        recipe = oh.Recipe(**{"lr": 0.01} | recipe)
-        outcome = train(Fit.of(Job(head, recipe.lr, 1e-4, 4), arm, sets_of(size), recipe, keep_model=True))
-    assert outcome.run.status == "ok", outcome.run.error
-    return outcome.model[0], *(seen[-1] if seen else (0, ""))
-
-
-REPLAYED = {
-    **{f"{head} head": {"head": head} for head in [*oh.HEADS, *VARIANTS, "fastai"]},
-    **{precision: {"precision": precision} for precision in PRECISIONS},
-    **{arch: {"arch": arch} for arch in ["resnet18", "efficientnet_b0", "convnext_atto"]},
-    "adam": {"optimizer": "adam", "lr": 1e-3},
-    "one cycle": {"schedule": "one_cycle"},
-    "cosine": {"schedule": "cosine", "average": 0.5, "smoothing": 0.1, "jitter": 0.2, "arch": "compact"},
-    "plateau": {"schedule": "plateau"},
-    "fine-tuning": {"arch": tiny_net, "pretrained": True, "optimizer": "fastai", "schedule": "one_cycle"},
-    "mixup": {"cbs": (MixUp(),), "head": "ensemble"},
-    "clipping": {"cbs": (GradientClip(0.1),), "precision": "float16"},
-    "accumulation": {"cbs": (GradientAccumulation(64),)},
-}
-
-
-@needs_cuda
-@pytest.mark.parametrize("case", REPLAYED)
-def test_replayed_steps_equal_plain_ones(case, monkeypatch):
-    plain, none, _ = fitted(monkeypatch, False, **REPLAYED[case])
-    ours, replays, refusal = fitted(monkeypatch, True, **REPLAYED[case])
-    assert none == 0 and replays >= 24, refusal
-    torch.testing.assert_close(ours, plain, atol=0, rtol=0)
-
-
-class Fading(nn.Module):
-    """Counts its steps in Python, which a replay would miss."""
-
-    steps = 0
-
-    def forward(self, x):
-        self.steps += self.training
-        return x / (1 + self.steps)
-
-
-def averaging_norm():
-    """torch reads this BatchNorm's count back from the GPU at every step."""
-    net = tiny_net()
-    net.stem[1].momentum = None
-    return net
-
-
-@needs_cuda
-@pytest.mark.parametrize("arch", [lambda: nn.Sequential(Fading(), tiny_net()), averaging_norm], ids=["own", "waits"])
-def test_what_cannot_be_replayed_takes_plain_steps(arch, monkeypatch):
-    ours, replays, _ = fitted(monkeypatch, True, arch=arch)
-    assert replays == 0
-    torch.testing.assert_close(ours, fitted(monkeypatch, False, arch=arch)[0], atol=0, rtol=0)
-
-
 @needs_cuda
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("head", ["trained", "ensemble"])
 def test_no_step_waits_for_the_gpu(precision, head):
-    learn = Arm(as_backbone("small"), head).learner(sets_of(), oh.Recipe(precision=precision, zoom=0.1), 0)
+    sets = [dl.dataset for dl in digit_dls(size=16).loaders]
+    learn = Arm(as_backbone("small"), head).learner(sets, oh.Recipe(precision=precision, zoom=0.1), 0)
     with learn.no_bar(), learn.no_logging():
         usual = learn.one_batch
 
         def strictly(i, batch):
             if not (learn.training and i):
                 return usual(i, batch)
-            with refusing_waits():
-                return usual(i, batch)
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                usual(i, batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
 
         learn.one_batch = strictly
         learn.fit(2)
-    assert learn.replay.replays == 12
+    assert learn.train_iter == 12
 
 
 @needs_cuda

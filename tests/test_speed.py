@@ -9,16 +9,18 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientClip
+from fastai.torch_core import defaults
 from helpers import IMAGES, LABELS, assert_same_numbers, changed, killed_at_every_checkpoint, quick, snapshot, tiny_net
 from torchvision.transforms import v2
 
 from outheads import Recipe, image_dls, mask_dls
 from outheads.data import resident
 from outheads.data.demo import write_shapes
+from outheads.data.loaders import make_loaders
 from outheads.engine.arms import Arm
 from outheads.engine.pipeline import Pipeline
 from outheads.models.backbones import as_backbone
-from outheads.training.precision import native_precision
+from outheads.training.precision import native_precision, resolve_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore:This cpu device is not known")
 SOURCE = IMAGES[:200], LABELS[:200]
@@ -126,4 +128,28 @@ def test_a_study_keeps_its_precision_and_an_older_one_gets_float32(monkeypatch):
 @pytest.mark.parametrize(("capability", "precision"), [((6, 0), "float32"), ((7, 5), "float16"), ((8, 9), "bfloat16")])
 def test_each_generation_of_gpu_gets_what_it_has(capability, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert native_precision(torch.device("cuda")) == precision
+    monkeypatch.delenv("OUTHEADS_PRECISION", raising=False)
+    assert native_precision(torch.device("cuda")) == resolve_precision(precision, torch.device("cuda")) == precision
+    assert resolve_precision("auto", torch.device("cuda")) == ("bfloat16" if precision == "bfloat16" else "float32")
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """The default device is torch's `meta`, which refuses to mix with the CPU, and has no values to wait for."""
+    for module in ("fastai.torch_core", "outheads.data.loaders"):
+        monkeypatch.setattr(f"{module}.default_device", lambda: torch.device("meta"))
+    monkeypatch.setattr(defaults, "use_cuda", None)
+
+
+def test_an_empty_set_gets_a_loader_on_another_device(request):
+    train, valid = (dl.dataset for dl in digit_dls().loaders)
+    request.getfixturevalue("elsewhere")
+    assert make_loaders([train, valid.new_empty()], Recipe()).one_batch()[0].is_meta
+
+
+def test_batches_are_made_on_another_device_without_waiting_for_it(request, monkeypatch):
+    sets = [dl.dataset for dl in digit_dls().loaders]
+    request.getfixturevalue("elsewhere")
+    monkeypatch.setattr(resident, "_has_room", lambda *_: True)
+    batches = list(resident.Bulk(make_loaders(sets, Recipe(zoom=0.1, jitter=0.1)).train))
+    assert [(x.is_meta, y.is_meta, len(x)) for x, y in batches] == [(True, True, 32)] * 3

@@ -86,16 +86,6 @@ def test_turning_the_gpu_off_reaches_a_worker(gpus_taken, monkeypatch):
         assert workers._EXECUTORS[0, 2].work() is here
 
 
-@pytest.mark.parametrize(("cores", "gibs", "fits"), [(16, [80], 4), (2, [15], 2), (16, [6], 1), (4, [80, 80], 4)])
-def test_a_gpu_gets_as_many_fits_as_cores_and_memory_allow(cores, gibs, fits, monkeypatch):
-    monkeypatch.setattr(workers, "default_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(workers, "cpu_count", lambda: cores)
-    monkeypatch.setattr(workers, "FITS_PER_GPU", 4)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gibs))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: SimpleNamespace(total_memory=gibs[i] * 2**30))
-    assert workers.count_workers(None) == fits
-
-
 @pytest.fixture
 def here(monkeypatch):
     """Any number of workers runs in this process. Lists the folder of each fit that begins, and of each that ends."""

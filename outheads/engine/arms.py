@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #db0d697f
-import os
+# %% ../../nbs/api/engine/00_arms.ipynb #945576db
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -21,7 +20,6 @@ from fastai.learner import Learner
 from ..data.loaders import make_loaders, with_stats
 from ..data.resident import InBulk
 from ..data.sets import ImageSet
-from .graphs import Replay
 from .lean import make_lean
 from .pipeline import Pipeline
 from ..heads.table import HEADS, Spec
@@ -65,13 +63,11 @@ def _phases(recipe: Recipe, pretrained: bool) -> list[Phase]:
     whole = partial(Learner.fit_one_cycle, lr_max=slice(recipe.lr / 200, recipe.lr / 2), pct_start=0.3, div=5.0)
     return [Phase(1, Learner.freeze, frozen), Phase(recipe.epochs, Learner.unfreeze, whole)]
 
-# %% ../../nbs/api/engine/00_arms.ipynb #2dc719f4
+# %% ../../nbs/api/engine/00_arms.ipynb #005b22d0
 def _step_callbacks(asked: str, device: torch.device) -> list[Callback]:
     precision = auto_precision(device) if asked == "auto" else asked
     callbacks = [InBulk(), *scaling_callbacks(precision, device)]
-    if device.type == "cuda" and os.environ.get("OUTHEADS_CUDA_GRAPHS") == "1":
-        callbacks.append(Replay(precision))
-    elif precision != "float32":
+    if precision != "float32":
         callbacks.append(MixedForward(precision))
     return callbacks
 

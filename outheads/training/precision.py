@@ -25,14 +25,15 @@ def native_precision(device: torch.device) -> str:
         return "bfloat16"
     return "float32"
 
-# %% ../../nbs/api/training/10_precision.ipynb #d904db1d
+# %% ../../nbs/api/training/10_precision.ipynb #89e6f599
 _PRECISIONS = ("float32", "bfloat16", "float16")
 
 
 def auto_precision(device: torch.device) -> str:
     "What `'auto'` means on `device`."
-    named = os.environ.get("OUTHEADS_PRECISION")
-    return check_choice("OUTHEADS_PRECISION", named, _PRECISIONS) if named else native_precision(device)
+    if named := os.environ.get("OUTHEADS_PRECISION"):
+        return check_choice("OUTHEADS_PRECISION", named, _PRECISIONS)
+    return "bfloat16" if native_precision(device) == "bfloat16" else "float32"
 
 # %% ../../nbs/api/training/10_precision.ipynb #9c2ecbf1
 def resolve_precision(asked: str, device: torch.device) -> str:
@@ -51,9 +52,9 @@ def former_precision(device: torch.device) -> str:
     "The precision of a study that does not name one."
     return "bfloat16" if device.type == "cuda" and native_precision(device) == "bfloat16" else "float32"
 
-# %% ../../nbs/api/training/10_precision.ipynb #8039fa8d
+# %% ../../nbs/api/training/10_precision.ipynb #86d4f1c7
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     "A context in which `device` computes in `precision`, which is not `'auto'`."
     if precision == "float32":
         return torch.autocast(device.type, enabled=False)
-    return torch.autocast(device.type, getattr(torch, precision), cache_enabled=False)
+    return torch.autocast(device.type, getattr(torch, precision))
