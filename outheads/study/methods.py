@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['methods']
 
-# %% ../../nbs/api/study/09_methods.ipynb #5d475845
-from ..engine.pipeline import in_words
+# %% ../../nbs/api/study/09_methods.ipynb #342dfc30
+from ..engine.pipeline import in_words, recipe_in_words
 from ..recipes import Recipe
 from .lineup import label
 from .manifest import Manifest
@@ -56,7 +56,7 @@ def _schedule(recipe: Recipe, pretrained: bool) -> str:
         return "the rate divided by ten after 15 epochs without progress in the validation loss"
     return "the rate divided by ten after 70% and after 90% of the epochs"
 
-# %% ../../nbs/api/study/09_methods.ipynb #22960b02
+# %% ../../nbs/api/study/09_methods.ipynb #98a63d1b
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.recipe
     name = " or ".join(map(label, settings.sizes))
@@ -72,8 +72,7 @@ def _training(manifest: Manifest) -> str:
     )
     if recipe.schedule == "refine" or (recipe.keep_best and recipe.schedule == "one_cycle"):
         text += " Each run kept the weights with the best validation score, those from before its first step included."
-    if "augment" not in settings.pipeline:
-        text += f" Augmentation: {recipe.augmentation}."
+    text = f"{text} {recipe_in_words(recipe, settings.pipeline)}".rstrip()
     return f"{text} Further callbacks: {_listed(settings.callbacks)}." if settings.callbacks else text
 
 # %% ../../nbs/api/study/09_methods.ipynb #11e0d627
