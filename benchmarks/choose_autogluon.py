@@ -34,7 +34,9 @@ def main(data: str, work: str, name: str) -> None:
     folder = str(Path(work, f"autogluon-{name}"))
     predictor = MultiModalPredictor("label", "multiclass", eval_metric=METRICS[name], path=folder, verbosity=1)
     given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "optim.max_epochs": 8}
-    predictor.fit(train[["image", "label"]], hyperparameters=given | {"env.num_workers": 0, "env.num_workers_inference": 0})
+    predictor.fit(
+        train[["image", "label"]], hyperparameters=given | {"env.num_workers": 0, "env.num_workers_inference": 0}
+    )
     rows = test[["file", "label"]].assign(predicted=predictor.predict(test[["image"]]).to_numpy())
     rows.assign(cpu_seconds=round(time.process_time() - began, 1)).to_csv(f"{folder}.csv", index=False)
 

@@ -122,7 +122,10 @@ def test_from_a_table_to_a_model_and_then_by_another_metric_without_opening_an_i
         patch("outheads.study.compare.write_report"),  # which shows the worst errors
     ):
         second = chosen(source, metric="balanced_accuracy", **options)
-    assert (second.metric, set(second.table["head"])) == ("balanced_accuracy", {"trained", "adjusted", "adjusted_ordinal"})
+    assert (second.metric, set(second.table["head"])) == (
+        "balanced_accuracy",
+        {"trained", "adjusted", "adjusted_ordinal"},
+    )
     assert probabilities(study.learner(), files) == pytest.approx(probabilities(learn, files)), "the first is not lost"
 
 
