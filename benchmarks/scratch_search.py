@@ -4,8 +4,9 @@
     python benchmarks/scratch_search.py screen cifar10.npz benchmarks/results/scratch_screen.csv
 
 Only CIFAR-10's training images are read. Of each class's 500, the first 200 make four training sets of 50, and the
-other 300 validate. This is plain PyTorch, for a GPU: twelve runs train at once, each as a CUDA graph on its own stream.
+other 300 validate. This is plain PyTorch. `screen` is four runs on a CPU, and is what `strong` was chosen by.
 
+`search` is for a GPU, and HAS NOT BEEN RUN on one. Twelve runs train at once, each as a CUDA graph on its own stream.
 Every network gets as many epochs as one core can train in about the same time. Each *wave* of runs gives half its
 places to the plain head and half to the dense one. The first waves are drawn at random, later ones by Thompson sampling
 from a Gaussian process over the factors, and the last ones repeat each head's most promising setting with new seeds.
