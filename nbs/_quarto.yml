@@ -3,9 +3,10 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, site.scss]
     toc: true
     code-overflow: wrap
+    include-after-body: search.html
     grid:
       body-width: 950px
 
@@ -13,6 +14,7 @@ website:
   navbar:
     background: primary
     search: true
+  page-navigation: true
   sidebar:
     style: floating
 

@@ -2,8 +2,38 @@ website:
   sidebar:
     contents:
       - index.ipynb
-      - section: Guides
-        contents: tutorials/*.ipynb
+      - section: Get started
+        contents:
+          - tutorials/00_install.ipynb
+          - tutorials/00_walkthrough.ipynb
+          - tutorials/00_xrays.ipynb
+      - section: Load your images
+        contents:
+          - tutorials/02_data.ipynb
+          - tutorials/02_formats.ipynb
+      - section: Get a good model
+        contents:
+          - tutorials/03_choosing.ipynb
+          - tutorials/07_backbones.ipynb
+          - tutorials/04_fine_tuning.ipynb
+          - tutorials/06_segmentation.ipynb
+      - section: Check it and use it
+        contents:
+          - tutorials/03_evaluating.ipynb
+          - tutorials/08_pytorch.ipynb
+      - section: Study the heads
+        contents:
+          - tutorials/01_heads.ipynb
+          - tutorials/03_comparing.ipynb
+          - tutorials/05_analysis.ipynb
+          - tutorials/09_widgets.ipynb
+          - tutorials/12_evidence.ipynb
+      - section: Look something up
+        contents:
+          - tutorials/11_errors.ipynb
+          # - tutorials/10_speed.ipynb
+          - tutorials/10_limits.ipynb
+          - tutorials/13_contributing.ipynb
       - section: API
         contents:
           - api/99_init.ipynb

@@ -1,0 +1,127 @@
+"""The built site in Chromium: its layout, its sidebar, its search and its downloads. `.ci/docs` builds it."""
+
+import json
+import shutil
+import zipfile
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from urllib.parse import urlsplit
+
+import pytest
+from mistakes import MISTAKES, message_of
+from playwright.sync_api import expect, sync_playwright
+
+ROOT = Path(__file__).parents[2]
+SITE = ROOT / "_docs"
+PAGES = sorted(path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html"))
+PHONE, LAPTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
+
+pytestmark = pytest.mark.skipif(not PAGES, reason="there is no _docs/; run .ci/docs first")
+
+# What is wider than the window, or reaches out of its column other than in a box that scrolls.
+SPILLS = """() => {
+    const spills = document.documentElement.scrollWidth > innerWidth ? ["the page scrolls sideways"] : [];
+    const visit = (element, edge) => {
+        const scrolls = ["auto", "scroll"].includes(getComputedStyle(element).overflowX);
+        const box = element.getBoundingClientRect();
+        const right = scrolls ? box.right : Math.max(box.right, box.left + element.scrollWidth);
+        if (right > edge + 1) spills.push(`<${element.localName}> ${element.textContent.trim().slice(0, 60)}`);
+        if (!scrolls) for (const child of element.children) visit(child, edge);
+    };
+    for (const column of document.querySelectorAll("main, #TOC, #quarto-sidebar")) {
+        for (const child of column.children) visit(child, column.getBoundingClientRect().right);
+    }
+    return spills;
+}"""
+
+
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def page():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=SITE))
+    Thread(target=server.serve_forever, daemon=True).start()
+    with server, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium") or shutil.which("google-chrome"),
+            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
+        )
+        address = f"http://127.0.0.1:{server.server_port}/"
+        yield browser.new_page(base_url=address, viewport=LAPTOP, permissions=["clipboard-write", "clipboard-read"])
+        browser.close()
+        server.shutdown()
+
+
+def test_no_page_spills_on_a_phone_or_a_laptop(page):
+    spills = {}
+    for name in PAGES:
+        page.goto(name)
+        for size in (PHONE, LAPTOP):
+            page.set_viewport_size(size)
+            if found := page.evaluate(SPILLS):
+                spills[name, size["width"]] = found[-1]
+    assert spills == {}
+
+
+def test_a_heading_over_the_contents_list_would_be_noticed(page):
+    page.goto("tutorials/11_errors.html")
+    page.locator("main h2").first.evaluate("h => { h.style.whiteSpace = 'nowrap'; h.append('wide '.repeat(20)) }")
+    assert any("wide" in spill for spill in page.evaluate(SPILLS))
+
+
+def test_every_notebook_is_in_the_sidebar(page):
+    page.goto("index.html")
+    links = page.locator("#quarto-sidebar a[href]").evaluate_all("links => links.map(link => link.pathname)")
+    listed = {link.removeprefix("/") or "index.html" for link in links}
+    notebooks = [path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts]
+    assert set(PAGES) - listed == set()
+    assert len(PAGES) == len(notebooks), "two notebooks would have one page"
+
+
+def search(page, text):
+    """The first result for `text`, pasted into the search."""
+    page.evaluate("text => navigator.clipboard.writeText(text)", text)
+    if not page.locator(".aa-Input").is_visible():
+        page.locator(".aa-DetachedSearchButton").click()
+    page.locator(".aa-Input").fill("")
+    expect(page.locator(".search-result-link")).to_have_count(0)
+    page.keyboard.press("ControlOrMeta+V")
+    return page.locator(".search-result-link").first
+
+
+def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
+    page.goto("index.html")
+    search(page, "install").click()
+    expect(page.locator("h1.title")).to_have_text("Install")
+    for link in page.locator("main a[download]").all():
+        with page.expect_download() as download:
+            link.click()
+        download.value.save_as(download.value.suggested_filename)
+    [wheel] = Path().glob("outheads-*.whl")
+    modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "outheads").rglob("*.py")}
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == modules
+    assert f'pip install "./{wheel.name}[' in page.locator("main").inner_text()
+    assert "# Walkthrough" in json.loads(Path("walkthrough.ipynb").read_bytes())["cells"][0]["source"][0]
+
+
+@pytest.fixture(scope="module")
+def errors(page):
+    """The anchor of each heading of the errors page."""
+    page.goto("tutorials/11_errors.html")
+    return {each.locator("h2").inner_text(): each.get_attribute("id") for each in page.locator("section.level2").all()}
+
+
+def test_every_error_that_is_explained_is_also_made(errors):
+    assert set(errors) == set(MISTAKES)
+
+
+@pytest.mark.parametrize("heading", MISTAKES)
+def test_a_pasted_error_finds_its_entry(page, errors, heading, monkeypatch):
+    for text in message_of(MISTAKES[heading], monkeypatch):
+        link = urlsplit(search(page, text).get_attribute("href"))
+        assert (Path(link.path).name, link.fragment) == ("11_errors.html", errors[heading]), text
