@@ -39,11 +39,11 @@ def training_images(folder: Path) -> tuple[list[Path], np.ndarray, np.ndarray]:
 
 
 @torch.no_grad()
-def embed(arch: str, files: list[Path]) -> tuple[Any, ...]:
+def embed(arch: str, files: list[Path], crop: float | None = None) -> tuple[Any, ...]:
     """The columns of the rich features by name, and the last block's positions."""
     backbone = as_backbone(arch).pooled("rich")
     model, expects = backbone.build().eval(), backbone.expects()
-    reader = Reader(expects.size, expects.squash, crop=expects.crop, interpolation=expects.interpolation)
+    reader = Reader(expects.size, expects.squash, crop=crop or expects.crop, interpolation=expects.interpolation)
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     parts, rows, positions = model.parts, [], []
     for start in range(0, len(files), 8):
@@ -53,7 +53,7 @@ def embed(arch: str, files: list[Path]) -> tuple[Any, ...]:
         rows.append(model.features(x))
         positions.append(last.flatten(2).mT if last.ndim == 4 else last)
     widths = [model.n_own, *[positions[0].shape[2]] * 2]
-    own, last_mean, last_spread, earlier = np.split(torch.cat(rows).numpy(), np.cumsum(widths), axis=1)
+    own, last_mean, last_spread, earlier = np.split(torch.cat(rows).float().numpy(), np.cumsum(widths), axis=1)
     positions = torch.cat(positions).float()
     return own, last_mean, last_spread, earlier, F.layer_norm(positions, positions.shape[2:])
 
