@@ -123,10 +123,13 @@ def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: 
     recipe = choose_recipe(asked, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
     return replace(recipe, size=None, precision=study_precision(recipe.precision))  # the settings have the size
 
-# %% ../../nbs/api/study/01_settings.ipynb #123e1bed
+# %% ../../nbs/api/study/01_settings.ipynb #35128ef6
 def expected(request: Request, backbone: Backbone, size: tuple[int, int] | None = None) -> Expects | None:
     "What to follow in choosing the size for `backbone`, or once that is `size` in resizing to it."
-    return backbone.expects() if request.frozen else backbone.followed(size)
+    if not request.frozen:
+        return backbone.followed(size)
+    expects = backbone.expects()
+    return expects and replace(expects, crop=1.0)
 
 
 def _size(request: Request, listing: Listing, name: str, backbone: Backbone) -> tuple[int, int]:
