@@ -31,7 +31,7 @@ website:
       - section: Look something up
         contents:
           - tutorials/11_errors.ipynb
-          # - tutorials/10_speed.ipynb
+          - tutorials/10_speed.ipynb
           - tutorials/10_limits.ipynb
           - tutorials/13_contributing.ipynb
       - section: API

@@ -122,6 +122,11 @@ def scoring_the_chosen_model(_):
     oh.evaluate(oh.Study.open("study").learner(arch=tiny_net), split="test")
 
 
+@explained_under("… is not known to have instructions for …")
+def half_precision_on_a_cpu(_):
+    study(precision="float16")
+
+
 class Greedy(nn.Module):
     def forward(self, x):
         return torch.empty(2**58) if torch.is_grad_enabled() and self.training else x

@@ -1,9 +1,9 @@
-"""The worked example, with the cells that the quick tests skip, and then its commands."""
+"""The worked example, with the cells that the quick tests skip, and then its commands. Nothing is downloaded."""
 
-import os
 import re
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -12,35 +12,26 @@ import onnxruntime
 import pandas as pd
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
+import outheads
 from outheads.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "nbs/tutorials/00_xrays.ipynb"
 STAND_IN = ["--arch", "compact", "--no-fine-tune"]
 
 
-def photograph(report, path):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("google-chrome"))
-        page = browser.new_page(viewport={"width": 900, "height": 720})
-        page.goto(report.resolve().as_uri())
-        page.screenshot(path=path)
-        browser.close()
-
-
 @pytest.mark.report
-def test_the_example_runs_in_python_and_in_the_shell():
+@pytest.mark.filterwarnings("ignore:compact does not seem to be pretrained")
+def test_the_example_runs_in_python_and_in_the_shell(monkeypatch):
     *cells, _clean_up = nbformat.read(EXAMPLE, 4).cells
     names = {}
+    monkeypatch.setattr(outheads, "choose", partial(outheads.choose, arch="compact", fine_tune=False))
     for cell in cells:
         if cell.cell_type == "code":
             exec(cell.source, names)
     text = "\n".join(cell.source for cell in cells)
     listed = re.findall(r"`([\w./]+)`", "".join(re.findall(r"(?m)^\| `.*? \|", text)))
     assert listed and [name for name in listed if not Path("study", name).exists()] == []
-    if folder := os.environ.get("OUTHEADS_SCREENSHOTS"):
-        photograph(Path("study/report.html"), Path(folder, "report.png"))
 
     shutil.rmtree("study")
     Path("model.onnx").unlink()

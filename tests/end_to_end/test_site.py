@@ -1,6 +1,5 @@
 """The built site in Chromium: its layout, its sidebar, its search and its downloads. `.ci/docs` builds it."""
 
-import json
 import shutil
 import zipfile
 from functools import partial
@@ -9,12 +8,13 @@ from pathlib import Path
 from threading import Thread
 from urllib.parse import urlsplit
 
+import nbformat
 import pytest
 from mistakes import MISTAKES, message_of
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).parents[2]
-SITE = ROOT / "_docs"
+SITE, WALKTHROUGH = ROOT / "_docs", ROOT / "nbs/tutorials/00_walkthrough.ipynb"
 PAGES = sorted(path.relative_to(SITE).as_posix() for path in SITE.rglob("*.html"))
 PHONE, LAPTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
 
@@ -106,7 +106,16 @@ def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
     modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "outheads").rglob("*.py")}
     assert {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")} == modules
     assert f'pip install "./{wheel.name}[' in page.locator("main").inner_text()
-    assert "# Walkthrough" in json.loads(Path("walkthrough.ipynb").read_bytes())["cells"][0]["source"][0]
+    cells = nbformat.read("walkthrough.ipynb", 4).cells
+    assert [cell.source for cell in cells] == [cell.source for cell in nbformat.read(WALKTHROUGH, 4).cells]
+    assert not any(cell.get("outputs") for cell in cells)
+
+
+def test_the_walkthrough_shows_its_outputs(page):
+    stored = [cell for cell in nbformat.read(WALKTHROUGH, 4).cells if cell.get("outputs")]
+    assert stored, "run .ci/walkthrough.py"
+    page.goto("tutorials/00_walkthrough.html")
+    expect(page.locator(".cell:has(.cell-output)")).to_have_count(len(stored))
 
 
 @pytest.fixture(scope="module")
