@@ -21,6 +21,7 @@ import outheads as oh
 from outheads.engine.workers import Workers
 
 DIGITS = IMAGES[:100], LABELS[:100]
+COLOURED = np.stack([DIGITS[0]] * 3, axis=-1)
 MISTAKES = {}
 
 
@@ -31,7 +32,7 @@ def explained_under(heading):
 def message_of(mistake, monkeypatch):
     """What a user might copy: an error's message and its traceback, a warning, or the text that `mistake` returns."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", category=UserWarning, module="outheads|mistakes|torch.nn")
+        warnings.simplefilter("error", UserWarning)
         try:
             return [mistake(monkeypatch)]
         except Warning as warning:
@@ -86,7 +87,7 @@ def mask_saved_as_jpeg(_):
     oh.mask_dls("data/scans")
 
 
-@explained_under("… need… pip install …")
+@explained_under("… need … pip install …")
 def dicom_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
     Path(folders("photos", ["ill", "well"]), "ill/scan.dcm").write_bytes(bytes(128) + b"DICM")
@@ -112,7 +113,8 @@ def one_seed(_):
 
 @explained_under("… cannot be fitted to frozen features")
 def frozen_ensemble(_):
-    oh.choose(DIGITS, arch=tiny_net, heads=["ensemble"], fine_tune=False)
+    with warnings.catch_warnings(action="ignore"):
+        oh.choose(DIGITS, arch=tiny_net, heads=["ensemble"], fine_tune=False)
 
 
 @explained_under("This model was fitted on every image it could be")
@@ -227,7 +229,7 @@ def swapped_too_late(_):
 
 @explained_under("No logit was negative in a whole epoch")
 def sigmoid_after_a_relu(_):
-    dls = block_dls(IMAGES[:40], [[label] for label in LABELS[:40]], MultiCategoryBlock)
+    dls = block_dls(COLOURED, [[label] for label in DIGITS[1]], MultiCategoryBlock)
     fit(Learner(dls, oh.swap_head(tiny_net(), "1to1"), cbs=oh.EnsembleLossCallback()))
 
 
@@ -259,7 +261,7 @@ def other_head(_):
     oh.make_head("scaled:alpha=0.5", 4, 2).load_state_dict(oh.make_head("scaled", 4, 2).state_dict())
 
 
-@explained_under("Writing ONNX needs …")
+@explained_under("Writing ONNX needs … Install the extra")
 def onnx_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     oh.to_onnx(oh.head_learner(loaders(), tiny_net()), "model.onnx")
@@ -275,9 +277,9 @@ def inverted(image: PILImage):
     return PILImage(ImageOps.invert(image))
 
 
-@explained_under("… that to_onnx cannot follow")
+@explained_under("Cannot export the … transform …")
 def exporting_a_transform_of_ones_own(_):
-    dls = block_dls(*DIGITS, CategoryBlock, item_tfms=Transform(inverted))
+    dls = block_dls(COLOURED, DIGITS[1], CategoryBlock, item_tfms=Transform(inverted))
     oh.to_onnx(Learner(dls, tiny_net()), "model.onnx")
 
 
