@@ -5,8 +5,7 @@
 
 DATA holds cifar10.npz, stl10.zip, cub20 and solar. `prepare` draws and shrinks them into .npz files in SETS. The sets,
 their sizes and the metric, accuracy, were fixed before any of their results was seen. `run` compares the dense head
-with the plain one, and writes the study's table, runs and trials beside the study, in OUT. The stored results are
-for cifar10 alone, with seeds=2 trials=0 n_jobs=1.
+with the plain one, and writes the study's table, runs and trials beside the study, in OUT.
 """
 
 import sys

@@ -8,10 +8,10 @@
 Run it on an idle Linux machine. Every case reads the same folders of PNG files (500 training, 120 validation and 500
 test images), uses the paper's SGD, crop and flip at batch 32, and has its own process, whose imports are not timed.
 
-cpu: "small" for 12 epochs. Each case is pinned to two cores, as many at once as there are cores for. The fastai loop
-    uses its default threads and two loading processes. The time of `compare` includes starting its workers. One fit
-    is timed by the CPU time of its one thread, five times in turn with a bare loop that builds, augments, trains and
-    scores in the same precision.
+cpu: "small" for 12 epochs, or ResNet-18 for 2. Each case is pinned to two cores, as many at once as there are cores
+    for. The fastai loop uses its default threads and two loading processes. The time of `compare` includes starting
+    its workers. One fit is timed by the CPU time of its one thread, five times in turn with a bare loop that builds,
+    augments, trains and scores in the same precision.
 gpu: ResNet-18 for 40 epochs, one case after another. The time is that of a whole call of `compare`, with its reading,
     validating and scoring, after a first small call that starts the workers.
 scores: the accuracy of "small" after 40 epochs in each precision, with the same seeds.
@@ -101,6 +101,10 @@ def study(root: Path, **options: Any) -> Rows:
     return [{"runs": len(runs), "seconds": taken, "accuracy": runs["accuracy"].mean()}]
 
 
+def resnet_study(root: Path) -> Rows:
+    return study(root, arch="resnet18", pretrained=False, epochs=2, seeds=1, trials=0)
+
+
 def gpu_study(root: Path, runs: int, **options: Any) -> Rows:
     options |= {"arch": "resnet18", "pretrained": False, "heads": ["trained"], "trials": 0}
     study(root, seeds=runs, epochs=1, **options)
@@ -159,8 +163,8 @@ CASES = {
         "tuned, earlier": Case(partial(study, seeds=5, trials=9), earlier=True),
         "tuned, float32": Case(partial(study, seeds=5, trials=9, precision="float32")),
         "tuned": Case(partial(study, seeds=5, trials=9)),
-        "untuned, earlier": Case(partial(study, seeds=3, trials=0), earlier=True),
-        "untuned": Case(partial(study, seeds=3, trials=0)),
+        "ResNet-18, earlier": Case(resnet_study, earlier=True),
+        "ResNet-18": Case(resnet_study),
         "one fit, float32": Case(partial(one_fit, precision="float32")),
         "one fit, bfloat16": Case(partial(one_fit, precision="bfloat16")),
     },
