@@ -69,7 +69,7 @@ def test_no_page_spills_on_a_phone_or_a_laptop(page):
 
 
 def test_a_heading_over_the_contents_list_would_be_noticed(page):
-    page.goto("tutorials/11_errors.html")
+    page.goto("tutorials/errors.html")
     page.locator("main h2").first.evaluate("h => { h.style.whiteSpace = 'nowrap'; h.append('wide '.repeat(20)) }")
     assert any("wide" in spill for spill in page.evaluate(SPILLS))
 
@@ -114,14 +114,14 @@ def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
 def test_the_walkthrough_shows_its_outputs(page):
     stored = [cell for cell in nbformat.read(WALKTHROUGH, 4).cells if cell.get("outputs")]
     assert stored, "run .ci/walkthrough.py"
-    page.goto("tutorials/00_walkthrough.html")
+    page.goto("tutorials/walkthrough.html")
     expect(page.locator(".cell:has(.cell-output)")).to_have_count(len(stored))
 
 
 @pytest.fixture(scope="module")
 def errors(page):
     """The anchor of each heading of the errors page."""
-    page.goto("tutorials/11_errors.html")
+    page.goto("tutorials/errors.html")
     return {each.locator("h2").inner_text(): each.get_attribute("id") for each in page.locator("section.level2").all()}
 
 
@@ -133,4 +133,4 @@ def test_every_error_that_is_explained_is_also_made(errors):
 def test_a_pasted_error_finds_its_entry(page, errors, heading, monkeypatch):
     for text in message_of(MISTAKES[heading], monkeypatch):
         link = urlsplit(search(page, text).get_attribute("href"))
-        assert (Path(link.path).name, link.fragment) == ("11_errors.html", errors[heading]), text
+        assert (Path(link.path).name, link.fragment) == ("errors.html", errors[heading]), text
