@@ -2,8 +2,8 @@
 
     python benchmarks/choose_autogluon.py DATA WORK SET
 
-Its own default backbones could not be downloaded where this was measured, so it is given a ResNet-18. It gets 8
-epochs in place of its 20, which is still more CPU time than choose takes.
+Its default backbone, CAFormer-B36, is far too slow to train on a CPU. So it gets the ResNet-18 that the stock fastai
+model has, at 128 pixels, and keeps its other defaults.
 """
 
 import sys
@@ -33,7 +33,7 @@ def main(data: str, work: str, name: str) -> None:
     train, test = table[table["split"] == "train"], table[table["split"] == "test"]
     folder = str(Path(work, f"autogluon-{name}"))
     predictor = MultiModalPredictor("label", "multiclass", eval_metric=METRICS[name], path=folder, verbosity=1)
-    given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "optim.max_epochs": 8}
+    given = {"model.timm_image.checkpoint_name": "resnet18.a1_in1k", "model.timm_image.image_size": 128}
     predictor.fit(
         train[["image", "label"]], hyperparameters=given | {"env.num_workers": 0, "env.num_workers_inference": 0}
     )

@@ -11,7 +11,7 @@ from helpers import IMAGES, LABELS, quick, tiny_net
 from PIL import Image
 
 import outheads
-from outheads import cli, compare
+from outheads import choose, cli, compare
 from outheads.data.demo import write_shapes
 
 STORED = Path(__file__).with_name("stored")
@@ -50,6 +50,16 @@ def sensitive_study(**options):
     two = (IMAGES[LABELS < 2][:120], LABELS[LABELS < 2][:120])
     settings = {"arch": narrow_net, "heads": ["random"], "trials": 2, "epochs": 4, "metric": "auc", "sensitivity": 0.9}
     return quick(two, **settings | options)
+
+
+def dense_study(**options):
+    return quick(**{"arch": narrow_net, "heads": ["dense"], "recipe": "strong", "epochs": 4, "seeds": 1} | options)
+
+
+def chosen_study(**options):
+    three = (IMAGES[LABELS < 3][:90], LABELS[LABELS < 3][:90])
+    settings = {"arch": narrow_net, "heads": ["ordinal"], "metric": "kappa", "folds": 2, "fine_tune": False}
+    return choose(three, **settings | {"n_jobs": 1, "progress": False} | options)
 
 
 def _arguments(function):

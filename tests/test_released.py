@@ -20,6 +20,7 @@ UNFINISHED = {
     "folds-1": released.folds_study,
     "masks-cut-1": released.masks_study,
     "folds-2": released.folds_study,
+    "dense-3": released.dense_study,
 }
 
 
@@ -100,3 +101,23 @@ def test_a_stored_study_keeps_its_decision_and_its_model_the_threshold():
     label, _, p = learn.predict(released.IMAGES[0])
     assert (label, p.tolist()) == (then["label"], pytest.approx(then["p"], abs=1e-4))
     assert evaluate(learn).threshold == pytest.approx(then["threshold"])
+
+
+def assert_predicts(learn, then):
+    for image, (label, p) in zip(released.IMAGES, then, strict=False):
+        ours, _, our_p = learn.predict(image)
+        assert (ours, our_p.tolist()) == (label, pytest.approx(p, abs=1e-4))
+
+
+def test_a_stored_choice_keeps_its_score_and_its_model():
+    study, then = Study.open(STORED / "chosen-3"), expected("chosen-3")
+    assert (study.best, list(study.score)) == (then["best"], pytest.approx(then["score"]))
+    assert study.predictions["predicted"].tolist() == then["predicted"]
+    assert_predicts(open_model(STORED / "chosen-3/model.safetensors", arch=released.narrow_net), then["predictions"])
+
+
+@pytest.mark.parametrize("head", ["ordinal", "adjusted_ordinal", "dense"])
+def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
+    then = expected("heads-3")[head]
+    assert_predicts(open_model(STORED / f"{head}-model-3.safetensors", arch=released.narrow_net), then)
+    assert_predicts(load_learner(STORED / f"{head}-learner-3.pkl"), then)
