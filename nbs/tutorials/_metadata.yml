@@ -1,0 +1,2 @@
+# Columns are as wide as their contents need, and not all alike.
+tbl-colwidths: false
