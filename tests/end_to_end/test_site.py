@@ -65,7 +65,7 @@ def test_no_page_spills_on_a_phone_or_a_laptop(page):
             page.set_viewport_size(size)
             if found := page.evaluate(SPILLS):
                 spills[name, size["width"]] = found[-1]
-    assert spills == {}
+    assert not spills, "\n".join(map(str, spills.items()))
 
 
 def test_a_heading_over_the_contents_list_would_be_noticed(page):
