@@ -327,7 +327,7 @@ class _Name(FromFunction):
         others = "a Hugging Face name such as 'facebook/dinov2-small', and the path of a model's folder"
         raise ValueError(f"Unknown arch {self.source!r}.{hint} Allowed: {allowed}, {others}.")
 
-# %% ../../nbs/api/models/00_backbones.ipynb #3cbb37ae
+# %% ../../nbs/api/models/00_backbones.ipynb #1d1617da
 class Named(_Name):
     "One of torchvision's or timm's classifiers."
 
@@ -337,7 +337,10 @@ class Named(_Name):
             return None
         import timm
 
-        record = timm.get_pretrained_cfg(function.args[0])
+        try:
+            record = timm.get_pretrained_cfg(function.args[0])
+        except RuntimeError as error:
+            raise ValueError(f"Could not get arch {self.source!r}: {error} Check the name.") from error
         return record.to_dict() if record else {}
 
     def recorded(self) -> Expects | None:
