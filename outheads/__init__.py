@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from outheads.widgets.explorer import head_explorer
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.race import training_race
+    from outheads.widgets.study import study_explorer
 
 # %% ../nbs/api/99_init.ipynb #cbfb9cb7
 __version__ = "0.1.0"
@@ -108,6 +109,7 @@ _MODULES = {
     "widgets.race": "training_race",
     "widgets.ablation": "ablation_explorer",
     "widgets.inspector": "ensemble_inspector",
+    "widgets.study": "study_explorer",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

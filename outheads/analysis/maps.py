@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .features import Subject, class_index, class_names, model_of, output_layers
-from .votes import each_head
+from .votes import cast_votes, each_head
 from ..data.loaders import normalizer
 from ..models.places import place_logits, votes_by_place
 from ..models.probe import hooked, probing, reference
@@ -32,6 +32,7 @@ class Maps:
     label: str
     probabilities: Tensor
     classes: list[str]
+    votes: Tensor  # of each head, or of each of a dense head's places, as from `cast_votes`
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #3079dac5
 def head_logits(model: nn.Module, layers: list[nn.Module], x: Tensor) -> Tensor:
@@ -118,7 +119,8 @@ def activation_maps(
         classes = class_names(subject, logits.shape[1])
         k = int(logits.mean(0).argmax()) if cls is None else class_index(cls, classes)
         maps = maps_of(k)
+    votes = cast_votes(place_logits(model, x)[0] if votes_by_place(model) else logits.detach()).cpu()
     mean, std = standardising(subject)
     original = x[0].detach().float().cpu() * std + mean
     probabilities = logits.detach().float().softmax(1).cpu()
-    return Maps(original, maps, classes[k], probabilities, classes)
+    return Maps(original, maps, classes[k], probabilities, classes, votes)

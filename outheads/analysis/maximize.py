@@ -17,12 +17,12 @@ import torch.nn.functional as F
 from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from tqdm import tqdm
 
 from .features import Subject, class_index, class_names, labelled_batches, model_of, output_layers
 from .maps import head_logits, standardising
 from ..checks import check_float, check_int
 from ..data.loaders import ImageLoaders
+from ..data.progress import progress_bar
 from ..data.reading import Size, as_shape
 from ..models.probe import probing, reference
 
@@ -67,7 +67,7 @@ def _ascend(spectrum: Tensor, nodes: Callable[[Tensor], Tensor], lr: float, step
     "Change `spectrum` in place so that `nodes(spectrum)` rise."
     opt = torch.optim.Adam([spectrum.requires_grad_()], lr=check_float("lr", lr), maximize=True)
     silent = False
-    for _ in tqdm(range(check_int("steps", steps)), unit="step", disable=not progress):
+    for _ in progress_bar(range(check_int("steps", steps)), unit="step", disable=not progress):
         with torch.enable_grad():
             with _LeakyGradients() if silent else nullcontext():
                 values = nodes(spectrum)

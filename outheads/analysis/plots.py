@@ -8,6 +8,7 @@ __all__ = ['plot_neurons', 'plot_class_report', 'plot_votes', 'plot_reliability'
 
 # %% ../../nbs/api/analysis/08_plots.ipynb #7172dcd2
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from .panels import short
+from .votes import NO_VOTE
 from ..plots import BLUE, GREY, add_legend, plain_text, plot_ablation
 
 # %% ../../nbs/api/analysis/08_plots.ipynb #02199db2
@@ -134,7 +137,7 @@ def _tiles(counts: Mapping[str, int]) -> tuple[Figure, dict[str, Any]]:
     columns = min(max(counts.values()), 10)
     rows = {name: math.ceil(count / columns) for name, count in counts.items()}
     n_rows = sum(rows.values())
-    size = 1.25 * columns + 0.3, 1.45 * n_rows
+    size = 1.25 * columns + 0.3, 1.55 * n_rows
     figure, axes = plt.subplots(n_rows, columns, figsize=size, dpi=72, layout="constrained", squeeze=False)
     for ax in axes.flat:
         ax.set(xticks=[], yticks=[], frame_on=False)
@@ -142,7 +145,7 @@ def _tiles(counts: Mapping[str, int]) -> tuple[Figure, dict[str, Any]]:
     first_row = 0
     for name, count in counts.items():
         tiles[name] = axes[first_row:].ravel()[:count]
-        tiles[name][0].set_ylabel(name)
+        tiles[name][0].set_ylabel(textwrap.fill(name, 16, max_lines=3, placeholder="…"))
         first_row += rows[name]
     return figure, tiles
 
@@ -171,11 +174,11 @@ def plot_images(
 
 # %% ../../nbs/api/analysis/08_plots.ipynb #40fff0f2
 def _titled_maps(result: Any, heads: int) -> list[tuple[str, Any]]:
-    panels = [(plain_text(result.label), result.maps.mean(0))]
+    panels = [(f"evidence for\n{short(result.label)}", result.maps.mean(0))]
     if len(result.maps) > 1:
-        votes = result.probabilities.argmax(1)
-        for h in range(min(len(result.maps), heads)):
-            panels.append((f"head {h} says {plain_text(result.classes[votes[h]])}", result.maps[h]))
+        for h, vote in enumerate(result.votes[:heads].tolist()):
+            title = f"head {h} has\nno vote" if vote == NO_VOTE else f"head {h} says\n{short(result.classes[vote])}"
+            panels.append((title, result.maps[h]))
     return panels
 
 # %% ../../nbs/api/analysis/08_plots.ipynb #6e7831cb
@@ -192,7 +195,7 @@ def plot_maps(
         for ax, (title, heat) in zip(tiles[name], row, strict=True):
             show_image(ax, named[name].image)
             ax.imshow(heat, cmap="inferno", alpha=0.45)
-            ax.set_title(title[:24], fontsize=8)
+            ax.set_title(title, fontsize=8)
     return figure
 
 # %% ../../nbs/api/analysis/08_plots.ipynb #b96415d5

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from .corpus import Corpus, Decoded, Original, digest
 from .examples import Example, Listing, report
@@ -25,6 +24,7 @@ from .formats.scans import UNREADABLE
 from .formats.slices import network_input, plane, to_slices
 from .image_corpus import Decoding
 from .pixels import Pixels
+from .progress import progress_bar
 from .scans import ScanReader, typical_size
 from ..tasks.base import Case
 from ..tasks.masks import packed
@@ -63,7 +63,9 @@ def _read(example: Example, how: Decoding, room: float) -> _Read:
 # %% ../../nbs/api/data/10_scan_corpus.ipynb #4f2657d2
 def _read_all(listing: Listing, how: Decoding) -> dict[Example, _Read]:
     read, problems, room = {}, list(listing.problems), how.room
-    for example in tqdm(listing.examples, "reading", unit="scan", delay=3, leave=False, disable=not how.progress):
+    for example in progress_bar(
+        listing.examples, "reading", unit="scan", delay=3, leave=False, disable=not how.progress
+    ):
         try:
             read[example] = _read(example, how, room)
             room -= read[example].n_bytes

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy import ndarray
 from PIL import Image
-from tqdm import tqdm
 
 from .examples import Example, report
 from .formats.scans import UNREADABLE
 from .images import Reader
 from .pixels import MEMORY_GIB, Row, threaded
+from .progress import progress_bar
 from .scans import ScanReader
 
 # %% ../../nbs/api/data/05_streams.ipynb #419c8f0a
@@ -39,7 +39,7 @@ def attempt(decode: Callable[[Example], T], example: Example) -> T | str:
 def attempts(decode: Callable[[Example], T], examples: Sequence[Example], progress: bool = False) -> Iterator[T | str]:
     "An `attempt` for each of `examples`, with a progress bar if that is slow."
     results = threaded(lambda example: attempt(decode, example), examples)
-    yield from tqdm(results, "reading", len(examples), unit="image", delay=3, leave=False, disable=not progress)
+    yield from progress_bar(results, "reading", len(examples), unit="image", delay=3, leave=False, disable=not progress)
 
 # %% ../../nbs/api/data/05_streams.ipynb #158d133e
 def _checksum(row: ndarray) -> int:

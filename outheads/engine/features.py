@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from ..data.loaders import make_loaders
+from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .store import fingerprint
 from .trainer import own_randomness
@@ -109,7 +109,7 @@ class _Stored(_Network):
         "Read the features from `folder`, and compute those that are not there."
         folder.mkdir(exist_ok=True)
         parts, n = [], len(self.everything)
-        with tqdm(desc=self.backbone.name, total=n, unit="image", delay=2, disable=not progress) as bar:
+        with progress_bar(desc=self.backbone.name, total=n, unit="image", delay=2, disable=not progress) as bar:
             for start in range(0, n, PART):
                 parts.append(self._part(folder, start))
                 bar.update(len(parts[-1]))

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from fastai.losses import BaseLoss
 from torch import Tensor
-from tqdm import tqdm
 
 from ..analysis.calibration import fit_temperature
+from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .features import Embedding
 from .pipeline import Pipeline
@@ -183,7 +183,7 @@ class _Running(_Parts):
         "Do all that the frozen arms of `plan` still need."
         runs = store.runs()
         places = [(arch, fold) for arch in self.embeddings for fold in range(plan.folds)]
-        for arch, fold in tqdm(places, "heads", unit="fold", delay=2, disable=not progress):
+        for arch, fold in progress_bar(places, "heads", unit="fold", delay=2, disable=not progress):
             own, fitted = plan.only([arm for arm in plan.frozen if plan.row(arm).arch == arch]), dict[str, _Fits]()
             self._run([job for arm in own.arms for job in own.candidates(arm, fold)], runs, store, fitted)
             self._run([job for place, job in own.finals(runs) if job and place.fold == fold], runs, store, fitted)

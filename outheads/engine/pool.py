@@ -14,8 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from tqdm import tqdm
-
+from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .arms import Arm
 from .plan import Plan, Runs
@@ -135,8 +134,8 @@ class _Shown(_Pool):
 
     def __init__(self, order: Order) -> None:
         super().__init__(order.plan, order.bench, order.workers)
-        total = _epochs_left(self.plan, self.bench, self.runs)
-        self.bar = tqdm(total=total, unit="epoch", smoothing=0, disable=not (order.progress and total))
+        total = 0 if self.is_done() else _epochs_left(self.plan, self.bench, self.runs)
+        self.bar = progress_bar(total=total, unit="epoch", smoothing=0, disable=not (order.progress and total))
         self.epochs = 0  # of the fits that have ended
         self.workers.on_checkpoint = self.show
 

@@ -8,7 +8,6 @@ __all__ = ['study_steps', 'run_study', 'as_request', 'compare']
 # %% ../../nbs/api/study/10_compare.ipynb #9a3e0de4
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
@@ -18,6 +17,7 @@ from typing import Any
 
 from ..data.options import Groups, Options, Source
 from ..data.pixels import MEMORY_GIB
+from ..data.progress import announce, notebook_warnings
 from ..data.reading import Size
 from ..engine.plan import Plan
 from ..engine.pool import Order, Steps, run_together
@@ -88,7 +88,7 @@ def study_steps(request: Request, out: str | os.PathLike[str] | None, n_jobs: in
         plan = begin(store.folder, manifest).plan
         store.create()
         if request.progress:
-            print(_announcement(setup, manifest, n_workers), file=sys.stderr)
+            announce(_announcement(setup, manifest, n_workers))
         yield from _run_arms(setup, plan, hire(n_workers, store), features, request.progress)
         _write_model(Study(store, setup.bench), setup, store)
         study = Study(store, setup.bench, temporary, setup.frozen)
@@ -102,7 +102,8 @@ def study_steps(request: Request, out: str | os.PathLike[str] | None, n_jobs: in
 
 def run_study(request: Request, out: str | os.PathLike[str] | None, n_jobs: int | None) -> Study:
     "Run, or carry on with, the study that `request` describes."
-    return run_together([study_steps(request, out, n_jobs)])[0]
+    with notebook_warnings():
+        return run_together([study_steps(request, out, n_jobs)])[0]
 
 # %% ../../nbs/api/study/10_compare.ipynb #efe33bd5
 def as_request(arguments: Mapping[str, Any]) -> Request:

@@ -15,7 +15,6 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 from fastai.learner import Learner
-from tqdm import tqdm
 
 from ..analysis.segmentation import segment
 from ..data.examples import Example, Listing, report
@@ -23,6 +22,7 @@ from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
 from ..data.options import Groups, Options, find_group
 from ..data.patients import with_any_patients, with_patients
+from ..data.progress import progress_bar
 from ..data.sources.folders import find_images, walk
 from ..data.sources.pairs import ScanFiles, find_cases, looks_like_mask
 from ..data.streams import attempts
@@ -139,7 +139,7 @@ def _write_masks(
         first = targets.setdefault(out / (name + mask_suffix(scan.files)), scan)
         if first is not scan:
             raise ValueError(f"The masks of {first.id} and {scan.id} would have one name. Predict them separately.")
-    for path, scan in tqdm(targets.items(), unit="scan", delay=3):
+    for path, scan in progress_bar(targets.items(), unit="scan", delay=3):
         segment(learn, learn.dls.train_ds.reader.read_files(scan.files)).save(path)
     return f"Wrote {len(targets)} mask(s) into {out}\n"
 

@@ -13,10 +13,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from ..checks import check_int
 from ..data.options import Source
+from ..data.progress import progress_bar
 from ..engine.arms import head_name
 from ..engine.runs import Job
 from ..engine.trainer import Fit, train
@@ -67,7 +66,7 @@ def train_model(
     check_outside(out, [source, arguments.get("images"), arguments.get("masks")])
     check_new_file(out)
     fit = _only_fit(arguments | {"source": source, "progress": progress}, name, seed)
-    with tqdm(total=fit.epochs, unit="epoch", disable=not progress) as bar:
+    with progress_bar(total=fit.epochs, unit="epoch", disable=not progress) as bar:
         outcome = train(fit, save=lambda so_far: bar.update(len(so_far.run.curve) - bar.n), every=5)
         bar.update(len(outcome.run.curve) - bar.n)
     if outcome.model is None:

@@ -7,12 +7,15 @@ __all__ = ['ablation_explorer']
 
 # %% ../../nbs/api/widgets/03_ablation.ipynb #869f508c
 from collections.abc import Mapping
+from functools import cache
 
 import ipywidgets as w
+import pandas as pd
 from fastai.learner import Learner
+from matplotlib.figure import Figure
 
 from ..analysis.neurons import Neurons
-from ..analysis.plots import plot_neurons
+from ..plots import GREY, add_legend, plain_text
 from .parts import Panel, bars, draw, picture
 
 # %% ../../nbs/api/widgets/03_ablation.ipynb #45cb542d
@@ -29,6 +32,27 @@ def _named_neurons(models: Mapping[str, Learner | Neurons] | Learner | Neurons, 
         raise ValueError("models is empty. Give learners by name, as in {'random': learn}.")
     return {name: each if isinstance(each, Neurons) else Neurons(each, split=split) for name, each in named.items()}
 
+# %% ../../nbs/api/widgets/03_ablation.ipynb #3cbbbecf
+def _curves(neurons: dict[str, Neurons], mode: str, stops: list[int]) -> pd.DataFrame:
+    "Accuracies, with a row for each of `stops` and a column for each model."
+    curve = Neurons.dependency if mode == "remove" else Neurons.expressivity
+    return pd.DataFrame({name: curve(each, stops).set_index("m")["accuracy"] for name, each in neurons.items()})
+
+# %% ../../nbs/api/widgets/03_ablation.ipynb #09703e0c
+def _picture(curves: pd.DataFrame, count: int, verb: str) -> Figure:
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    ax = figure.subplots()
+    ax.axvline(count, color=GREY, linewidth=0.8)
+    for name, curve in curves.items():
+        [line] = ax.plot(curve.index, curve, label=plain_text(name))
+        ax.plot(count, curve[count], "o", color=line.get_color(), clip_on=False)
+    ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+    ax.xaxis.set_major_formatter("{x:.0f}")
+    ax.set(xlabel=f"top neurons {verb} for each class", ylabel="accuracy", xlim=(0, curves.index[-1]), ylim=(0, 1.02))
+    ax.spines[["top", "right"]].set_visible(False)
+    add_legend(ax)
+    return figure
+
 # %% ../../nbs/api/widgets/03_ablation.ipynb #b62410b6
 def ablation_explorer(
     models: Mapping[str, Learner | Neurons] | Learner | Neurons,  # One model, or several by name
@@ -38,15 +62,18 @@ def ablation_explorer(
     "A widget over one learner or `Neurons`, or several by name."
     neurons = _named_neurons(models, split)
     width = max(each.class_importance.shape[1] for each in neurons.values())
+    stops = _slider_stops(width)
     mode = w.ToggleButtons(options=["remove", "keep only"])
-    count = w.SelectionSlider(options=_slider_stops(width), description="top neurons", layout={"width": "420px"})
+    count = w.SelectionSlider(options=stops, description="top neurons", layout={"width": "420px", "max_width": "95%"})
     accuracies, image = w.HTML(), picture()
+    curves_of = cache(lambda mode: _curves(neurons, mode, stops))
 
     def update() -> None:
-        curve = Neurons.dependency if mode.value == "remove" else Neurons.expressivity
-        accuracies.value = bars({name: curve(each, [count.value])["accuracy"][0] for name, each in neurons.items()})
+        curves, verb = curves_of(mode.value), "removed" if mode.value == "remove" else "kept"
+        title = f"Accuracy with each class's top {count.value} of {width} neurons {verb}:"
+        accuracies.value = bars(title, curves.loc[count.value].to_dict())
+        draw(image, _picture(curves, count.value, verb))
 
     panel = Panel([mode, count], [accuracies, image])
-    draw(image, plot_neurons(neurons))
     panel.follow([mode, count], update)
     return panel

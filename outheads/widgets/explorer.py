@@ -8,53 +8,129 @@ __all__ = ['head_explorer']
 # %% ../../nbs/api/widgets/01_explorer.ipynb #a70311cf
 import ipywidgets as w
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from torch import Tensor, nn
 
 from ..checks import check_int
 from ..heads.base import default_options, linear_map
+from ..heads.dense import DenseHead
+from ..heads.rules import RuledHead
 from ..heads.table import HEADS, make_head
-from ..plots import BLUE, plot_connections
-from .parts import Panel, draw, picture, text
+from ..plots import BLUE, GREY, ORANGE, plot_connections
+from .parts import Panel, draw, note, picture, reveal
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #9e7b491b
-def _picture(head: torch.nn.Module, features: torch.Tensor, fixed: bool) -> Figure:
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    left, right = figure.subplots(ncols=2, width_ratios=[3, 1])
-    weight, _ = linear_map(head.train(), features.shape[1])
-    plot_connections(weight, fixed=fixed, title="connections, in training", ax=left)
+_ABOUT = {
+    "trained": "The usual, plain head. Every feature is joined to every class by a weight that is trained.",
+    "scaled": "A plain head whose features are first multiplied by α. A small α keeps the logits small.",
+    "random": "The weights stay as they were drawn, so the network below has to do all of the learning.",
+    "sparse": "A fixed random head with a share q of each class's connections cut.",
+    "1to1": "No weights at all. The first features are the logits, one for each class.",
+    "ensemble": "H 1-to-1 heads side by side, scaled by α. Each has a loss of its own, and their mean predicts.",
+    "dense": "A plain head that has a loss at each place in the image, here 4. The places' mean predicts.",
+    "dropout": "A plain head that loses each feature with probability p, in training only.",
+    "dropconnect": "A plain head that loses each weight with probability p, in training only.",
+    "noise": "A plain head whose features get noise of standard deviation σ, in training only.",
+    "cosine": "A logit is the cosine between the features and the class's weights, times the scale.",
+    "etf": "Fixed weights of length α that set the classes as far apart as they can be.",
+    "adjusted": "Trains as a plain head, and predicts with a lift for rare classes.",
+    "ordinal": "For grades. One score is trained, and cut so that each grade gets its share of the training set.",
+    "expected": "For grades. Trains as a plain head, and cuts the expected grade so that each gets its share.",
+    "adjusted_ordinal": "For grades. One score is trained, and predicts with a lift for rare grades.",
+}
 
-    logits = head.eval()(features)[0]
-    limit = max(2, 1.2 * logits.abs().max())
-    columns = right.bar([str(k) for k in range(len(logits))], logits, color=BLUE)
-    right.bar_label(columns, fmt="%.2f")
-    right.set(title="logits, for one input", xlabel="class", ylim=(-limit, limit))
+# %% ../../nbs/api/widgets/01_explorer.ipynb #4b6f417b
+def _example_head(spec: str, n_in: int, n_out: int) -> nn.Module:
+    head = make_head(spec, n_in, n_out)
+    if isinstance(head, RuledHead):
+        head.counts += 0.5 ** torch.arange(n_out)
+        head.settle(head.learned(torch.rand(200, n_in)))
+    return head
+
+# %% ../../nbs/api/widgets/01_explorer.ipynb #1f96bb5c
+def _logits_in_training(head: nn.Module, features: Tensor) -> Tensor:
+    "`(n, K)`, for one input's `features` `(1, N)`."
+    if isinstance(head, DenseHead):
+        offsets = 0.3 * torch.randn(4, features.shape[1])
+        return head.train()(features + offsets - offsets.mean(0))
+    draws = torch.cat([head.train()(features) for _ in range(6)])
+    return draws.flatten(0, -2).unique(dim=0)
+
+# %% ../../nbs/api/widgets/01_explorer.ipynb #b7c17390
+def _draw_logits(head: nn.Module, features: Tensor, ax: Axes) -> None:
+    predicted, trained = head.eval()(features)[0], _logits_in_training(head, features)
+    classes = torch.arange(len(predicted))
+    ax.axhline(0, color=GREY, linewidth=0.6)
+    ax.bar(classes, predicted, color="#bbbbbb", label="logit that predicts")
+    ax.scatter(classes.repeat(len(trained)), trained.flatten(), s=14, color="black", zorder=3, label="in training")
+    limit = max(1.5, 1.15 * float(predicted.abs().max()), 1.15 * float(trained.abs().max()))
+    ax.set(title="logits for one input", xlabel="class", ylim=(-limit, limit))
+    ax.locator_params(axis="x", integer=True)
+
+
+_KEY = [
+    Line2D([], [], color=BLUE, label="positive weight"),
+    Line2D([], [], color=ORANGE, label="negative weight"),
+    Line2D([], [], color=GREY, label="trained"),
+    Line2D([], [], color=GREY, linestyle="dashed", label="fixed"),
+]
+
+# %% ../../nbs/api/widgets/01_explorer.ipynb #1ff4de33
+def _picture(head: nn.Module, features: Tensor, fixed: bool) -> Figure:
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    left, right = figure.subplots(ncols=2, width_ratios=[3, 1])
+    head.train(not hasattr(head, "sigma"))  # noise on the features would pass for other weights
+    weight, _ = linear_map(head, features.shape[1])
+    plot_connections(weight, fixed=fixed, title="connections in training; thicker is stronger", ax=left)
+    _draw_logits(head, features, right)
+    handles, _ = right.get_legend_handles_labels()
+    figure.legend(handles=[*_KEY, *handles], loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     return figure
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #307f7f6c
-def _describe(spec: str, n_in: int, n_out: int) -> tuple[Figure, str]:
+def _describe(name: str, spec: str, n_in: int, n_out: int) -> tuple[Figure, str]:
     "A picture of the head `spec`, and a few words about it."
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         features = torch.rand(1, n_in)
-        head = make_head(spec, n_in, n_out)
+        head = _example_head(spec, n_in, n_out)
         count = sum(p.numel() for p in head.parameters())
         figure = _picture(head, features, fixed=not count)
-    return figure, f'head="{spec}" has {count} trainable parameters.\n{type(head).__doc__}'
+    about = _ABOUT.get(name) or type(head).__doc__ or ""
+    if isinstance(head, RuledHead):
+        about += " Here each class is half as common as the one before."
+    return figure, f'{about}\nhead="{spec}" has {count} trainable parameters.'
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #23005c0c
 def _sliders(most_heads: int) -> dict[str, w.Widget]:
+    def slider(description: str, low: float, high: float, step: float) -> w.FloatSlider:
+        return w.FloatSlider(min=low, max=high, step=step, description=description, continuous_update=False)
+
     return {
-        "alpha": w.FloatSlider(1, min=0.1, max=2, step=0.1, description="α", continuous_update=False),
-        "q": w.FloatSlider(0.7, min=0, max=0.95, step=0.05, description="q", continuous_update=False),
+        "alpha": slider("α", 0.1, 2, 0.1),
+        "q": slider("q", 0, 0.95, 0.05),
+        "p": slider("p", 0, 0.95, 0.05),
+        "sigma": slider("σ", 0, 1, 0.05),
+        "scale": slider("scale", 1, 32, 1),
         "n_heads": w.IntSlider(most_heads, min=1, max=most_heads, description="H", continuous_update=False),
     }
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #6704eee2
+def _offer(name: str, sliders: dict[str, w.Widget]) -> None:
+    defaults = default_options(HEADS[name])
+    for option, slider in sliders.items():
+        reveal(slider, option in defaults)
+        if defaults.get(option) is not None:
+            slider.value = defaults[option]
+
+
 def _spec(name: str, sliders: dict[str, w.Widget]) -> str:
-    options = [f"{option}={slider.value:g}" for option, slider in sliders.items() if not slider.disabled]
+    options = [f"{option}={sliders[option].value:g}" for option in default_options(HEADS[name]) if option in sliders]
     return f"{name}:{','.join(options)}" if options else name
 
-# %% ../../nbs/api/widgets/01_explorer.ipynb #4fb07948
+# %% ../../nbs/api/widgets/01_explorer.ipynb #b876f1fb
 def head_explorer(
     *,
     n_in: int = 12,  # The number of features, up to 64
@@ -68,16 +144,12 @@ def head_explorer(
     about, image = w.HTML(), picture()
 
     def update() -> None:
-        for option, slider in sliders.items():
-            slider.disabled = option not in default_options(HEADS[name.value])
-        figure, words = _describe(_spec(name.value, sliders), n_in, n_out)
+        figure, words = _describe(name.value, _spec(name.value, sliders), n_in, n_out)
         draw(image, figure)
-        about.value = text(words)
+        about.value = note(words)
 
-    def reset_alpha(change: object) -> None:
-        sliders["alpha"].value = default_options(HEADS[name.value]).get("alpha", sliders["alpha"].value)
-
-    name.observe(reset_alpha, "value")
+    _offer(name.value, sliders)
+    name.observe(lambda change: _offer(name.value, sliders), "value")
     controls = [name, *sliders.values()]
     panel = Panel(controls, [about, image])
     panel.follow(controls, update)

@@ -8,84 +8,132 @@ __all__ = ['ensemble_inspector']
 # %% ../../nbs/api/widgets/04_inspector.ipynb #41217224
 import io
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import ipywidgets as w
 from fastai.learner import Learner
 from fastai.vision.core import PILImage, PILImageBW
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from ..analysis.features import class_names, model_of
 from ..analysis.maps import Maps, activation_maps
 from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images, plot_maps
+from ..analysis.scoring import item_ids
+from ..analysis.votes import NO_VOTE
 from ..checks import check_int
 from ..data.loaders import ImageLoaders
-from ..models.swap import get_head
-from .parts import Panel, bars, draw, picture, text
+from ..heads.ensemble import EnsembleHead
+from ..models.places import votes_by_place
+from .parts import Panel, bars, draw, note, picture
+from .upload import Upload
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #55bedcbb
-def _upload_parts(value: Any) -> tuple[str, bytes]:
-    "The name and content of the file in a `FileUpload`."
-    if isinstance(value, dict):  # ipywidgets 7
-        name, file = next(iter(value.items()))
-    else:
-        file = value[0]
-        name = file["name"]
-    return name, bytes(file["content"])
+def _voters(learn: Learner) -> tuple[str, int]:
+    "What to call them, and how many classes there are."
+    if not isinstance(learn, Learner):
+        raise TypeError(f"ensemble_inspector takes a Learner, got a {type(learn).__name__}.")
+    model = model_of(learn)
+    heads = [m for m in model.modules() if isinstance(m, EnsembleHead) or getattr(m, "at_places", False)]
+    if not heads:
+        raise ValueError(
+            "ensemble_inspector needs a learner whose head votes. Train one with head='ensemble' or 'dense'; "
+            "activation_maps works with any head."
+        )
+    if not _has_one_class_each(learn):
+        raise ValueError("ensemble_inspector needs one class for each image. For other targets, use evaluate.")
+    return "places" if votes_by_place(model) else "heads", int(heads[0].n_out)  # type: ignore[arg-type]
+
+
+def _has_one_class_each(learn: Learner) -> bool:
+    ds = learn.dls.valid_ds
+    if isinstance(learn.dls, ImageLoaders):
+        return ds.task.view == "classes"
+    return not len(ds) or (ds[0][-1].numel() == 1 and not ds[0][-1].is_floating_point())
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #741aa87d
-def _uploaded(value: Any, learn: Learner) -> Any:
-    name, content = _upload_parts(value)
-    try:
-        if isinstance(learn.dls, ImageLoaders):
-            return learn.dls.valid_ds.reader.load(content)
-        Image.open(io.BytesIO(content))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name} is not an image. Upload a JPEG, PNG or TIFF file.") from error
+class _Shown(NamedTuple):
+    image: Any  # as `activation_maps` takes it
+    name: str
+    truth: int | None = None
+
+
+def _validation_images(learn: Learner) -> Callable[[int], _Shown]:
+    ds = learn.dls.valid_ds
+    items = ds.items
+    names = ds.ids if isinstance(learn.dls, ImageLoaders) else item_ids(ds, len(ds))
+    return lambda i: _Shown(items.iloc[[i]] if hasattr(items, "iloc") else items[i], names[i], int(ds[i][-1]))
+
+# %% ../../nbs/api/widgets/04_inspector.ipynb #e3da6305
+def _decoded(content: bytes, learn: Learner) -> Any:
+    if isinstance(learn.dls, ImageLoaders):
+        learn.dls.valid_ds.reader.decode(content)
+        return learn.dls.valid_ds.reader.load(content)
+    Image.open(io.BytesIO(content)).load()
     first = next(m for m in learn.model.modules() if hasattr(m, "in_channels"))
     kind = PILImageBW if first.in_channels == 1 else PILImage
     return kind.create(content)
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #85c8a274
-def _valid_items(learn: Learner) -> list[Any]:
-    items = learn.dls.valid_ds.items
-    if hasattr(items, "iloc"):
-        return [items.iloc[[i]] for i in range(len(items))]
-    return list(items)
+
+def _from_file(name: str, read: Callable[[], bytes], learn: Learner) -> _Shown:
+    try:
+        return _Shown(_decoded(read(), learn), name)
+    except UnidentifiedImageError as error:
+        raise ValueError(f"{name} is not an image. Give a file such as a JPEG, PNG or TIFF.") from error
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ValueError(f"Cannot use {name}: {cause}. Mend that, or give another file.") from error
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #0983956c
-def _tally(result: Maps) -> str:
-    votes = Counter(result.classes[k] for k in result.probabilities.argmax(1))
+def _prediction(learn: Learner, shown: _Shown, classes: list[str]) -> str:
+    items = shown.image if hasattr(shown.image, "iloc") else [shown.image]
+    with learn.no_bar(), learn.no_logging():
+        [probabilities], _, [k] = learn.get_preds(dl=learn.dls.test_dl(items, num_workers=0), with_decoded=True)
+    truth = "" if shown.truth is None else f"True class: {classes[shown.truth]}. "
+    return note(f"{shown.name}\n{truth}Predicted: {classes[k]}, with a probability of {float(probabilities[k]):.0%}.")
+
+
+def _tally(result: Maps, voters: str) -> str:
+    votes = Counter(result.classes[k] for k in result.votes.tolist() if k != NO_VOTE)
     shares = {name: count / votes.total() for name, count in votes.most_common(8)}
-    return text(f"The votes of all {votes.total()} heads:") + bars(shares)
+    title = f"{votes.total()} of the {len(result.votes)} {voters} vote"
+    if votes.total() < len(result.votes):
+        title += ", and the others have a tie"
+    return bars(f"{title}. Shares of the votes:", shares) if shares else note(f"{title}.")
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #09042943
 class _Views:
     "What the inspector shows of the current image."
 
-    def __init__(self, learn: Learner, heads: int, steps: int) -> None:
-        self.learn, self.heads, self.steps = learn, heads, steps
-        self.votes, self.maps, self.pictures = w.HTML(), picture(), picture()
-        self.image: Any = None
+    def __init__(self, learn: Learner, voters: str, heads: int, steps: int) -> None:
+        self.learn, self.voters, self.heads, self.steps = learn, voters, heads, steps
+        self.votes, self.maps, self.pictures = w.HTML(note("Upload an image, or give its path.")), picture(), picture()
+        self.shown: _Shown | None = None
         self.result: Maps | None = None
         self.maximised: dict[str, Tensor] = {}
 
-    def show(self, image: Any, cls: int) -> None:
-        "The votes on `image`, and the maps of class `cls`, or for -1 of the predicted class."
-        self.image = image
-        if image is None:
-            self.votes.value = text("Upload an image.")
-            return
-        self.result = activation_maps(self.learn, image, None if cls < 0 else cls)
-        self.votes.value = _tally(self.result)
-        draw(self.maps, plot_maps({"where": self.result}, heads=self.heads))
+    def show(self, find: Callable[[], _Shown], cls: int) -> None:
+        "An image's votes, and the maps of class `cls`, or for -1 of the predicted one. An error leaves nothing."
+        self.shown, self.result, self.votes.value = None, None, ""
         draw(self.pictures, None)
+        try:
+            shown = find()
+            result = activation_maps(self.learn, shown.image, None if cls < 0 else cls)
+            self.votes.value = _prediction(self.learn, shown, result.classes) + _tally(result, self.voters)
+            self.shown, self.result = shown, result
+        finally:
+            draw(self.maps, self.result and plot_maps({"where": self.result}, heads=self.heads))
+
+    def show_class(self, cls: int) -> None:
+        if (shown := self.shown) is not None:
+            self.show(lambda: shown, cls)
 
     def look(self) -> None:
         if self.result is None:
-            raise ValueError("Upload an image first.")
+            raise ValueError("Pick or upload an image first.")
         name = self.result.label
         if name not in self.maximised:
             _, height, width = self.result.image.shape
@@ -106,28 +154,35 @@ def _look(button: w.Button, panel: Panel, views: _Views) -> None:
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #999ed301
 def ensemble_inspector(
-    learn: Learner,  # With an ensemble head
+    learn: Learner,  # With an ensemble or a dense head
     *,
     heads: int = 7,  # How many heads get a map and a picture
     steps: int = 200,  # Of `maximize`, for each picture
 ) -> w.VBox:
     "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
-    head: Any = get_head(model_of(learn))
-    if not hasattr(head, "n_heads"):
-        raise ValueError("ensemble_inspector needs a learner with an ensemble head. Train one with head='ensemble'.")
-    views = _Views(learn, check_int("heads", heads), steps)
-    items = _valid_items(learn)
-    classes = [(name, k) for k, name in enumerate(class_names(learn, head.n_out))]
+    voters, n_out = _voters(learn)
+    views = _Views(learn, voters, check_int("heads", heads), check_int("steps", steps))
+    count, image_at = len(learn.dls.valid_ds), _validation_images(learn)
+    classes = [(name, k) for k, name in enumerate(class_names(learn, n_out))]
 
-    index = w.IntSlider(max=max(len(items) - 1, 0), description="image", continuous_update=False, disabled=not items)
-    upload = w.FileUpload(accept="image/*")
+    def show_file(name: str, read: Callable[[], bytes]) -> None:
+        with panel.catching():
+            views.show(lambda: _from_file(name, read, learn), cls.value)
+
+    def show_path(change: Any) -> None:
+        if name := path.value.strip():
+            path.value = ""
+            show_file(name, lambda: Path(name).expanduser().read_bytes())
+
+    index = w.IntSlider(max=max(count - 1, 0), description="image", continuous_update=False, disabled=not count)
+    path = w.Text(placeholder="or a file's path, and Enter", continuous_update=False, layout={"width": "200px"})
     cls = w.Dropdown(options=[("predicted", -1), *classes], description="class")
     button = w.Button(description="Draw what they look for", layout={"width": "200px"})
-    panel = Panel([index, upload, cls, button], [views.votes, views.maps, views.pictures])
+    panel = Panel([index, Upload(show_file), path, cls, button], [views.votes, views.maps, views.pictures])
 
-    panel.follow([upload], lambda: views.show(_uploaded(upload.value, learn), cls.value) if upload.value else None)
-    panel.follow([cls], lambda: views.show(views.image, cls.value))
-    if items:
-        panel.follow([index], lambda: views.show(items[index.value], cls.value))
+    path.observe(show_path, "value")
+    panel.follow([cls], lambda: views.show_class(cls.value))
+    if count:
+        panel.follow([index], lambda: views.show(lambda: image_at(index.value), cls.value))
     button.on_click(lambda button: _look(button, panel, views))
     return panel

@@ -15,10 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from threading import Thread
-from typing import Any
+from typing import Any, ClassVar
 
 import ipywidgets as w
 import psutil
+from IPython.display import display
 from matplotlib.figure import Figure
 
 from ..checks import check_int
@@ -26,8 +27,9 @@ from ..engine.store import fingerprint
 from ..heads.table import HEADS
 from ..models.swap import VARIANTS
 from ..plots import plot_curves
+from ..study.report import as_html
 from ..study.results import Study
-from .parts import Panel, draw, picture, text
+from .parts import Panel, draw, note, picture, styled
 
 # %% ../../nbs/api/widgets/02_race.ipynb #300edf1a
 def _flags(options: dict[str, Any]) -> list[str]:
@@ -52,12 +54,18 @@ def _kill_with_children(pid: int) -> None:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
+# %% ../../nbs/api/widgets/02_race.ipynb #ca5da1e9
+def _manifest_stamp(folder: Path) -> int | None:
+    with suppress(OSError):
+        return (folder / "study.json").stat().st_mtime_ns
+    return None
+
 # %% ../../nbs/api/widgets/02_race.ipynb #b485ee5d
 class _Run:
     "A study in another process."
 
     def __init__(self, source: str, options: dict[str, Any], folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.earlier = folder, _manifest_stamp(folder)
         self.log = TemporaryFile()  # noqa: SIM115
         self.stopped = False
         command = [sys.executable, "-c", "from outheads.cli import main; raise SystemExit(main())", "compare"]
@@ -68,6 +76,9 @@ class _Run:
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=self.log, env=environment)
         atexit.register(self.stop)
 
+    def has_begun(self) -> bool:
+        return _manifest_stamp(self.folder) != self.earlier
+
     def ends_within(self, seconds: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
@@ -77,6 +88,7 @@ class _Run:
         if self.process.poll() is None:
             self.stopped = True
             _kill_with_children(self.process.pid)
+            self.process.wait()
 
     def messages(self) -> str:
         self.log.seek(0)
@@ -98,21 +110,20 @@ def _progress(study: Study) -> tuple[str, Figure | None]:
     return f"Final runs: {done} of {len(study.runs)} are done.", figure
 
 # %% ../../nbs/api/widgets/02_race.ipynb #620b7c6a
-def _watch(run: _Run, status: w.HTML, image: w.Image) -> bool:
-    "Show the progress of `run` until it ends, and say whether it ever made a study."
+def _watch(run: _Run, status: w.HTML, image: w.Image) -> None:
+    "Show the progress of `run` until it ends."
     points_drawn = None
     over = False
     while not over:
         over = run.ends_within(1)
-        if not (run.folder / "study.json").exists():
+        if not run.has_begun():
             continue
         study = Study.open(run.folder)
         if len(study.curves) != points_drawn:
             points_drawn = len(study.curves)
             message, figure = _progress(study)
-            status.value = text(message)
+            status.value = note(message)
             draw(image, figure)
-    return points_drawn is not None
 
 # %% ../../nbs/api/widgets/02_race.ipynb #203cfbb6
 def _code(source: str, call: dict[str, Any]) -> str:
@@ -122,12 +133,11 @@ def _code(source: str, call: dict[str, Any]) -> str:
     return f"compare({', '.join(arguments)})"
 
 # %% ../../nbs/api/widgets/02_race.ipynb #7a4baee3
-def _outcome(run: _Run, made_study: bool, code: str) -> str:
-    if run.stopped:
-        return "Stopped. Start carries on from here."
+def _outcome(run: _Run, code: str) -> str:
+    "The HTML for a run that has ended by itself."
     messages = run.messages()
-    if run.process.returncode in (0, 1) and made_study and "Traceback" not in messages:
-        return f"{Study.open(run.folder)}\n\nTo repeat it:\n{code}\n\n{messages}".strip()
+    if run.process.returncode in (0, 1) and run.has_begun() and "Traceback" not in messages:
+        return styled(as_html(Study.open(run.folder))) + note(f"To repeat it: {code}\n{messages}".strip())
     raise ValueError(messages[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short.")
 
 # %% ../../nbs/api/widgets/02_race.ipynb #45cdc841
@@ -158,48 +168,117 @@ class _Choices:
         if not self.heads.value:
             raise ValueError("Pick at least one head.")
         source = self.data.value.strip()
+        if source.lower() == "digits" and not Path(source).exists():
+            source = ""
         call = {box.description: box.value for box in self.numbers} | self.rest
         name = fingerprint([[source, call | {"seeds": 0}]])[:12]
         folder = Path(self.out or Path(self.home.name, name)).expanduser()
         return source, {"heads": list(self.heads.value)} | call, folder
 
 # %% ../../nbs/api/widgets/02_race.ipynb #91b32d37
-class _Race:
+class _Track:
+    def __init__(self, choices: _Choices, carrying_on: str) -> None:
+        self.choices, self.carrying_on = choices, carrying_on
+        self.run: _Run | None = None
+        self.status, self.image = w.HTML(), picture()
+
+    def launch(self) -> str:
+        "Start a run, and return the code that repeats it."
+        draw(self.image, None)
+        self.status.value = ""
+        source, call, folder = self.choices.read()
+        self.run = _Run(source, call, folder)
+        self.status.value = note("Reading the data…")
+        return _code(source, call)
+
+    def follow(self, run: _Run, code: str) -> None:
+        try:
+            _watch(run, self.status, self.image)
+        except KeyboardInterrupt:
+            run.stopped = True
+        finally:
+            run.stop()
+            self.status.value = ""
+        if run.stopped or run.process.returncode == 130:  # the command's status after an interrupt
+            run.stopped = True
+            self.status.value = note(f"Stopped. {self.carrying_on}")
+            return
+        draw(self.image, None)
+        self.status.value = _outcome(run, code)
+
+# %% ../../nbs/api/widgets/02_race.ipynb #1768891d
+class _Race(_Track):
+    latest: ClassVar["_Race | None"] = None
+
+    def halt(self) -> None:
+        if self.run:
+            self.run.stop()
+
+    def take_over(self) -> None:
+        earlier, _Race.latest = _Race.latest, self
+        if earlier is None or earlier is self:
+            return
+        earlier.halt()
+        if self.run is None and (earlier.run is None or earlier.run.stopped):
+            self.choices.home = earlier.choices.home
+        if self.run is None and earlier.run and earlier.run.stopped:
+            self.status.value = note("The earlier race is stopped. With the same choices, this one carries on.")
+
+# %% ../../nbs/api/widgets/02_race.ipynb #4d869e81
+class _Buttons(_Race):
     def __init__(self, choices: _Choices) -> None:
-        self.choices = choices
+        super().__init__(choices, "Start carries on from here.")
         self.start = w.Button(description="Start", button_style="primary")
         self.stop = w.Button(description="Stop", disabled=True)
-        self.status, self.image = w.HTML(), picture()
         columns = [choices.data, choices.heads], choices.numbers, [self.start, self.stop]
         self.panel = Panel([w.VBox(column) for column in columns], [self.image, self.status])
         self.start.on_click(self.begin)
-        self.stop.on_click(lambda button: self.run.stop())
+        self.stop.on_click(lambda button: self.halt())
+
+    def set_running(self, running: bool) -> None:
+        for control in (self.choices.data, self.choices.heads, *self.choices.numbers, self.start):
+            control.disabled = running
+        self.stop.disabled = not running
 
     def begin(self, button: w.Button) -> None:
-        if not self.start.disabled:
-            self.start.disabled = True
-            Thread(target=self.race, daemon=True).start()
-
-    def race(self) -> None:
+        if self.start.disabled:
+            return
         with self.panel.catching():
-            source, call, folder = self.choices.read()
-            self.status.value = text("Reading the data…")
-            draw(self.image, None)
-            self.run = _Run(source, call, folder)
-            self.stop.disabled = False
-            try:
-                made_study = _watch(self.run, self.status, self.image)
-                self.status.value = ""  # as it stays if the outcome is an error
-                self.status.value = text(_outcome(self.run, made_study, _code(source, call)))
-            finally:
-                self.run.stop()
-        self.start.disabled = False
-        self.stop.disabled = True
+            self.take_over()
+            code = self.launch()
+            self.set_running(True)
+            Thread(target=self.watch, args=[self.run, code], daemon=True).start()
 
-# %% ../../nbs/api/widgets/02_race.ipynb #c7dfc143
+    def watch(self, run: _Run, code: str) -> None:
+        with self.panel.catching():
+            self.follow(run, code)
+        self.set_running(False)
+
+# %% ../../nbs/api/widgets/02_race.ipynb #78eff63b
+def _race_in_cell(choices: _Choices) -> None:
+    race = _Race(choices, "Run the cell again to carry on from here.")
+    race.take_over()
+    panel = Panel([], [race.image, race.status])
+    display(panel)
+    with panel.catching():
+        code = race.launch()
+        assert race.run is not None
+        race.follow(race.run, code)
+
+# %% ../../nbs/api/widgets/02_race.ipynb #76ec4ebe
 def training_race(
-    source: str | os.PathLike[str] = "",  # A path or a set's name; empty for the offline digits
+    source: str | os.PathLike[str] = "",  # A path or a set's name; empty or `"digits"` for the offline digits
+    *,
+    wait: bool | None = None,  # Start at once, without controls, and hold the cell to the end; by default in Colab
     **options: Any,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
-) -> w.VBox:
-    "A widget that runs `compare`."
-    return _Race(_Choices(os.fspath(source), options)).panel
+) -> w.VBox | None:
+    "A widget that runs `compare`. With `wait` it is shown, and not returned."
+    choices = _Choices(os.fspath(source), options)
+    if wait is None:
+        wait = "google.colab" in sys.modules
+    if wait:
+        _race_in_cell(choices)
+        return None
+    race = _Buttons(choices)
+    race.take_over()
+    return race.panel
