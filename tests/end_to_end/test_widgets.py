@@ -1,15 +1,18 @@
 """The widgets in real JupyterLab and Chromium, with the newest ipywidgets and with Colab's."""
 
 import os
+import re
 import secrets
 import shutil
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import psutil
 import pytest
 from helpers import IMAGES
@@ -28,11 +31,21 @@ for head in ("trained", "1to1", "ensemble"):
         learn.fit(20)
 print("ipywidgets is", ipywidgets.__version__)
 """
+PROGRESS = """
+images, labels = digits()
+either = (labels == 3) | (labels == 8)
+source = images[either], ["three" if label == 3 else "eight" for label in labels[either]]
+options = dict(arch="compact", heads=["dense"], per_class=3, size=16, flip=False, epochs=12, seeds=1, trials=2)
+study = oh.compare(source, out="study", n_jobs=1, **options)
+"""
 WIDGETS = {
     "explorer": "oh.head_explorer()",
-    "race": "oh.training_race(heads=['trained', 'ensemble'], epochs=10, seeds=2, trials=2, n_jobs=1)",
+    "race": "oh.training_race(heads=['trained', 'dense'], arch='compact', epochs=10, seeds=2, trials=2, n_jobs=1)",
     "ablation": "oh.ablation_explorer(learners)",
     "inspector": "oh.ensemble_inspector(learn, steps=60)",
+    "progress": PROGRESS,
+    "finished": "study = oh.compare(source, out='study')",
+    "study": "oh.study_explorer(study)",
 }
 expect.set_options(timeout=120_000)
 
@@ -49,7 +62,7 @@ def version(request):
 
 @pytest.fixture(scope="module")
 def address(version, tmp_path_factory):
-    """That of a notebook with the four widgets, on a server of its own."""
+    """That of a notebook with the widgets, on a server of its own."""
     home, token = tmp_path_factory.mktemp("lab"), secrets.token_hex()
     env = os.environ | {f"JUPYTER_{kind}_DIR": str(home / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     if version != "8":
@@ -81,7 +94,7 @@ def address(version, tmp_path_factory):
 def page(address, version):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("google-chrome"))
-        page = browser.new_page(viewport={"width": 1300, "height": 3600})
+        page = browser.new_page(viewport={"width": 1300, "height": 6000})
         page.set_default_timeout(60_000)
         page.goto(address)
         for _ in range(20):  # JupyterLab drops a request that comes before its kernel is ready
@@ -96,8 +109,12 @@ def page(address, version):
         browser.close()
 
 
+def cell(page, name):
+    return page.locator(".jp-CodeCell").nth(1 + list(WIDGETS).index(name))
+
+
 def widget(page, name):
-    return page.locator(".jp-CodeCell").nth(1 + list(WIDGETS).index(name)).locator(".jp-OutputArea-output").last
+    return cell(page, name).locator(".jp-OutputArea-output").last
 
 
 def photograph(view, name, version):
@@ -123,13 +140,16 @@ def redraws(image, action):
 
 def test_head_explorer(page, version):
     view = widget(page, "explorer")
-    redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider").nth(2), -200))
+    redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider:visible").last, -200))
     expect(view).to_contain_text("n_heads=1")
+    photograph(view, "explorer", version)
     redraws(view.locator("img"), lambda: view.locator("select").select_option("trained"))
     expect(view).to_contain_text("39 trainable parameters")
-    redraws(view.locator("img"), lambda: view.locator("select").select_option("sparse"))
-    expect(view).to_contain_text("0 trainable parameters")
-    photograph(view, "explorer", version)
+    expect(view.locator(".widget-slider:visible")).to_have_count(0)
+    view.locator("select").select_option("noise")
+    expect(view).to_contain_text("noise:sigma=0.1")
+    redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider:visible"), 300))
+    expect(view).to_contain_text('noise:sigma=1"')
 
 
 def test_ablation_explorer(page, version):
@@ -137,16 +157,16 @@ def test_ablation_explorer(page, version):
     rows = view.locator("tr")
     expect(rows).to_have_count(3)
     whole = rows.nth(1).inner_text()
-    drag(view.locator(".widget-slider"), 80)
+    redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider"), 80))
     expect(rows.nth(1)).to_contain_text("10.0%")  # a 1-to-1 head without its neurons
     photograph(view, "ablation", version)
-    view.get_by_role("button", name="keep only").click()
+    redraws(view.locator("img"), view.get_by_role("button", name="keep only").click)
     expect(rows.nth(1)).to_have_text(whole, use_inner_text=True)
 
 
 def test_ensemble_inspector(page, version):
     view = widget(page, "inspector")
-    expect(view).to_contain_text("all 51 heads")
+    expect(view).to_contain_text("of the 51 heads vote")
     maps, pictures = view.locator("img").all()
 
     def upload(name):
@@ -155,15 +175,63 @@ def test_ensemble_inspector(page, version):
         chooser.value.set_files(Path(name).resolve())
 
     redraws(maps, lambda: drag(view.locator(".widget-slider"), 60))
-    Path("<b>notes.png").write_text("not an image")
-    upload("<b>notes.png")
-    expect(view.get_by_role("alert")).to_contain_text("<b>notes.png is not an image")
-    Image.fromarray(IMAGES[3]).save("three.png")
-    redraws(maps, lambda: upload("three.png"))
-    expect(view.get_by_role("alert")).to_have_count(0)
+    expect(view).to_contain_text("True class")
     view.get_by_role("button", name="Draw what they look for").click()
     expect(pictures).to_be_visible()
     photograph(view, "inspector", version)
+
+    Path("<b>notes.png").write_text("not an image")
+    upload("<b>notes.png")
+    expect(view.get_by_role("alert")).to_contain_text("<b>notes.png is not an image")
+    expect(maps).to_be_hidden()
+    Image.fromarray(IMAGES[3]).save("three.png")
+    for pixels in (30, -30):
+        upload("three.png")
+        expect(view).to_contain_text("three.png")
+        expect(view.get_by_role("alert")).to_have_count(0)
+        drag(view.locator(".widget-slider"), pixels)
+        expect(view).to_contain_text("True class")
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(2100, 2100, 3), dtype=np.uint8)).save("large.png")
+    assert Path("large.png").stat().st_size > 13e6
+    upload("large.png")
+    expect(view).to_contain_text("large.png Predicted")
+
+
+def test_progress_is_not_red_and_a_finished_study_has_none(page):
+    expect(cell(page, "progress").locator("progress")).to_be_visible()
+    expect(widget(page, "study")).to_contain_text("sensitivity")
+    expect(cell(page, "progress")).to_contain_text(re.compile(r"(\d+) of \1 epochs"))
+    expect(cell(page, "finished").locator("progress")).to_have_count(0)
+    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+
+
+def test_study_explorer(page, version):
+    view = widget(page, "study")
+    expect(view).to_contain_text("The study's own decisions, on")
+    redraws(view.locator(".widget-image"), lambda: drag(view.locator(".widget-slider"), -600))
+    expect(view).to_contain_text("Not a publishable score")
+    expect(view.locator("tr", has_text="sensitivity")).to_contain_text("100.0%")
+    expect(view.locator("tr", has_text="specificity")).to_contain_text(re.compile(r"specificity\s*0.0%"))
+    view.get_by_role("button", name="The study's own decisions").click()
+    expect(view).not_to_contain_text("Not a publishable score")
+    drag(view.locator(".widget-slider"), -50)
+    expect(view).to_contain_text("Not a publishable score")
+    view.get_by_title("true three, predicted three").click()
+    expect(view).to_contain_text("True three, predicted three")
+    expect(view.locator("figure img")).to_have_count(16)
+    view.get_by_title("true eight, predicted three").click()
+    expect(view).to_contain_text("True eight, predicted three")
+    photograph(view, "study", version)
+
+
+def studies_running():
+    return [each for each in psutil.Process().children(recursive=True) if "--heads" in command_of(each)]
+
+
+def command_of(process):
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
 
 
 def test_training_race(page, version):
@@ -172,13 +240,26 @@ def test_training_race(page, version):
     view.locator("input[type=text]").fill("no such folder")
     start.click()
     expect(view.get_by_role("alert")).to_contain_text("no such folder does not exist")
-    view.locator("input[type=text]").fill("")
+    view.locator("input[type=text]").fill("digits")
     start.click()
-    expect(view.locator("img")).to_be_visible()
+    expect(view.locator(".widget-image")).to_be_visible()
     stop.click()
     expect(view).to_contain_text("Stopped.")
-    assert not [p for p in psutil.Process().children(recursive=True) if "--heads" in p.cmdline()]
-    redraws(view.locator("img"), start.click)
+    assert not studies_running()
+
+    view.locator("select").select_option(["trained", "adjusted"])
+    start.click()
+    expect(view).to_contain_text("Reading the data")
+    page.wait_for_timeout(1500)  # more than one look at the folder, and less than the command takes to start
+    expect(view.locator(".widget-image")).to_be_hidden(timeout=1)
+    assert studies_running()
+
+    cell(page, "race").locator(".cm-content").click()
+    page.keyboard.press("Control+Enter")
+    expect(view).to_contain_text("The earlier race is stopped")
+    assert not studies_running()
+    start.click()
     expect(view).to_contain_text("Against an equally tuned plain head")
-    expect(view).to_contain_text("compare(heads=['trained', 'ensemble'], epochs=10, seeds=2, trials=2, n_jobs=1)")
+    expect(view.locator("table")).to_contain_text("dense")
+    expect(view).to_contain_text("compare(heads=['trained', 'dense'], epochs=10, seeds=2, trials=2, arch='compact'")
     photograph(view, "race", version)
