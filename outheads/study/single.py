@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['check_new_file', 'Trained', 'train_model']
 
-# %% ../../nbs/api/study/12_single.ipynb #40f56b74
+# %% ../../nbs/api/study/12_single.ipynb #da1769b3
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..checks import check_int
 from ..data.options import Source
-from ..data.progress import progress_bar
+from ..data.progress import announce, progress_bar
 from ..engine.arms import head_name
 from ..engine.runs import Job
 from ..engine.trainer import Fit, train
@@ -34,7 +33,7 @@ def check_new_file(out: Path) -> None:
     except OSError as error:
         raise OSError(f"Cannot write to out ({out}): {error.strerror}. Choose another place.") from error
 
-# %% ../../nbs/api/study/12_single.ipynb #2d662f39
+# %% ../../nbs/api/study/12_single.ipynb #5adac64d
 class Trained(NamedTuple):
     task: Task
     valid: dict[str, float]  # the validation scores
@@ -47,7 +46,7 @@ def _only_fit(arguments: dict[str, Any], head: str, seed: int) -> Fit:
     if not len(sets[1]):
         raise ValueError("Training needs a second patient, to validate on. Add scans.")
     if request.progress:
-        print(setup.found, file=sys.stderr)
+        announce(setup.found)
     job = Job(head, recipe.lr, recipe.wd, recipe.epochs, seed)
     return replace(Fit.of(job, setup.bench.arms[head], sets, recipe, keep_model=True), judging=setup.bench.judging)
 

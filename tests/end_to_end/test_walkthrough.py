@@ -1,6 +1,7 @@
 """The walkthrough, offline, in a real kernel that installs a wheel built from the sdist."""
 
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -11,8 +12,15 @@ from pathlib import Path
 import nbformat
 from helpers import folders
 
+from outheads import open_model
+
 ROOT = Path(__file__).parents[2]
 WALKTHROUGH = "nbs/tutorials/00_walkthrough.ipynb"
+COLAB = """
+from types import SimpleNamespace
+sys.modules["google.colab"] = SimpleNamespace()
+sys.modules["google.colab.files"] = SimpleNamespace(download=lambda file: shutil.copy(file, "downloads"))
+"""
 
 
 def python_without_outheads():
@@ -25,24 +33,40 @@ def python_without_outheads():
     return Path("env/bin/python").absolute()
 
 
+def as_a_reader_would_edit(source):
+    """Offline, with a zip of one's own, and with Colab's download where the walkthrough looks for it."""
+    source = source.replace("OFFLINE = False", "OFFLINE = True").replace('IMAGES = ""', 'IMAGES = "my images.zip"')
+    source = source.replace("\nREPOSITORY = ", '\nREPOSITORY = ""  # ')
+    return COLAB + source if ".download(" in source else source
+
+
 def test_the_walkthrough_runs_from_top_to_bottom():
     subprocess.run([sys.executable, "-m", "build", "--outdir", ".", ROOT], check=True, capture_output=True)
-    folders("mine", ["cats", "dogs"], n=10)
+    shutil.make_archive("my images", "zip", folders("mine", ["cats", "dogs"], n=15))
+    Path("downloads").mkdir()
     notebook = nbformat.read(ROOT / WALKTHROUGH, 4)
-    for cell in notebook.cells:
-        cell.source = cell.source.replace("OFFLINE = False", "OFFLINE = True").replace('FOLDER = ""', 'FOLDER = "mine"')
-        if cell.source.startswith("import importlib"):
-            cell.source = cell.source.replace("\nREPOSITORY = ", '\nREPOSITORY = ""  # ')
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.source = as_a_reader_would_edit(cell.source)
     notebook.cells.append(nbformat.v4.new_code_cell("assert Path(oh.__file__).is_relative_to(Path('env').absolute())"))
     nbformat.write(notebook, "walkthrough.ipynb")
     code = "import nbclient, nbformat; print(nbformat.writes(nbclient.execute(nbformat.read('walkthrough.ipynb', 4))))"
     python = python_without_outheads()
-    env = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
+    env = os.environ | {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     done = subprocess.run([python, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("Against an equally tuned plain head") >= 2
-    assert 'role=\\"alert' not in done.stdout
-    assert all(Path(name).exists() for name in ("learner.pkl", "model.pt2", "my-study/report.html"))
+    assert "Against an equally tuned plain head" in done.stdout and 'role=\\"alert' not in done.stdout
+    plain, dense = (int(re.search(rf"{head}: (\d+)%", done.stdout)[1]) for head in ("trained", "dense"))
+    assert dense > plain, "the walkthrough says that the dense head's places are right more often"
+    assert list(open_model("downloads/model.safetensors").dls.vocab) == ["cats", "dogs"]
+    assert "cats" in Path("downloads/report.html").read_text(encoding="utf-8")
+
+
+def test_the_walkthrough_is_stored_with_its_outputs():
+    """After a change to a cell, `python .ci/walkthrough.py` brings them back."""
+    cells = [cell for cell in nbformat.read(ROOT / WALKTHROUGH, 4).cells if cell.cell_type == "code"]
+    silent = ("import ", "IMAGES = ")
+    assert [cell.source for cell in cells if not cell.outputs and not cell.source.startswith(silent)] == []
+    assert not [output for cell in cells for output in cell.outputs if output.get("name") == "stderr"]
 
 
 def test_one_setting_feeds_the_install_cell_and_the_badges():

@@ -20,6 +20,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 SETUP = """
+import warnings
+warnings.simplefilter("ignore", FutureWarning)
 import ipywidgets, torch, outheads as oh
 from outheads.data.demo import digits
 
