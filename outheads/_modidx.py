@@ -1061,6 +1061,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'outheads/data/progress.py'),
                                         'outheads.data.progress._bar_data': ( 'api/data/progress.html#_bar_data',
                                                                               'outheads/data/progress.py'),
+                                        'outheads.data.progress._quiet_workers': ( 'api/data/progress.html#_quiet_workers',
+                                                                                   'outheads/data/progress.py'),
                                         'outheads.data.progress._show_warning': ( 'api/data/progress.html#_show_warning',
                                                                                   'outheads/data/progress.py'),
                                         'outheads.data.progress.announce': ('api/data/progress.html#announce', 'outheads/data/progress.py'),

@@ -29,6 +29,7 @@ from outheads.widgets.parts import still
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 NAMES = ["<b>golden retriever", "labrador_retriever_yellow", "$5 and $6 German shepherd"]
+COLOURED = IMAGES[:16, :, :, None].repeat(3, -1)
 
 
 @pytest.fixture
@@ -96,7 +97,7 @@ def test_the_titles_of_maps_do_not_overlap():
 
 @pytest.mark.parametrize("ours", [True, False])
 def test_a_file_that_fails_leaves_no_votes(ours, dls, undrawn):
-    dls = dls if ours else block_dls(IMAGES[:16], LABELS[:16], CategoryBlock(vocab=range(10)), bs=4)
+    dls = dls if ours else block_dls(COLOURED[:16], LABELS[:16], CategoryBlock(vocab=range(10)), bs=4)
     panel = oh.ensemble_inspector(oh.head_learner(dls, tiny_net(), "ensemble", pretrained=False))
     _, upload, path, *_ = panel.children[0].children
     Image.fromarray(IMAGES[3]).save(file := io.BytesIO(), "PNG")
@@ -121,7 +122,7 @@ def test_a_file_that_fails_leaves_no_votes(ours, dls, undrawn):
 
 
 def test_the_inspector_refuses_other_targets():
-    dls = block_dls(IMAGES[:8], LABELS[:8].astype(float), RegressionBlock, bs=2)
+    dls = block_dls(COLOURED[:8], LABELS[:8].astype(float), RegressionBlock, bs=2)
     with pytest.raises(ValueError, match="one class for each image"):
         oh.ensemble_inspector(oh.set_head(Learner(dls, tiny_net(n_out=1)), "ensemble"))
 
@@ -132,7 +133,8 @@ def test_the_newer_heads_work_or_are_refused(head, dls, undrawn):
     learn.fit(1)
     predicted, labels = learn.get_preds()
     accuracy = float((predicted.argmax(1) == labels).float().mean())
-    assert f"top 0 of 4 neurons removed: model {accuracy:.1%}" in words(oh.ablation_explorer(learn))
+    shown = re.search(r"top 0 of 4 neurons removed: model ([\d.]+)%", words(oh.ablation_explorer(learn)))
+    assert float(shown[1]) / 100 == pytest.approx(accuracy, abs=1.1 / len(labels))  # one image lies on the median cut
     if head == "dense":
         assert "9 of the 9 places vote." in words(oh.ensemble_inspector(learn))
     else:

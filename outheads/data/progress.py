@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['in_notebook', 'announce', 'progress_bar', 'notebook_warnings']
 
-# %% ../../nbs/api/data/14_progress.ipynb #394a5189
+# %% ../../nbs/api/data/14_progress.ipynb #496b9f8d
 import io
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -59,7 +60,19 @@ def progress_bar(*args: Any, **options: Any) -> tqdm:
         return _CellBar(*args, file=io.StringIO(), mininterval=0.5, miniters=1, **options)
     return tqdm(*args, **options)
 
-# %% ../../nbs/api/data/14_progress.ipynb #1e284bf8
+# %% ../../nbs/api/data/14_progress.ipynb #ca512722
+@contextmanager
+def _quiet_workers() -> Iterator[None]:
+    if "PYTHONWARNINGS" in os.environ:
+        yield
+        return
+    os.environ["PYTHONWARNINGS"] = "ignore::FutureWarning"
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONWARNINGS"]
+
+# %% ../../nbs/api/data/14_progress.ipynb #868236c3
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
     from IPython.display import display
 
@@ -74,7 +87,7 @@ def notebook_warnings() -> Iterator[None]:
     if not in_notebook():
         yield
         return
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _quiet_workers():
         warnings.showwarning = _show_warning
         warnings.filterwarnings("ignore", category=FutureWarning)
         yield

@@ -67,7 +67,7 @@ def _validation_images(learn: Learner) -> Callable[[int], _Shown]:
     names = ds.ids if isinstance(learn.dls, ImageLoaders) else item_ids(ds, len(ds))
     return lambda i: _Shown(items.iloc[[i]] if hasattr(items, "iloc") else items[i], names[i], int(ds[i][-1]))
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #e3da6305
+# %% ../../nbs/api/widgets/04_inspector.ipynb #59526700
 def _decoded(content: bytes, learn: Learner) -> Any:
     if isinstance(learn.dls, ImageLoaders):
         learn.dls.valid_ds.reader.decode(content)
@@ -81,10 +81,10 @@ def _decoded(content: bytes, learn: Learner) -> Any:
 def _from_file(name: str, read: Callable[[], bytes], learn: Learner) -> _Shown:
     try:
         return _Shown(_decoded(read(), learn), name)
-    except UnidentifiedImageError as error:
-        raise ValueError(f"{name} is not an image. Give a file such as a JPEG, PNG or TIFF.") from error
     except Exception as error:
         cause = getattr(error, "strerror", None) or error
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is empty, or not an image"
         raise ValueError(f"Cannot use {name}: {cause}. Mend that, or give another file.") from error
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #0983956c

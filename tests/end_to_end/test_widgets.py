@@ -38,7 +38,7 @@ images, labels = digits()
 either = (labels == 3) | (labels == 8)
 source = images[either], ["three" if label == 3 else "eight" for label in labels[either]]
 options = dict(arch="compact", heads=["dense"], per_class=3, size=16, flip=False, epochs=12, seeds=1, trials=2)
-study = oh.compare(source, out="study", n_jobs=1, **options)
+study = oh.compare(source, out="study", n_jobs=2, **options)
 """
 WIDGETS = {
     "explorer": "oh.head_explorer()",
@@ -49,7 +49,7 @@ WIDGETS = {
     "finished": "study = oh.compare(source, out='study')",
     "study": "oh.study_explorer(study)",
 }
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=int(os.environ.get('T',120_000)))
 
 
 def listening(port):
@@ -121,6 +121,7 @@ def widget(page, name):
 
 def photograph(view, name, version):
     if folder := os.environ.get("OUTHEADS_SCREENSHOTS"):
+        view.page.wait_for_timeout(2000)  # for the last step of a drag
         view.screenshot(path=Path(folder, f"{name}{'' if version == '8' else '-' + version}.png"))
 
 
@@ -142,9 +143,10 @@ def redraws(image, action):
 
 def test_head_explorer(page, version):
     view = widget(page, "explorer")
+    expect(view.locator("img")).to_be_visible()
+    photograph(view, "explorer", version)
     redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider:visible").last, -200))
     expect(view).to_contain_text("n_heads=1")
-    photograph(view, "explorer", version)
     redraws(view.locator("img"), lambda: view.locator("select").select_option("trained"))
     expect(view).to_contain_text("39 trainable parameters")
     expect(view.locator(".widget-slider:visible")).to_have_count(0)
@@ -184,7 +186,7 @@ def test_ensemble_inspector(page, version):
 
     Path("<b>notes.png").write_text("not an image")
     upload("<b>notes.png")
-    expect(view.get_by_role("alert")).to_contain_text("<b>notes.png is not an image")
+    expect(view.get_by_role("alert")).to_contain_text("<b>notes.png: it is empty, or not an image")
     expect(maps).to_be_hidden()
     Image.fromarray(IMAGES[3]).save("three.png")
     for pixels in (30, -30):
