@@ -205,10 +205,7 @@ def test_of_many_classes_the_most_confused_are_shown():
     given = np.array([*range(18), 19, 19])
     sorting = study._by_class(scored(Classes(tuple("abcdefghijklmnopqrst")), np.eye(20)[given], np.arange(20)))
     assert len(sorting.names) == 12
-    assert sorting.examples(*sorting.largest_error()) == (
-        "True s, predicted t, with the probability of that",
-        {18: "100.0%"},
-    )
+    assert sorting.examples(*sorting.largest_error()) == ("True s, predicted t", {18: "100.0% sure"})
 
 
 def test_each_label_is_a_question():

@@ -60,7 +60,7 @@ def _roc(question: Question) -> Figure | None:
     ax.spines[["top", "right"]].set_visible(False)
     return figure
 
-# %% ../../nbs/api/widgets/06_study.ipynb #0cb967f1
+# %% ../../nbs/api/widgets/06_study.ipynb #ffbfaa39
 class _Sorting:
     "Examples by a `true` and a `given` index into `names`, and the probability of what is given."
 
@@ -78,8 +78,8 @@ class _Sorting:
         "A cell's title, and a caption for each example in it."
         inside = np.flatnonzero((self.true == row) & (self.given == column))
         ordered = inside[np.argsort(-self.sureness[inside], kind="stable")]
-        title = f"True {self.names[row]}, predicted {self.names[column]}, with the probability of that"
-        return title, {int(i): f"{self.sureness[i]:.1%}" for i in ordered}
+        title = f"True {self.names[row]}, predicted {self.names[column]}"
+        return title, {int(i): f"{self.sureness[i]:.1%} sure" for i in ordered}
 
 
 def _by_answer(question: Question) -> _Sorting:

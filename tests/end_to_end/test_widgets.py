@@ -40,16 +40,24 @@ source = images[either], ["three" if label == 3 else "eight" for label in labels
 options = dict(arch="compact", heads=["dense"], per_class=3, size=16, flip=False, epochs=12, seeds=1, trials=2)
 study = oh.compare(source, out="study", n_jobs=2, **options)
 """
+CLASSES = """
+brief = dict(arch="compact", heads=["trained"], per_class=10, size=16, epochs=6, seeds=1, trials=0, progress=False)
+oh.study_explorer(oh.compare(digits(), flip=False, n_jobs=1, **brief))
+"""
+RACE = """
+oh.training_race(heads=["trained", "dense"], arch="compact", epochs=10, seeds=2, trials=2, n_jobs=1, out="race")
+"""
 WIDGETS = {
     "explorer": "oh.head_explorer()",
-    "race": "oh.training_race(heads=['trained', 'dense'], arch='compact', epochs=10, seeds=2, trials=2, n_jobs=1)",
+    "race": RACE,
     "ablation": "oh.ablation_explorer(learners)",
     "inspector": "oh.ensemble_inspector(learn, steps=60)",
     "progress": PROGRESS,
     "finished": "study = oh.compare(source, out='study')",
     "study": "oh.study_explorer(study)",
+    "classes": CLASSES,
 }
-expect.set_options(timeout=int(os.environ.get('T',120_000)))
+expect.set_options(timeout=120_000)
 
 
 def listening(port):
@@ -72,7 +80,8 @@ def address(version, tmp_path_factory):
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", home / "old", *packages], check=True
         )
-        env |= {"PYTHONPATH": str(home / "old"), "JUPYTER_PATH": str(home / "old/share/jupyter")}
+        path = os.pathsep.join(filter(None, [str(home / "old"), env.get("PYTHONPATH")]))
+        env |= {"PYTHONPATH": path, "JUPYTER_PATH": str(home / "old/share/jupyter")}
     cells = [nbformat.v4.new_code_cell(code) for code in (SETUP, *WIDGETS.values())]
     kernel = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), home / "widgets.ipynb")
@@ -201,10 +210,11 @@ def test_ensemble_inspector(page, version):
     expect(view).to_contain_text("large.png Predicted")
 
 
-def test_progress_is_not_red_and_a_finished_study_has_none(page):
+def test_progress_is_not_red_and_a_finished_study_has_none(page, version):
     expect(cell(page, "progress").locator("progress")).to_be_visible()
     expect(widget(page, "study")).to_contain_text("sensitivity")
     expect(cell(page, "progress")).to_contain_text(re.compile(r"(\d+) of \1 epochs"))
+    photograph(cell(page, "progress"), "progress", version)
     expect(cell(page, "finished").locator("progress")).to_have_count(0)
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
 
@@ -218,7 +228,7 @@ def test_study_explorer(page, version):
     expect(view.locator("tr", has_text="specificity")).to_contain_text(re.compile(r"specificity\s*0.0%"))
     view.get_by_role("button", name="The study's own decisions").click()
     expect(view).not_to_contain_text("Not a publishable score")
-    drag(view.locator(".widget-slider"), -50)
+    drag(view.locator(".widget-slider"), -4)
     expect(view).to_contain_text("Not a publishable score")
     view.get_by_title("true three, predicted three").click()
     expect(view).to_contain_text("True three, predicted three")
@@ -226,6 +236,18 @@ def test_study_explorer(page, version):
     view.get_by_title("true eight, predicted three").click()
     expect(view).to_contain_text("True eight, predicted three")
     photograph(view, "study", version)
+
+
+def test_study_explorer_of_ten_classes(page, version):
+    view = widget(page, "classes")
+    counts = view.locator("button[title^=true]:visible")
+    expect(counts).to_have_count(100)
+    view.get_by_title("true 0, predicted 0").click()
+    expect(view).to_contain_text("True 0, predicted 0")
+    photograph(view, "classes", version)
+    view.locator("select").select_option("7")
+    expect(counts).to_have_count(4)
+    expect(view).to_contain_text("finding 7")
 
 
 def studies_running():
