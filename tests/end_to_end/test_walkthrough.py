@@ -12,8 +12,6 @@ from pathlib import Path
 import nbformat
 from helpers import folders
 
-from outheads import open_model
-
 ROOT = Path(__file__).parents[2]
 WALKTHROUGH = "nbs/tutorials/00_walkthrough.ipynb"
 COLAB = """
@@ -58,7 +56,8 @@ def test_the_walkthrough_runs_from_top_to_bottom():
     assert "Against an equally tuned plain head" in done.stdout and 'role=\\"alert' not in done.stdout
     plain, dense = (int(re.search(rf"{head}: (\d+)%", done.stdout)[1]) for head in ("trained", "dense"))
     assert dense > plain, "the walkthrough says that the dense head's places are right more often"
-    assert list(open_model("downloads/model.safetensors").dls.vocab) == ["cats", "dogs"]
+    assert re.search("Predicted: (cats|dogs)", done.stdout)
+    assert Path("downloads/model.safetensors").read_bytes() == Path("my images-study/model.safetensors").read_bytes()
     assert "cats" in Path("downloads/report.html").read_text(encoding="utf-8")
 
 
