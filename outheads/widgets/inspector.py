@@ -104,7 +104,7 @@ def _tally(result: Maps, voters: str) -> str:
         title += ", and the others have a tie"
     return bars(f"{title}. Shares of the votes:", shares) if shares else note(f"{title}.")
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #09042943
+# %% ../../nbs/api/widgets/04_inspector.ipynb #faabc0bc
 class _Views:
     "What the inspector shows of the current image."
 
@@ -125,7 +125,7 @@ class _Views:
             self.votes.value = _prediction(self.learn, shown, result.classes) + _tally(result, self.voters)
             self.shown, self.result = shown, result
         finally:
-            draw(self.maps, self.result and plot_maps({"where": self.result}, heads=self.heads))
+            draw(self.maps, plot_maps({"where": self.result}, heads=self.heads) if self.result else None)
 
     def show_class(self, cls: int) -> None:
         if (shown := self.shown) is not None:

@@ -86,7 +86,7 @@ def still(widget: w.Widget) -> str:
         return widget.value
     return "".join(map(still, getattr(widget, "children", ())))
 
-# %% ../../nbs/api/widgets/00_parts.ipynb #356509e4
+# %% ../../nbs/api/widgets/00_parts.ipynb #af1a2f96
 class Controls(w.HBox):
     "A row that wraps, and is left out of a still."
 
@@ -125,5 +125,5 @@ class Panel(w.VBox):
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         "ipywidgets 7 has another way to show a widget, and gets no still."
-        live = getattr(super(), "_repr_mimebundle_", lambda **_: {})(**kwargs)
+        live: dict[str, Any] = getattr(super(), "_repr_mimebundle_", lambda **_: {})(**kwargs)
         return live | {"text/html": still(self)}

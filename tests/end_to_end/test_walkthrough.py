@@ -32,7 +32,7 @@ def python_without_outheads():
 
 
 def as_a_reader_would_edit(source):
-    """Offline, with a shorter study and a zip of one's own, and with Colab's download where the walkthrough looks for it."""
+    """Offline, with a shorter study, a zip of one's own, and a stand-in for Colab's download."""
     source = source.replace("OFFLINE = False", "OFFLINE = True").replace('IMAGES = ""', 'IMAGES = "my images.zip"')
     source = source.replace("\nREPOSITORY = ", '\nREPOSITORY = ""  # ')
     source = source.replace("trials=3, seeds=3", "trials=2, seeds=2, epochs=2, n_jobs=1")
