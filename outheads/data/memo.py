@@ -26,7 +26,7 @@ def key_of(item: Any, reader: Any) -> str | None:
         return None
     return hashlib.blake2b(repr(reader).encode() + item, digest_size=16).hexdigest()
 
-# %% ../../nbs/api/data/08_memo.ipynb #a5c1f580
+# %% ../../nbs/api/data/08_memo.ipynb #4e24f4f8
 class Memo:
     "Facts about images by key, in the file `path`."
 
@@ -43,7 +43,8 @@ class Memo:
     def save(self) -> None:
         if len(self.facts) == self._stored:
             return
-        arrays, plain = {}, {}
+        arrays: dict[str, ndarray] = {}
+        plain = {}
         for key, facts in self.facts.items():
             own = {name: value for name, value in facts.items() if isinstance(value, ndarray)}
             arrays |= {f"{key}.{name}": torch.tensor(value) for name, value in own.items()}

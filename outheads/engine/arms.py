@@ -81,7 +81,7 @@ def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
     make_lean(learn)
     learn.add_cbs(_step_callbacks(recipe.precision, device))
 
-# %% ../../nbs/api/engine/00_arms.ipynb #3ecbdc2a
+# %% ../../nbs/api/engine/00_arms.ipynb #48edb1d0
 def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, shape_only: bool) -> Learner:
     dls = few = arm.pipeline.loaders(make_loaders(sets, recipe, seed=seed), seed)
     warm = arm.warm_start and arm.head != "fastai"
@@ -92,7 +92,7 @@ def _learner(arm: "Arm", sets: Sequence[ImageSet], recipe: Recipe, seed: int, sh
         )
     # A pretrained network's warm start is left to the default, which falls back on a cold one.
     warm_start = None if warm and arm.backbone.pretrained else warm
-    given = arm.pipeline.learner_arguments(dls) | {"cbs": deepcopy(list(arm.cbs))}
+    given: dict[str, Any] = arm.pipeline.learner_arguments(dls) | {"cbs": deepcopy(list(arm.cbs))}
     learn = head_learner(few, *ingredients(arm.backbone, arm.head), warm_start=warm_start, **given)
     if few is not dls:
         learn.dls = dls if learn.dls is few else with_stats(dls, input_stats(learn))

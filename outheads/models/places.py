@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'Spread', 'Gather', 'spread_places', 'place_logits', 'votes_by_place']
 
-# %% ../../nbs/api/models/03_places.ipynb #dad2d9af
+# %% ../../nbs/api/models/03_places.ipynb #15820c67
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..heads.dense import DenseHead
-from .outputs import CONVS
 from .probe import Inputs, hooked, probing
 
 # %% ../../nbs/api/models/03_places.ipynb #7df4ca77
@@ -44,14 +43,15 @@ class Layout:
     def mean(self, x: Tensor) -> Tensor:
         return self.as_maps(self.places(x).flatten(2).mean(2))
 
-# %% ../../nbs/api/models/03_places.ipynb #474c370d
+# %% ../../nbs/api/models/03_places.ipynb #d3648cdc
 def _coarser(places: Tensor, cells: int) -> Tensor:
     if places.ndim == 3:
         side = math.isqrt(places.shape[2])
         places = places.unflatten(2, (side, side)) if side * side == places.shape[2] else places
     if places.ndim != 4:
         raise ValueError(f"cells needs an image's feature map, or a square of tokens. Got {tuple(places.shape)}.")
-    return F.adaptive_avg_pool2d(places, [min(side, cells) for side in places.shape[2:]])
+    height, width = places.shape[2:]
+    return F.adaptive_avg_pool2d(places, (min(height, cells), min(width, cells)))
 
 # %% ../../nbs/api/models/03_places.ipynb #1965cf1f
 class Spread:
@@ -80,7 +80,7 @@ class Gather:
     def __call__(self, model: nn.Module, args: Inputs, out: Tensor) -> Tensor:
         return out.unflatten(0, (args[0].shape[0], -1)) if self.head.training else out
 
-# %% ../../nbs/api/models/03_places.ipynb #1071e302
+# %% ../../nbs/api/models/03_places.ipynb #e99a8018
 def _has_places(out: Any) -> bool:
     return isinstance(out, Tensor) and sum(side > 1 for side in out.shape[1:]) > 1
 
@@ -96,7 +96,7 @@ def _last_maps(model: nn.Module, inputs: Inputs) -> Iterator[tuple[nn.Module, Te
             yield module, out
         if _has_places(out) and list(module.parameters()):
             return
-        if isinstance(module, tuple(CONVS.values())) and module.weight[0, 0].numel() > 1:
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.weight[0, 0].numel() > 1:
             return
 
 # %% ../../nbs/api/models/03_places.ipynb #41e4ec7a

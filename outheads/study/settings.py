@@ -108,19 +108,19 @@ def _unstored(request: Request) -> list[str]:
     given["metric"] = request.metric if callable(request.metric) else None
     return [name for name, value in given.items() if value is not None]
 
-# %% ../../nbs/api/study/01_settings.ipynb #79df5a1b
+# %% ../../nbs/api/study/01_settings.ipynb #f2fcc43e
 def _from_hub(backbone: Backbone) -> bool:
     expects = backbone.followed()
     return expects is not None and expects.origin == "hub"
 
 
 def _recipe(request: Request, suggested: Recipe, backbone: Backbone, only_head: str | None) -> Recipe:
-    changes = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
+    changes: dict[str, Any] = {"flip": request.flip, "epochs": request.epochs, "lr": request.lr, "wd": request.wd}
     changes |= {"bs": request.bs, "precision": request.precision}
     asked = request.recipe
     if asked is None and backbone.pretrained and (request.frozen or _from_hub(backbone)):
         asked = refining(suggested)
-    recipe = choose_recipe(asked, suggested, pretrained=backbone.pretrained, head=only_head, **changes)  # type: ignore[arg-type]
+    recipe = choose_recipe(asked, suggested, pretrained=backbone.pretrained, head=only_head, **changes)
     return replace(recipe, size=None, precision=study_precision(recipe.precision))  # the settings have the size
 
 # %% ../../nbs/api/study/01_settings.ipynb #35128ef6

@@ -69,7 +69,7 @@ class AverageWeights(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._mean, self._count = state["mean"], state["count"]
 
-# %% ../../nbs/api/training/02_extras.ipynb #858c91e0
+# %% ../../nbs/api/training/02_extras.ipynb #f1c5041b
 class FlipTest(Callback):
     "Predict the mean of the logits for an image and its mirror image."
 
@@ -77,7 +77,7 @@ class FlipTest(Callback):
     run_train = False
 
     def after_create(self) -> None:
-        vars(self.model)["flip_test"] = True
+        self.model.flip_test = True
 
     def after_pred(self) -> None:
         if self.model.training:
