@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['is_built_in', 'head_name', 'Phase', 'Arm']
 
-# %% ../../nbs/api/engine/00_arms.ipynb #945576db
+# %% ../../nbs/api/engine/00_arms.ipynb #c955d991
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
