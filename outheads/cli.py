@@ -46,7 +46,7 @@ def _compare(**options: Any) -> int:
         options["test"] = options["test"], options.pop("test_masks")
     return _shown(compare(**options), out)
 
-# %% ../nbs/api/90_cli.ipynb #29973e4a
+# %% ../nbs/api/90_cli.ipynb #c94c7750
 def _choose(**options: Any) -> int:
     from outheads.study.choose import choose
     from outheads.study.request import fine_tunes
@@ -55,7 +55,7 @@ def _choose(**options: Any) -> int:
     out = options.setdefault("out", _default_folder(options | {"command": "choose"}, *free))
     status = _shown(choose(**options), out)
     if (model := Path(out, "model.safetensors")).expanduser().exists():
-        print(f"The model is {model}")
+        print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
 
 # %% ../nbs/api/90_cli.ipynb #5ca20350

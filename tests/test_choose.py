@@ -106,6 +106,7 @@ def test_from_a_table_to_a_model_and_then_by_another_metric_without_opening_an_i
     assert study.table["arch"].nunique() == 2
     assert len(rows) == rows["id"].nunique() == 120 and (rows.groupby("group")["fold"].nunique() == 1).all()
     assert study.score.value == pytest.approx(cohen_kappa_score(rows["label"], rows["predicted"], weights="quadratic"))
+    assert tuple(study.evaluate().table.iloc[0]) == pytest.approx(study.score), "kappa leads the report's scores"
     assert study.best.head in Path("study/report.html").read_text(encoding="utf-8").replace("plain", "trained")
 
     learn, files = study.learner(), rows["id"][:10]

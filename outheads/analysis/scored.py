@@ -21,7 +21,7 @@ from .intervals import Estimate, estimate, leave_outs
 from ..tasks import ranking
 from ..tasks.metrics import SHARE, Metric
 
-# %% ../../nbs/api/analysis/12_scored.ipynb #6861b47a
+# %% ../../nbs/api/analysis/12_scored.ipynb #7c8a72ea
 @dataclass(eq=False, repr=False)
 class Scored:
     "Evidence and answers, as the metrics of `task` take them."
@@ -35,6 +35,7 @@ class Scored:
     picture: Callable[[int], Image.Image | None] | None = None  # of the unit in a row
     split: str = "test"
     decisions: ndarray | None = None  # if not the task's
+    deciding: Metric | None = None  # by which a study chose the model
 
     def __post_init__(self) -> None:
         self.evidence, self.answers = np.asarray(self.evidence), np.asarray(self.answers)

@@ -23,14 +23,16 @@ from .scored import UNDEFINED, YES_OR_NO, Jackknife, Scored, cell, yes_or_no
 from ..tasks.metrics import SHARE, Metric
 from ..tasks.overlap import foreground_mean, overlaps
 
-# %% ../../nbs/api/analysis/14_views.ipynb #dc0921fd
+# %% ../../nbs/api/analysis/14_views.ipynb #04588d11
 class _Scores:
     def __init__(self, scored: Scored) -> None:
         self.scored, self.task = scored, scored.task
         self.jackknife = Jackknife(scored)
 
     def metrics(self) -> list[Metric]:
-        return self.task.telling()
+        "Those that tell of the task, after the deciding one if that is another of the task's."
+        telling, deciding = self.task.telling(), self.scored.deciding
+        return [each for each in self.task.metrics if each == deciding and each not in telling] + telling
 
     def main_metrics(self) -> list[Metric]:
         "The few that a breakdown shows."
@@ -219,10 +221,10 @@ class ClassesView(_OneClassEach):
         draw = partial(panels.draw_confusion, counts[np.ix_(kept, kept)], [self.task.names[k] for k in kept])
         return {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
 
-# %% ../../nbs/api/analysis/14_views.ipynb #23479d50
+# %% ../../nbs/api/analysis/14_views.ipynb #81b46528
 class TwoClassesView(ClassesView):
     def metrics(self) -> list[Metric]:
-        return [*self.task.telling(), *YES_OR_NO[:4]]
+        return [*super().metrics(), *YES_OR_NO[:4]]
 
     def main_metrics(self) -> list[Metric]:
         return [self.metrics()[0], YES_OR_NO[4], *YES_OR_NO[:2]]
@@ -266,12 +268,12 @@ AGREEMENT = (
     Metric("upper_limit", partial(_agreement, 1.96), spelling="upper limit of agreement"),
 )
 
-# %% ../../nbs/api/analysis/14_views.ipynb #aea72517
+# %% ../../nbs/api/analysis/14_views.ipynb #889ed74e
 class NumbersView(View):
     worst_title = "Largest errors"
 
     def metrics(self) -> list[Metric]:
-        return [*self.task.telling(), *AGREEMENT]
+        return [*super().metrics(), *AGREEMENT]
 
     def main_metrics(self) -> list[Metric]:
         return [*self.metrics()[:2], AGREEMENT[0]]

@@ -26,7 +26,7 @@ def key_of(item: Any, reader: Any) -> str | None:
         return None
     return hashlib.blake2b(repr(reader).encode() + item, digest_size=16).hexdigest()
 
-# %% ../../nbs/api/data/08_memo.ipynb #4e24f4f8
+# %% ../../nbs/api/data/08_memo.ipynb #e2c47440
 class Memo:
     "Facts about images by key, in the file `path`."
 
@@ -43,7 +43,7 @@ class Memo:
     def save(self) -> None:
         if len(self.facts) == self._stored:
             return
-        arrays: dict[str, ndarray] = {}
+        arrays: dict[str, torch.Tensor] = {}
         plain = {}
         for key, facts in self.facts.items():
             own = {name: value for name, value in facts.items() if isinstance(value, ndarray)}

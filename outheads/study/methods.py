@@ -12,7 +12,7 @@ from .lineup import label
 from .manifest import Manifest
 from .verdict import spoken
 
-# %% ../../nbs/api/study/09_methods.ipynb #d620a0f9
+# %% ../../nbs/api/study/09_methods.ipynb #2ec07997
 def _listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
@@ -34,7 +34,7 @@ def _data(manifest: Manifest) -> str:
     else:
         text = f"We used separate training and validation sets, and tested on {test}."
     if any(fold.groups != fold.ids for fold in tests):
-        text += " The splits that we drew kept each patient's images together."
+        text += " Any split that did not come with the data was drawn by patient."
     sizes = [f"{height} × {width}" for height, width in dict.fromkeys(settings.sizes.values())]
     return f"{text} Images were resized to {' or '.join(sizes)} pixels."
 
@@ -144,7 +144,7 @@ def _choice(manifest: Manifest) -> str:
         text += " Tuning and the comparison of output layers did not use that threshold."
     return f"{text} No choice was made on test data.".lstrip()
 
-# %% ../../nbs/api/study/09_methods.ipynb #548600aa
+# %% ../../nbs/api/study/09_methods.ipynb #7256d70b
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
     text = f"The 95% interval of a score is from a jackknife over test {'patients' if grouped else manifest.task.units}"
@@ -155,7 +155,8 @@ def _statistics(manifest: Manifest) -> str:
             "comparisons by Dunnett's method. All are conditional on the training data."
         )
     libraries = _listed([f"{name} {manifest.versions[name]}" for name in ("outheads", "fastai", "torch")])
-    return f"{text} We used {libraries}."
+    precision = manifest.settings.recipe.precision
+    return f"{text} We used {libraries}" + ("." if precision == "float32" else f", with mixed precision ({precision}).")
 
 
 def methods(manifest: Manifest) -> str:

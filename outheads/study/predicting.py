@@ -151,9 +151,12 @@ def predict_files(learn: Learner, places: Sequence[str], out: Path | None, **opt
     "Predict for the files and folders `places`, into `out`. Returns what the shell is to print."
     return _WRITERS[learn.dls.train_ds.task.writes](learn, places, out, **options)
 
-# %% ../../nbs/api/study/13_predicting.ipynb #01ad0746
+# %% ../../nbs/api/study/13_predicting.ipynb #94407f08
 def write_onnx(model: Path, out: Path, head: str | None = None) -> str:
     "Export a model file, or a study's best model, to the new file `out`. Returns what the shell is to print."
     check_new_file(out)
-    to_onnx(stored_learner(model, head), out)
-    return f"Wrote {out}. It takes one image of any size as uint8 (height, width, bands), named 'image'.\n"
+    learn = stored_learner(model, head)
+    to_onnx(learn, out)
+    bands = learn.dls.valid_ds.reader.channels
+    colours = " They are RGB, so convert a grey image first." if bands == 3 else ""
+    return f"Wrote {out}. Its input, 'image', is uint8 of any height and width, by {bands} band(s).{colours}\n"

@@ -26,7 +26,7 @@ from .lineup import label
 from .manifest import Tested, read_manifest
 from ..tasks.metrics import COSTS, Metric
 
-# %% ../../nbs/api/study/07_records.ipynb #901e33e4
+# %% ../../nbs/api/study/07_records.ipynb #95c8c120
 class Records:
     "What a study's folder holds, job by job."
 
@@ -34,7 +34,7 @@ class Records:
         manifest = read_manifest(store.folder)
         if manifest is None:
             raise FileNotFoundError(
-                f"{store.folder} is not a study: it has no study.json. Give the `out` of a compare."
+                f"{store.folder} is not a study: it has no study.json. Give the `out` of compare or choose."
             )
         self._store, self._manifest, self._task, self._plan = store, manifest, manifest.task, manifest.plan
         self._runs = store.runs()

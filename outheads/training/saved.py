@@ -120,8 +120,10 @@ def _refuse_other_formats(path: Path) -> None:
     if path.suffix == ".onnx":
         raise ValueError(f"{path} is an ONNX file. Run it with onnxruntime, or give the model that it was made from.")
 
-# %% ../../nbs/api/training/05_saved.ipynb #64f928ad
+# %% ../../nbs/api/training/05_saved.ipynb #6477968e
 def _read(path: Path) -> tuple[dict[str, torch.Tensor], Card]:
+    if path.is_dir():
+        raise FileNotFoundError(f"{path} is a folder. For a study's model, use Study.open({str(path)!r}).learner().")
     if not path.is_file():
         raise FileNotFoundError(f"There is no model file {path}. Give one that `outheads train` or a study wrote.")
     _refuse_other_formats(path)
