@@ -5,7 +5,8 @@
 
 DATA holds cifar10.npz, stl10.zip, cub20 and solar. `prepare` draws and shrinks them into .npz files in SETS. The sets,
 their sizes and the metric, accuracy, were fixed before any of their results was seen. `run` compares the dense head
-with the plain one, and writes the study's table, runs and trials beside the study, in OUT.
+with the plain one, and writes the study's table, runs and trials beside the study, in OUT. Those in
+results/scratch are from seeds=3.
 """
 
 import sys
