@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'Spread', 'Gather', 'spread_places', 'place_logits', 'votes_by_place']
 
-# %% ../../nbs/api/models/03_places.ipynb #15820c67
+# %% ../../nbs/api/models/03_places.ipynb #27815ff0
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..heads.dense import DenseHead
+from .outputs import CONVS
 from .probe import Inputs, hooked, probing
 
 # %% ../../nbs/api/models/03_places.ipynb #7df4ca77
@@ -80,7 +81,7 @@ class Gather:
     def __call__(self, model: nn.Module, args: Inputs, out: Tensor) -> Tensor:
         return out.unflatten(0, (args[0].shape[0], -1)) if self.head.training else out
 
-# %% ../../nbs/api/models/03_places.ipynb #e99a8018
+# %% ../../nbs/api/models/03_places.ipynb #233a0ddc
 def _has_places(out: Any) -> bool:
     return isinstance(out, Tensor) and sum(side > 1 for side in out.shape[1:]) > 1
 
@@ -96,7 +97,7 @@ def _last_maps(model: nn.Module, inputs: Inputs) -> Iterator[tuple[nn.Module, Te
             yield module, out
         if _has_places(out) and list(module.parameters()):
             return
-        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.weight[0, 0].numel() > 1:
+        if isinstance(module, tuple(CONVS.values())) and module.weight[0, 0].numel() > 1:  # type: ignore[attr-defined]
             return
 
 # %% ../../nbs/api/models/03_places.ipynb #41e4ec7a

@@ -134,7 +134,7 @@ def _from_file(name: str) -> Image.Image | None:
     grey = 255 * (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-9)
     return Image.fromarray(grey[: 3 if len(grey) == 3 else 1].expand(3, -1, -1).permute(1, 2, 0).byte().numpy())
 
-# %% ../../nbs/api/study/08_decision.ipynb #78613e5d
+# %% ../../nbs/api/study/08_decision.ipynb #e7e296b8
 class _Predicted(_Refitted):
     def _task_of(self, job: Job) -> Task:
         settings = self._manifest.settings
@@ -168,8 +168,9 @@ class _Predicted(_Refitted):
         ids, groups = [name for each in sets for name in each.ids], self._groups(jobs, split)
         patients: Any = [None] * len(ids) if groups == ids else groups
         picture = partial(self._picture, jobs, split)
-        how: Any = {"picture": picture, "split": name, "decisions": np.concatenate(decisions), "deciding": self._metric}
-        return Scored(tasks[0], *self._evidence(jobs, split), ids, patients, columns, **how)
+        evidence, answers = self._evidence(jobs, split)
+        given = np.concatenate(decisions)
+        return Scored(tasks[0], evidence, answers, ids, patients, columns, picture, name, given, self._metric)
 
 # %% ../../nbs/api/study/08_decision.ipynb #834cb365
 class Decision(_Predicted):
