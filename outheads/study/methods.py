@@ -144,7 +144,7 @@ def _choice(manifest: Manifest) -> str:
         text += " Tuning and the comparison of output layers did not use that threshold."
     return f"{text} No choice was made on test data.".lstrip()
 
-# %% ../../nbs/api/study/09_methods.ipynb #7256d70b
+# %% ../../nbs/api/study/09_methods.ipynb #497561df
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
     text = f"The 95% interval of a score is from a jackknife over test {'patients' if grouped else manifest.task.units}"
@@ -156,7 +156,9 @@ def _statistics(manifest: Manifest) -> str:
         )
     libraries = _listed([f"{name} {manifest.versions[name]}" for name in ("outheads", "fastai", "torch")])
     precision = manifest.settings.recipe.precision
-    return f"{text} We used {libraries}" + ("." if precision == "float32" else f", with mixed precision ({precision}).")
+    if precision == "float32" or manifest.settings.legacy:  # formats 1 and 2 did not store theirs
+        return f"{text} We used {libraries}."
+    return f"{text} We used {libraries}, with mixed precision ({precision})."
 
 
 def methods(manifest: Manifest) -> str:
