@@ -1,23 +1,34 @@
 """Confirm `compact`, `strong` and the dense head through `compare`, on images that the search did not train on.
 
     python benchmarks/scratch_check.py prepare DATA SETS
-    python benchmarks/scratch_check.py run SETS/cifar10.npz OUT [seeds=5 trials=3 epochs=... n_jobs=...]
+    python benchmarks/scratch_check.py run SETS/cifar10.npz OUT
+    python benchmarks/scratch_check.py longer SETS/cifar10.npz OUT
+    python benchmarks/scratch_check.py whole DATA/stl10.zip OUT HEAD
+    python benchmarks/scratch_check.py pretrained DATA/cub20 OUT
 
 DATA holds cifar10.npz, stl10.zip, cub20 and solar. `prepare` draws and shrinks them into .npz files in SETS. The sets,
 their sizes and the metric, accuracy, were fixed before any of their results was seen. `run` compares the dense head
-with the plain one, and writes the study's table, runs and trials beside the study, in OUT. Those in
-results/scratch are from seeds=3.
+with an equally tuned plain one. `longer` trains the dense head alone, for three times as long. Both write the study's
+table, runs and trials beside the study, in OUT. `whole` trains one head, once and untuned, on all of STL-10's 5,000
+images, and adds a row to OUT/stl10_whole.csv. `pretrained` fine-tunes a ResNet-18 with each head, untuned.
 """
 
 import sys
+import time
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from fastai.callback.core import Callback, CancelValidException
+from fastai.metrics import accuracy
 from PIL import Image, ImageOps
 
+from outheads import compare, head_learner, image_dls
+
+DENSE = "dense:pooled=0.5"
 Splits = dict[str, tuple[np.ndarray, Any]]
 
 
@@ -41,10 +52,14 @@ def cifar10(data: Path) -> Splits:
     return {"train": (x[train], y[train]), "valid": (x[valid], y[valid]), "test": (file["x_test"], file["y_test"])}
 
 
+def stl10_names(archive: zipfile.ZipFile, folder: str) -> np.ndarray:
+    return np.array(sorted(name for name in archive.namelist() if folder in Path(name).parts and name.endswith(".jpg")))
+
+
 def stl10(data: Path) -> Splits:
     archive, splits = zipfile.ZipFile(data / "stl10.zip"), {}
     for folder, counts in {"train": {"train": 50, "valid": 50}, "test": {"test": 200}}.items():
-        names = np.array(sorted(n for n in archive.namelist() if folder in Path(n).parts and n.endswith(".jpg")))
+        names = stl10_names(archive, folder)
         labels = np.array([Path(name).parent.name for name in names])
         for split, rows in zip(counts, drawn(labels, list(counts.values())), strict=True):
             splits[split] = np.stack([shrunk(archive.open(name), 32) for name in names[rows]]), labels[rows]
@@ -76,17 +91,53 @@ def prepare(data: str, sets: str) -> None:
         np.savez_compressed(Path(sets, read.__name__), **arrays)
 
 
-def run(source: str, folder: str, *changes: str) -> None:
-    from outheads import compare
+def study(source: str, out: Path, **settings: Any) -> None:
+    fixed = {"arch": "compact", "recipe": "strong", "heads": [DENSE], "metric": "accuracy", "n_jobs": 1}
+    found = compare(source, out=out, progress=False, **fixed | settings)
+    for table in ("table", "runs", "trials") if settings["trials"] else ("table", "runs"):
+        getattr(found, table).to_csv(f"{out}_{table}.csv", index=False, float_format="%.5g")
 
-    name, out = Path(source).stem, Path(folder)
-    settings = {"seeds": 5, "trials": 3} | {key: int(value) for key, value in (each.split("=") for each in changes)}
-    fixed = {"arch": "compact", "recipe": "strong", "heads": ["dense"], "metric": "accuracy", "progress": False}
-    study = compare(source, out=out / name, **fixed, **settings)
-    for table in ("table", "runs", "trials"):
-        getattr(study, table).to_csv(out / f"{name}_{table}.csv", index=False, float_format="%.5g")
-    print(study.table.to_string())
+
+def run(source: str, folder: str) -> None:
+    study(source, Path(folder, Path(source).stem), seeds=3, trials=3)
+
+
+def longer(source: str, folder: str) -> None:
+    study(source, Path(folder, f"{Path(source).stem}_longer"), baseline=DENSE, epochs=135, wd=0.007, seeds=2, trials=0)
+
+
+def pretrained(source: str, folder: str) -> None:
+    "The last weights are kept: both heads have the same start, and going back to it would hide a difference."
+    settings = {"arch": "resnet18.a1_in1k", "size": 128, "recipe": "finetune", "seeds": 2, "trials": 0}
+    study(source, Path(folder, f"{Path(source).stem}_pretrained"), **settings)
+
+
+def stl10_images(source: str, folder: str) -> tuple[np.ndarray, list[str]]:
+    archive = zipfile.ZipFile(source)
+    names = stl10_names(archive, folder)
+    return np.stack([shrunk(archive.open(name), 64) for name in names]), [Path(name).parent.name for name in names]
+
+
+def never_validate(callback: Callback) -> None:
+    raise CancelValidException
+
+
+def whole(source: str, folder: str, head: str) -> None:
+    "No image is held out, so the test images stand in the place of the validation set. They are scored once."
+    splits = {"train": stl10_images(source, "train"), "valid": stl10_images(source, "test")}
+    dls = image_dls(splits, recipe="strong:wd=0.0012", size=64, progress=False)
+    torch.manual_seed(0)
+    learn = head_learner(dls, "compact", head, metrics=accuracy)
+    learn.model.to(memory_format=torch.channels_last)
+    began = time.process_time()
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(12, cbs=Callback(before_validate=never_validate))
+        row = {"head": head, "images": len(dls.train_ds), "accuracy": round(learn.validate()[1], 5)}
+    out = Path(folder, "stl10_whole.csv")
+    row["cpu_seconds"] = round(time.process_time() - began)
+    pd.DataFrame([row]).to_csv(out, mode="a", header=not out.exists(), index=False)
 
 
 if __name__ == "__main__":
-    {"prepare": prepare, "run": run}[sys.argv[1]](*sys.argv[2:])
+    commands = {"prepare": prepare, "run": run, "longer": longer, "whole": whole, "pretrained": pretrained}
+    commands[sys.argv[1]](*sys.argv[2:])

@@ -19,7 +19,7 @@ def _check_short_side(sides: Any) -> tuple[int, int]:
     low = check_int("short_side", sides[0], low=224)
     return low, check_int("short_side's upper end", sides[1], low=low)
 
-# %% ../nbs/api/01_recipes.ipynb #b884f7ad
+# %% ../nbs/api/01_recipes.ipynb #a40413dc
 def _check_fields(recipe: "Recipe") -> None:
     check_choice("optimizer", recipe.optimizer, ("sgd", "adam", "fastai"))
     check_choice("schedule", recipe.schedule, ("auto", "plateau", "drops", "cosine", "one_cycle", "refine"))
@@ -35,11 +35,11 @@ def _check_fields(recipe: "Recipe") -> None:
     check_int("bs", recipe.bs, low=2)
     if recipe.size is not None:
         check_int("size", recipe.size)
-    for name in ("flip", "flip_vertical", "squash", "keep_best", "ten_crop", "trivial", "flip_test"):
+    for name in ("flip", "flip_vertical", "squash", "keep_best", "ten_crop", "trivial", "flip_test", "reflect"):
         if not isinstance(getattr(recipe, name), bool):
             raise ValueError(f"{name} must be True or False, got {getattr(recipe, name)!r}.")
 
-# %% ../nbs/api/01_recipes.ipynb #47e1b45e
+# %% ../nbs/api/01_recipes.ipynb #7ce8ab1f
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
@@ -68,6 +68,7 @@ class Recipe:
     smoothing: float = 0.0
     average: float = 0.0
     flip_test: bool = False
+    reflect: bool = False
 
     def __post_init__(self) -> None:
         _check_fields(self)
@@ -79,7 +80,7 @@ class Recipe:
         "What is done to the images, in words."
         steps = {
             "random scale and crop": self.short_side,
-            f"shifts of up to {self.shift:.0%}": self.shift,
+            f"shifts of up to {self.shift:.0%}{' with reflected edges' * self.reflect}": self.shift,
             f"zoom of ±{self.zoom:.0%}": self.zoom,
             "mirroring": self.flip,
             "vertical flips": self.flip_vertical,
@@ -100,7 +101,7 @@ class Recipe:
         "Whether a fit of `epochs` uses the plateau schedule."
         return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
-# %% ../nbs/api/01_recipes.ipynb #52229715
+# %% ../nbs/api/01_recipes.ipynb #af3f3499
 _PAPER = Recipe(schedule="plateau", epochs=200)
 _PHOTOS = replace(_PAPER, size=224, shift=0.0, squash=True, short_side=(256, 480), ten_crop=True, stem="standard")
 
@@ -111,7 +112,7 @@ RECIPES = {
     "finetune": Recipe(optimizer="fastai", lr=2e-3, wd=0.01, schedule="one_cycle", epochs=4),
     "refine": Recipe(optimizer="fastai", lr=1e-3, wd=0.01, schedule="refine", epochs=4, keep_best=True),
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
-    "strong": Recipe(schedule="cosine", lr=0.05, wd=0.005, epochs=100, flip_test=True),
+    "strong": Recipe(schedule="cosine", lr=0.025, wd=0.012, epochs=45, bs=16, reflect=True, flip_test=True),
     "digits": Recipe(flip=False),
     "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
     "cifar10": replace(_PAPER, size=32),

@@ -64,7 +64,8 @@ def test_refuses_another_heads_checkpoint_before_loading_any_of_it(name):
     before = snapshot(head)
     others = [make_head(other, 20, 4) for other in HEADS if other != name]
     for option, value in head.options.items():
-        others.append(make_head(f"{name}:{option}={2 if option in ('n_heads', 'cells') else value / 2}", 20, 4))
+        other = 2 if option in ("n_heads", "cells") else (value or 1) / 2
+        others.append(make_head(f"{name}:{option}={other}", 20, 4))
     for other in others:
         with pytest.raises(RuntimeError, match="The checkpoint is from"):
             head.load_state_dict(other.state_dict(), strict=False)

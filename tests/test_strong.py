@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.training import BnFreeze, ShortEpochCallback
 from fastai.learner import load_learner
 from helpers import IMAGES, LABELS, tiny_net
 from torch.testing import assert_close
@@ -26,10 +27,11 @@ EVERYTHING = "strong:jitter=0.3,trivial=True,mixup=0.4,smoothing=0.1,average=0.7
 SOURCE = {"train": (IMAGES[:60], LABELS[:60]), "test": (IMAGES[60:70], LABELS[60:70])}
 
 
-def test_a_cosine_fit_is_torchs_loop_step_for_step():
-    recipe = "sgd:schedule=cosine,smoothing=0.2,average=0.5,bs=8"
+@pytest.mark.parametrize(("pooled", "smoothing"), [(0, 0.2), (0.3, 0)])
+def test_a_cosine_fit_is_torchs_loop_step_for_step(pooled, smoothing):
+    recipe = f"sgd:schedule=cosine,smoothing={smoothing},average=0.5,bs=8,reflect=True"
     dls, twin = (image_dls(SOURCE, recipe=recipe, progress=False).cpu() for _ in range(2))
-    learn = head_learner(dls, tiny_net(), "dense")
+    learn = head_learner(dls, tiny_net(), f"dense:pooled={pooled}" if pooled else "dense")
     model = deepcopy(learn.model)
     learn.fit(8)
 
@@ -45,7 +47,9 @@ def test_a_cosine_fit_is_torchs_loop_step_for_step():
             votes = model(x.as_subclass(torch.Tensor))
             targets = y.as_subclass(torch.Tensor)[:, None].expand(votes.shape[:2])
             opt.zero_grad()
-            F.cross_entropy(votes.mT, targets, label_smoothing=0.2).backward()
+            dense = F.cross_entropy(votes.mT, targets, label_smoothing=smoothing)
+            plain = F.cross_entropy(votes.mean(1), targets[:, 0])
+            ((1 - pooled) * dense + pooled * plain).backward()
             opt.step()
             schedule.step()
         if epoch >= 4:
@@ -83,6 +87,26 @@ def test_flip_testing_and_the_stem_survive_every_way_out():
     assert_close(torch.cat(list(set_logits(learn, dl.dataset))), expected)
     for each in (learn, load_learner("model.pkl")):
         assert_close(each.predict(IMAGES[0])[2].as_subclass(torch.Tensor), expected[0].softmax(0))
+
+
+@pytest.mark.parametrize(("arch", "size"), [("compact", 16), ("compact", 50), ("wrn16_8", 50)])
+def test_nothing_trains_the_cosine_filters(arch, size):
+    dls = image_dls((IMAGES[:20], LABELS[:20] % 2), size=size, recipe="strong:bs=4", progress=False)
+    learn = head_learner(dls, arch)
+    before = deepcopy(learn.model.stem)
+    learn.unfreeze()
+    learn.fit(1, cbs=[BnFreeze(), ShortEpochCallback(0.5)])
+    assert torch.equal(learn.model.stem[0].weight.cpu(), before[0].weight.cpu())
+    assert not torch.equal(learn.model.stem[2].weight.cpu(), before[2].weight.cpu())
+
+
+@pytest.mark.parametrize("size", [16, 50])
+def test_every_band_reaches_compact_and_its_file(size):
+    images = np.random.default_rng(0).integers(10000, size=(24, size, size, 5), dtype=np.uint16)
+    train_model((images, [0, 1] * 12), "model.safetensors", arch="compact", recipe="strong", epochs=3, progress=False)
+    filters = open_model("model.safetensors").model.stem[0].weight
+    assert filters.shape[1] == 5
+    assert not torch.allclose(filters[:, 0], filters[:, 3])
 
 
 def test_flip_false_turns_flip_testing_off():

@@ -41,15 +41,22 @@ def _pick(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     pixels = images.flatten(2).gather(2, positions.view(n, 1, -1).expand(-1, channels, -1))
     return pixels.view(n, channels, *positions.shape[1:])
 
-# %% ../../nbs/api/data/13_augment.ipynb #5f20e758
+# %% ../../nbs/api/data/13_augment.ipynb #b1486f67
+def _reflected(lines: Tensor, side: int) -> Tensor:
+    last = side - 1
+    return (last - (last - lines.abs()).abs()).abs()
+
+# %% ../../nbs/api/data/13_augment.ipynb #07fd7fc1
 class ShiftFlip(Drawn):
-    "Move each training image by up to `shift` of its side, filling with black, and with `flip` mirror half of them."
+    "Move each training image by up to `shift` of its side, and with `flip` mirror half of them."
 
     split_idx = 0  # training batches only
     order = 5
+    reflect = False  # for exported learners that lack it
 
-    def __init__(self, shift: float, flip: bool, seed: int | np.random.Generator) -> None:
+    def __init__(self, shift: float, flip: bool, seed: int | np.random.Generator, *, reflect: bool = False) -> None:
         super().__init__()
+        self.reflect = reflect
         self.shift = shift
         self.flip = flip
         self.rng = np.random.default_rng(seed)
@@ -67,8 +74,11 @@ class ShiftFlip(Drawn):
         columns = left + torch.arange(width, device=x.device)
         columns = torch.where(mirrored == 1, columns.flip(1), columns)
         down, across = round(self.shift * height), round(self.shift * width)
-        padded = F.pad(x, (across, across, down, down))
-        return TensorImage(_pick(padded, rows, columns)), *batch[1:]
+        if self.reflect:
+            rows, columns = _reflected(rows - down, height), _reflected(columns - across, width)
+        else:
+            x = F.pad(x, (across, across, down, down))
+        return TensorImage(_pick(x, rows, columns)), *batch[1:]
 
     def encodes(self, x: TensorImage) -> TensorImage:
         return self.at_random((x,))[0]

@@ -181,7 +181,7 @@ class _Decoding(_Scaling):
             raise ValueError(f"it has {len(row)} band(s), and the model takes {self.channels}; give it the same bands")
         return row
 
-# %% ../../nbs/api/data/03_images.ipynb #3463622d
+# %% ../../nbs/api/data/03_images.ipynb #ad17350f
 class Reader(_Decoding):
     "Takes images to batches of values from 0 to 255."
 
@@ -203,7 +203,7 @@ class Reader(_Decoding):
 
     def transforms(self, recipe: Recipe, rng: np.random.Generator) -> list[Transform]:
         "What takes a batch to floats in 0-1, augmented if it is for training."
-        transforms = [ShiftFlip(recipe.shift, recipe.flip, rng), IntToFloatTensor()]
+        transforms = [ShiftFlip(recipe.shift, recipe.flip, rng, reflect=recipe.reflect), IntToFloatTensor()]
         if recipe.zoom or recipe.flip_vertical:
             transforms.append(FlipZoom(recipe.zoom, recipe.flip_vertical, rng))
         return transforms + colour_transforms(recipe, rng)

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['DenseHead']
 
-# %% ../../nbs/api/heads/03_dense.ipynb #8315cb1b
-from ..checks import check_int
+# %% ../../nbs/api/heads/03_dense.ipynb #a7dd2776
+from ..checks import check_float, check_int
 from .linear import TrainedHead
 
-# %% ../../nbs/api/heads/03_dense.ipynb #b689bd3f
+# %% ../../nbs/api/heads/03_dense.ipynb #6f7c5bd4
 class DenseHead(TrainedHead):
     "`aW + b` at every place. `swap_head` makes the network return `(B, places, K)` in training mode."
 
     at_places = False  # whether `swap_head` has done so
+    pooled: float | None = None  # for exported learners that lack it
 
     def __init__(
         self,
@@ -21,6 +22,8 @@ class DenseHead(TrainedHead):
         n_out: int,  # The number of classes
         *,
         cells: int | None = None,  # Average a larger map down to this many places a side; by default keep all
+        pooled: float | None = None,  # A share of the loss to give to the places' mean, as in a plain head
     ) -> None:
         super().__init__(n_in, n_out)
         self.cells = None if cells is None else check_int("cells", cells, low=2)
+        self.pooled = None if pooled is None else check_float("pooled", pooled, zero=True, below=1)

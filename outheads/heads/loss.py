@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnsembleLoss']
 
-# %% ../../nbs/api/heads/05_loss.ipynb #86d64008
+# %% ../../nbs/api/heads/05_loss.ipynb #bf467a49
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..checks import check_float
 
 # %% ../../nbs/api/heads/05_loss.ipynb #bea97e43
 _SEPARABLE_FUNCTIONS = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.mse_loss, F.l1_loss)
@@ -73,24 +75,35 @@ class _LossWrapper(nn.Module):
         else:
             super().__setattr__(name, value)
 
-# %% ../../nbs/api/heads/05_loss.ipynb #05f292c6
+# %% ../../nbs/api/heads/05_loss.ipynb #9427f7ef
 class EnsembleLoss(_LossWrapper):
     "The mean over heads of `loss`, for an ensemble's training output `(B, H, K, ...)`."
+
+    pooled = 0.0  # for exported learners that lack it
 
     def __init__(
         self,
         loss: Callable[..., Tensor],  # The loss of one head, as a function or an instance
+        *,
+        pooled: float = 0.0,  # The share that goes to the loss of the heads' mean instead
     ) -> None:
         super().__init__()
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a function or an instance, such as nn.CrossEntropyLoss(); got {loss!r}.")
         self.loss = loss.loss if isinstance(loss, EnsembleLoss) else loss
+        self.pooled = check_float("pooled", pooled, zero=True, below=1)
 
     def forward(self, pred: Tensor, *targets: Any, **kwargs: Any) -> Tensor:
         heads = _heads_first(pred)
         targets = tuple(map(_plain, targets))
-        n_pixels = pred.shape[3:].numel()
-        with torch.autocast(pred.device.type, enabled=False):
+        each = self._averaged(heads, targets, kwargs)
+        if not self.pooled:
+            return each
+        return torch.lerp(each, self._averaged(heads.mean(0, keepdim=True), targets, kwargs), self.pooled)
+
+    def _averaged(self, heads: Tensor, targets: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        n_pixels = heads.shape[3:].numel()
+        with torch.autocast(heads.device.type, enabled=False):
             if n_pixels >= 256:
                 return _looped(self.loss, heads, targets, kwargs)
             if _separable(self.loss):

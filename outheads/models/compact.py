@@ -5,15 +5,36 @@
 # %% auto #0
 __all__ = ['compact_net', 'WideBlock', 'wide_resnet', 'halvings_for', 'add_halvings']
 
-# %% ../../nbs/api/models/11_compact.ipynb #3373d438
+# %% ../../nbs/api/models/11_compact.ipynb #472c8c44
 import math
 from collections import OrderedDict
 
+import numpy as np
+import torch
+from scipy.fft import dct
 from torch import Tensor, nn
 
-# %% ../../nbs/api/models/11_compact.ipynb #c0b9e903
-def _conv(n_in: int, n_out: int, *, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(n_in, n_out, 3, stride, padding=1, bias=False), nn.BatchNorm2d(n_out), nn.ReLU(True)]
+from .blocks import FixedBatchNorm
+from .stems import set_channels
+
+# %% ../../nbs/api/models/11_compact.ipynb #9d90a774
+def _waves(length: int) -> Tensor:
+    "Cosines over `length` points, one a row: the slowest six at most."
+    return torch.from_numpy(dct(np.eye(length), norm="ortho", axis=0)[:6]).float()
+
+# %% ../../nbs/api/models/11_compact.ipynb #f70e2647
+def _cosine_layers(stride: int) -> tuple[nn.Conv2d, nn.Module]:
+    "Fixed filters over patches that overlap by two pixels, and a norm."
+    side = stride + 2
+    filters = torch.einsum("ac,bh,dw->abdchw", _waves(3), _waves(side), _waves(side)).flatten(0, 2)
+    conv = nn.Conv2d(3, len(filters), side, stride, padding=1, padding_mode="replicate", bias=False)
+    del conv.weight
+    conv.register_buffer("weight", filters.contiguous())
+    return conv, FixedBatchNorm(nn.BatchNorm2d(len(filters), eps=0.01))
+
+# %% ../../nbs/api/models/11_compact.ipynb #c379d2bc
+def _conv(n_in: int, n_out: int, *, side: int = 3, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(n_in, n_out, side, stride, side // 2, bias=False), nn.BatchNorm2d(n_out), nn.ReLU(True)]
 
 
 def _with_blocks(model: nn.Sequential) -> nn.Sequential:
@@ -21,14 +42,14 @@ def _with_blocks(model: nn.Sequential) -> nn.Sequential:
     vars(model)["last_block"] = "layer3"
     return model
 
-# %% ../../nbs/api/models/11_compact.ipynb #8caa8be4
+# %% ../../nbs/api/models/11_compact.ipynb #4fe0f420
 def compact_net(n_out: int = 1000) -> nn.Sequential:
-    "Five convolutions, made of torch's own parts."
+    "Cosine filters and six convolutions."
     layers: OrderedDict[str, nn.Module] = OrderedDict(
-        stem=nn.Sequential(*_conv(3, 32)),
+        stem=nn.Sequential(*_cosine_layers(stride=1), *_conv(27, 32, side=1)),
         layer1=nn.Sequential(nn.MaxPool2d(2), *_conv(32, 64), *_conv(64, 64)),
         layer2=nn.Sequential(nn.MaxPool2d(2), *_conv(64, 128)),
-        layer3=nn.Sequential(*_conv(128, 256)),
+        layer3=nn.Sequential(*_conv(128, 128), *_conv(128, 256, side=1)),
     )
     layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(256, n_out))
     return _with_blocks(nn.Sequential(layers))
@@ -64,14 +85,18 @@ def wide_resnet(n_out: int = 1000) -> nn.Sequential:
 def halvings_for(side: int) -> int:
     return max(math.ceil(math.log2(side / 48)), 0)
 
-# %% ../../nbs/api/models/11_compact.ipynb #0065d3a2
+# %% ../../nbs/api/models/11_compact.ipynb #417a1f48
 def add_halvings(model: nn.Module, count: int) -> None:
-    "Put `count` convolutions of stride 2 in front of one of these networks, in place."
+    "Begin one of these networks with cosine filters that halve the image `count` times, in place."
     if not count:
         return
-    first, *rest = model.get_submodule("stem").children()
-    assert isinstance(first, nn.Conv2d)
-    widths = [first.in_channels, *[16] * (count - 1)]
-    front = [layer for n_in in widths for layer in _conv(n_in, 16, stride=2)]
-    model.stem = nn.Sequential(*front, nn.Conv2d(16, first.out_channels, 3, padding=1, bias=False), *rest)
+    layers = list(model.get_submodule("stem").children())
+    convs = [layer for layer in layers if isinstance(layer, nn.Conv2d)]
+    cosines, norm = _cosine_layers(stride=2**count)
+    old = convs[-1]  # the one that trains
+    side = old.kernel_size[0]
+    new = nn.Conv2d(cosines.out_channels, old.out_channels, side, padding=side // 2, bias=False)
+    model.stem = nn.Sequential(cosines, norm, new, *layers[layers.index(old) + 1 :])
+    if convs[0].in_channels != 3:
+        set_channels(model, convs[0].in_channels)
     vars(model)["halvings"] = count

@@ -46,7 +46,7 @@ def _check_lowest_logit(lowest: torch.Tensor | None) -> None:
 def _votes(module: nn.Module) -> bool:
     return isinstance(module, EnsembleHead) or (isinstance(module, DenseHead) and module.at_places)
 
-# %% ../../nbs/api/training/00_ensemble.ipynb #f73f406e
+# %% ../../nbs/api/training/00_ensemble.ipynb #b4f0a8cf
 class EnsembleLossCallback(Callback):
     "Train an ensemble or a dense head on the mean of its votes' losses. `head_learner` and `set_head` add it."
 
@@ -66,7 +66,8 @@ class EnsembleLossCallback(Callback):
         loss = self.learn.loss_func
         self._lowest = torch.tensor(torch.inf) if _needs_negative_features(self.model, loss) else None
         if self._head is not None:
-            self.learn.loss_func = EnsembleLoss(loss)
+            pooled = getattr(self._head, "pooled", None) or 0.0
+            self.learn.loss_func = EnsembleLoss(loss, pooled=pooled)
 
     def after_pred(self) -> None:
         if self.training and self._lowest is not None:

@@ -37,7 +37,7 @@ PROGRESS = """
 images, labels = digits()
 either = (labels == 3) | (labels == 8)
 source = images[either], ["three" if label == 3 else "eight" for label in labels[either]]
-options = dict(arch="compact", heads=["dense"], per_class=3, size=16, flip=False, epochs=12, seeds=1, trials=2)
+options = dict(arch="compact", heads=["dense"], per_class=3, size=16, flip=False, epochs=40, seeds=1, trials=2)
 study = oh.compare(source, out="study", n_jobs=2, **options)
 """
 CLASSES = """
