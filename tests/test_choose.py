@@ -208,6 +208,20 @@ def test_mistakes_are_named_before_anything_is_written(options, message):
     assert not Path("study").exists()
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"source": "no such folder"}, "no such folder"),
+        ({"metric": "kapa"}, "kappa"),
+        ({"heads": ["odinal"]}, "odinal"),
+    ],
+)
+def test_mistakes_are_named_before_a_backbone_is_fetched(mistake, message):
+    with patch("outheads.study.lineup.as_backbone") as fetch, pytest.raises((ValueError, OSError), match=message):
+        choose(**{"source": TRAIN} | mistake)
+    fetch.assert_not_called()
+
+
 def test_a_long_study_from_scratch_points_to_choose(capsys):
     for size, points in [(8, False), (64, True)]:
         with patch("outheads.study.compare._run_arms", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):

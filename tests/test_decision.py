@@ -115,7 +115,7 @@ def test_cross_validation_is_advised_where_it_would_settle_the_question():
     d = study._rivals["1to1"]
     study._differences["tuned"]["1to1"] = type(d)(0.06, 0.04**2, 59, 0.01**2, 8, 3, shared=0.009**2)
     assert study._advice() == [
-        "If the lead of 1to1 is real, folds=5 would probably show it, by testing all 300 images and not 60."
+        "If the lead of 1to1 is real, folds=5 may show it, by testing all 300 images and not 60."
     ]
 
 

@@ -97,7 +97,7 @@ class Check:
     summary: str
     task: str
     counts: pd.DataFrame  # of each class in each split; for masks, of its pixels
-    sizes: pd.DataFrame  # of the files, by their channels and depth
+    sizes: pd.DataFrame  # of the files, by depth and by channels as read, where grey has three
     copies: pd.DataFrame  # a row for each image that has a copy; `conflict` marks those whose labels differ
     warnings: list[str]
     _train: ImageSet

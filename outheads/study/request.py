@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PAPER_HEADS', 'BACKBONES', 'DEFAULTS', 'Request', 'fine_tunes', 'with_defaults', 'check_used', 'with_demo',
-           'named_heads']
+           'with_demo_epochs', 'named_heads']
 
 # %% ../../nbs/api/study/00_request.ipynb #3c5d074c
 import math
@@ -106,11 +106,14 @@ def check_used(given: Request) -> None:
         raise ValueError(f"frozen=True trains no network, so leave out {' and '.join(idle)}; or pass frozen='both'.")
 
 # %% ../../nbs/api/study/00_request.ipynb #a191d942
-def with_demo(request: Request, pretrained: bool) -> Request:
+def with_demo(request: Request) -> Request:
     if request.source is not None or request.masks is not None:
         return request
-    epochs = 25 if request.recipe is None and not pretrained else None
-    return replace(request, demo=True).filled(source=digits(), size=16, per_class=10, flip=False, epochs=epochs)
+    return replace(request, demo=True).filled(source=digits(), size=16, per_class=10, flip=False)
+
+
+def with_demo_epochs(request: Request, pretrained: bool) -> Request:
+    return request.filled(epochs=25) if request.demo and request.recipe is None and not pretrained else request
 
 # %% ../../nbs/api/study/00_request.ipynb #ac7a7285
 _SAME_RULE = {"ordinal": "expected", "adjusted_ordinal": "adjusted"}

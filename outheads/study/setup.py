@@ -25,7 +25,7 @@ from ..data.memo import Memo
 from ..data.notices import collected_warnings
 from ..data.options import Source
 from ..data.patients import with_patients
-from ..data.reading import describe, read_and_split, read_corpus
+from ..data.reading import choose_task, describe, read_and_split, read_corpus
 from ..data.sets import ImageSet
 from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, used
@@ -51,7 +51,7 @@ from outheads.study.manifest import (
     read_manifest,
     refuse,
 )
-from .request import Request, check_used, named_heads, with_defaults, with_demo
+from .request import Request, check_used, named_heads, with_defaults, with_demo, with_demo_epochs
 from .settings import Settings, deciding_metric, expected, following, resolve
 
 # %% ../../nbs/api/study/04_setup.ipynb #0063045f
@@ -189,6 +189,7 @@ def _listed(request: Request) -> tuple[Request, Listing]:
     if request.choosing and set(listing.splits) == {"train"}:
         request = request.filled(folds=5)
     listing = with_patients(listing, request.options, keep_splits=request.folds is None)
+    deciding_metric(choose_task(listing, request.options.task), request.metric)  # refuses an unknown one
     return with_heads(request, listing), listing
 
 # %% ../../nbs/api/study/04_setup.ipynb #6f554479
@@ -199,8 +200,8 @@ def _completed(given: Request, stored: Manifest | None) -> Request:
     if not request.trains:
         check_used(given)
     if request.heads is not None:
-        named_heads(request)  # a typo should fail before a download does
-    return request
+        named_heads(request)  # refuses an unknown one
+    return with_demo(request)
 
 # %% ../../nbs/api/study/04_setup.ipynb #da775cd5
 def set_up(
@@ -209,11 +210,12 @@ def set_up(
     "Prepare the study in `folder`, with features in `cache`; or, with `only_head`, one model, without a test set."
     stored = read_manifest(folder) if folder else None
     given, request = request, _completed(request, stored)
-    backbones = named_backbones(request)
-    request = with_demo(request, next(iter(backbones.values())).pretrained)
-    with collected_warnings() as warnings:
+    with collected_warnings() as of_listing:
         pipeline = pipeline_of(given, stored.settings.pipeline if stored else None)
         request, listing = _listed(request)
+    backbones = named_backbones(request)
+    request = with_demo_epochs(request, next(iter(backbones.values())).pretrained)
+    with collected_warnings() as of_reading:
         settings = replace(resolve(request, listing, backbones, only_head=only_head), pipeline=pipeline.description())
         if folder and stored:
             check_settings(folder, stored, settings)
@@ -223,7 +225,7 @@ def set_up(
         corpus, splits = _read(read, request, only_head is None, folder or Path(), stored)
         corpus.task.check_metric(settings.metric)
         setup = _with_benches(reading, corpus, splits, pipeline)
-    return replace(setup, warnings=warnings)
+    return replace(setup, warnings=list(dict.fromkeys(of_listing + of_reading)))
 
 # %% ../../nbs/api/study/04_setup.ipynb #27c7ba50
 def _network(setup: Setup, arm: str) -> str:

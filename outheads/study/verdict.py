@@ -165,7 +165,7 @@ class _Advice(_Finding):
         pooled = cross_validated(d, tests=examples / tested, folds=5, seeds=2)
         if not pooled.clear:
             return None
-        return f"folds=5 would probably show it, by testing all {examples:,} {self._units} and not {tested:,}"
+        return f"folds=5 may show it, by testing all {examples:,} {self._units} and not {tested:,}"
 
     def _by_more(self, d: Difference) -> str:
         if (needed := to_settle(d)) is None:
@@ -174,7 +174,7 @@ class _Advice(_Finding):
         more = [f"{seeds * self._plan.seeds} seeds"] if seeds > 1 else []
         if tests > 1:
             more.append(f"{tests} times as many test {self._units}")
-        return f"about {' and '.join(more)} would show it"
+        return f"it takes about {' and '.join(more)} for an even chance to show it"
 
     def _advice(self) -> list[str]:
         if self._manifest.settings.choosing:
