@@ -4,13 +4,12 @@
     python benchmarks/scratch_check.py run SETS/cifar10.npz OUT
     python benchmarks/scratch_check.py longer SETS/cifar10.npz OUT
     python benchmarks/scratch_check.py whole DATA/stl10.zip OUT HEAD
-    python benchmarks/scratch_check.py pretrained DATA/cub20 OUT
 
 DATA holds cifar10.npz, stl10.zip, cub20 and solar. `prepare` draws and shrinks them into .npz files in SETS. The sets,
 their sizes and the metric, accuracy, were fixed before any of their results was seen. `run` compares the dense head
 with an equally tuned plain one. `longer` trains the dense head alone, for three times as long. Both write the study's
 table, runs and trials beside the study, in OUT. `whole` trains one head, once and untuned, on all of STL-10's 5,000
-images, and adds a row to OUT/stl10_whole.csv. `pretrained` fine-tunes a ResNet-18 with each head, untuned.
+images, and adds a row to OUT/stl10_whole.csv.
 """
 
 import sys
@@ -106,12 +105,6 @@ def longer(source: str, folder: str) -> None:
     study(source, Path(folder, f"{Path(source).stem}_longer"), baseline=DENSE, epochs=135, wd=0.007, seeds=2, trials=0)
 
 
-def pretrained(source: str, folder: str) -> None:
-    "The last weights are kept: both heads have the same start, and going back to it would hide a difference."
-    settings = {"arch": "resnet18.a1_in1k", "size": 128, "recipe": "finetune", "seeds": 2, "trials": 0}
-    study(source, Path(folder, f"{Path(source).stem}_pretrained"), **settings)
-
-
 def stl10_images(source: str, folder: str) -> tuple[np.ndarray, list[str]]:
     archive = zipfile.ZipFile(source)
     names = stl10_names(archive, folder)
@@ -139,5 +132,5 @@ def whole(source: str, folder: str, head: str) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"prepare": prepare, "run": run, "longer": longer, "whole": whole, "pretrained": pretrained}
+    commands = {"prepare": prepare, "run": run, "longer": longer, "whole": whole}
     commands[sys.argv[1]](*sys.argv[2:])
