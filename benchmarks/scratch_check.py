@@ -13,7 +13,6 @@ images, and adds a row to OUT/stl10_whole.csv.
 """
 
 import sys
-import time
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from fastai.callback.core import Callback, CancelValidException
 from fastai.metrics import accuracy
+from fitting import fit_and_score
 from PIL import Image, ImageOps
 
 from outheads import compare, head_learner, image_dls
@@ -111,23 +110,14 @@ def stl10_images(source: str, folder: str) -> tuple[np.ndarray, list[str]]:
     return np.stack([shrunk(archive.open(name), 64) for name in names]), [Path(name).parent.name for name in names]
 
 
-def never_validate(callback: Callback) -> None:
-    raise CancelValidException
-
-
 def whole(source: str, folder: str, head: str) -> None:
     "No image is held out, so the test images stand in the place of the validation set. They are scored once."
     splits = {"train": stl10_images(source, "train"), "valid": stl10_images(source, "test")}
     dls = image_dls(splits, recipe="strong:wd=0.0012", size=64, progress=False)
     torch.manual_seed(0)
     learn = head_learner(dls, "compact", head, metrics=accuracy)
-    learn.model.to(memory_format=torch.channels_last)
-    began = time.process_time()
-    with learn.no_bar(), learn.no_logging():
-        learn.fit(12, cbs=Callback(before_validate=never_validate))
-        row = {"head": head, "images": len(dls.train_ds), "accuracy": round(learn.validate()[1], 5)}
+    row = {"head": head, "images": len(dls.train_ds)} | fit_and_score(learn, 12)
     out = Path(folder, "stl10_whole.csv")
-    row["cpu_seconds"] = round(time.process_time() - began)
     pd.DataFrame([row]).to_csv(out, mode="a", header=not out.exists(), index=False)
 
 

@@ -6,14 +6,12 @@ ARCH is `compact`, which trains with `strong`, or `small`, which trains with its
 """
 
 import sys
-import time
 from pathlib import Path
 
 import pandas as pd
 import torch
-from fastai.callback.core import Callback
 from fastai.metrics import accuracy
-from scratch_check import never_validate
+from fitting import fit_and_score
 
 from outheads import head_learner, image_dls
 
@@ -24,12 +22,7 @@ def main(source: str, out: str, arch: str, size: str, seed: str) -> None:
     torch.manual_seed(int(seed))
     dls = image_dls(source, recipe=RECIPES[arch], size=int(size), progress=False)
     learn = head_learner(dls, arch, metrics=accuracy)
-    learn.model.to(memory_format=torch.channels_last)
-    began = time.process_time()
-    with learn.no_bar(), learn.no_logging():
-        learn.fit(45, cbs=Callback(before_validate=never_validate))
-        row = {"arch": arch, "size": size, "seed": seed, "accuracy": round(learn.validate()[1], 5)}
-    row["cpu_seconds"] = round(time.process_time() - began)
+    row = {"arch": arch, "size": size, "seed": seed} | fit_and_score(learn, 45)
     pd.DataFrame([row]).to_csv(out, mode="a", header=not Path(out).exists(), index=False)
 
 
