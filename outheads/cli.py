@@ -46,12 +46,11 @@ def _compare(**options: Any) -> int:
         options["test"] = options["test"], options.pop("test_masks")
     return _shown(compare(**options), out)
 
-# %% ../nbs/api/90_cli.ipynb #c94c7750
+# %% ../nbs/api/90_cli.ipynb #33d8f03d
 def _choose(**options: Any) -> int:
     from outheads.study.choose import choose
-    from outheads.study.request import fine_tunes
 
-    free = () if fine_tunes(options.get("fine_tune")) else ("metric",)
+    free = () if options.get("fine_tune") else ("metric",)
     out = options.setdefault("out", _default_folder(options | {"command": "choose"}, *free))
     status = _shown(choose(**options), out)
     if (model := Path(out, "model.safetensors")).expanduser().exists():
@@ -203,14 +202,14 @@ def _check_flags(add: Callable[..., Any]) -> None:
     _masks_flag(add)
     _data_flags(add)
 
-# %% ../nbs/api/90_cli.ipynb #e57e363d
+# %% ../nbs/api/90_cli.ipynb #4d3d15fb
 def _choose_flags(add: Callable[..., Any]) -> None:
     add("source", metavar="SOURCE", help=_SOURCES)
     add("--test", metavar="SOURCE", help="test images, in place of the source's own")
     add("--metric", help=f"what to choose by, {_METRICS}")
     add("--arch", nargs="+", metavar="NAME", help="the backbones to try (default: DINOv2-small and ResNet-50)")
     add("--heads", nargs="+", metavar="SPEC", help="default: the plain one, and those that suit the task and metric")
-    add("--fine-tune", action=BooleanOptionalAction, help="let fine-tuning compete (default: on a CUDA GPU)")
+    add("--fine-tune", action=BooleanOptionalAction, help="let fine-tuning compete (default: no)")
     add("--folds", type=int, metavar="K", help="cross-validate (default: 5 ways, if no images are set aside)")
     add("--out", metavar="DIR", help="the study's folder (default: outheads-study-*), where features are kept too")
     add("--n-jobs", type=int, metavar="N", help="fine-tuning runs at once")

@@ -237,3 +237,16 @@ def test_the_command_keeps_one_folder_for_every_metric(capsys):
     capsys.readouterr()
     assert main(["predict", str(folder / "model.safetensors"), "data/0.png"]) == 0
     assert capsys.readouterr().out.startswith("file,label,confidence")
+
+
+@pytest.mark.parametrize("metric", ["kappa", "balanced_accuracy"])
+def test_a_head_with_a_rule_can_be_fine_tuned(metric):
+    pretrained = tiny_net(8, 4)
+    nn.init.normal_(pretrained.stem[1].bias)
+    study = chosen(graded(90), test=graded(40, seed=1), arch=pretrained, metric=metric, fine_tune=True)
+    assert set(study.runs["status"]) == {"ok"}
+    assert set(study.runs["frozen"]) == {True, False}
+
+
+def test_choose_does_not_fine_tune_unless_asked():
+    assert choose(TRAIN, test=TEST, arch=net(), progress=False).runs["frozen"].all()

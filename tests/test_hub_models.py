@@ -353,3 +353,11 @@ def test_dinov2_from_the_hub_gives_the_librarys_class_token():
         **hf.AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt")
     )
     assert torch.cosine_similarity(ours, theirs.pooler_output).item() > 0.999
+
+
+def test_transformers_is_told_to_fetch_no_kernels(monkeypatch):
+    saved("dinov2")
+    load, asked = hf.Dinov2Model.from_pretrained, []
+    monkeypatch.setattr(hf.Dinov2Model, "from_pretrained", lambda *a, **how: asked.append(how) or load(*a, **how))
+    as_backbone("./dinov2").build()
+    assert [how["use_kernels"] for how in asked] == [False]

@@ -167,11 +167,12 @@ class _TransformersInput(_TransformersClasses):
         except (ValueError, OSError, LookupError) as error:
             raise ValueError(f"Cannot prepare images for arch {name!r}: {error}. Use another model.") from error
 
-# %% ../../nbs/api/models/16_hub.ipynb #92186330
+# %% ../../nbs/api/models/16_hub.ipynb #cc2a4f77
 class _TransformersLoading(_TransformersInput):
     def loaded(self, weights: Weights | None) -> tuple[nn.Module, dict[str, Any]]:
         config, network = self.classes()
         how = {"config": config, "weights_only": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        how["use_kernels"] = False  # on CUDA, transformers would fetch code from the hub and run it
         if weights is not None:
             return network.from_pretrained(None, state_dict=weights, **how)
         if not isinstance(self.home, Hub):

@@ -17,7 +17,7 @@ from ..models.backbones import Arch
 from .compare import as_request, run_study
 from .results import Study
 
-# %% ../../nbs/api/study/14_choose.ipynb #1496ee69
+# %% ../../nbs/api/study/14_choose.ipynb #5ceed190
 def choose(
     source: Source,  # A folder, zip, table or arrays, as in `image_dls`
     *,
@@ -27,7 +27,7 @@ def choose(
     arch: Arch | Sequence[Arch] | None = None,  # The backbones to try; by default DINOv2-small and ResNet-50
     out: str | os.PathLike[str] | None = None,  # A folder for the report, the model and the features
     heads: Sequence[Spec] | None = None,  # By default the plain one, and those that suit the task and the metric
-    fine_tune: bool | None = None,  # Let fine-tuning compete with frozen features; by default, on a CUDA GPU
+    fine_tune: bool | None = None,  # Let fine-tuning compete with frozen features; by default it does not
     folds: int | None = None,  # Cross-validate; by default 5 ways, if there are no test or validation images
     task: str | None = None,  # The kind of target, as in `image_dls`
     classes: Mapping[Any, str] | Sequence[str] | None = None,  # The classes in order

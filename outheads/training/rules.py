@@ -64,7 +64,7 @@ def settle(
     for head in heads:
         head.settle(logits.get(head, torch.empty(0, head.n_out)))
 
-# %% ../../nbs/api/training/09_rules.ipynb #c2cd21dc
+# %% ../../nbs/api/training/09_rules.ipynb #57ffa800
 class RuleCallback(Callback):
     "Settle the rule of an `adjusted`, `ordinal` or `expected` head during each fit."
 
@@ -90,5 +90,5 @@ class RuleCallback(Callback):
 
     def settle(self) -> None:
         if any(head.counts.any() for head in ruled_heads(self.model)):
-            dl = self.dls.valid if len(self.dls.valid) else self.dls.train
+            dl = next((dl for dl in self.dls.loaders[1:2] if len(dl)), self.dls.train)
             settle(self.model, inputs=(batch[: getattr(self.dls, "n_inp", -1)] for batch in dl))
