@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import shutil
 from functools import cached_property
 from pathlib import Path
 
@@ -60,6 +61,28 @@ def chosen_study(**options):
     three = (IMAGES[LABELS < 3][:90], LABELS[LABELS < 3][:90])
     settings = {"arch": narrow_net, "heads": ["ordinal"], "metric": "kappa", "folds": 2, "fine_tune": False}
     return choose(three, **settings | {"n_jobs": 1, "progress": False} | options)
+
+
+def _on_a_transformer(**options):
+    """Wide images, so that their framing counts."""
+    shutil.copytree(STORED / "vit", "vit", dirs_exist_ok=True)
+    images, labels = IMAGES[LABELS < 3].repeat(2, axis=2), LABELS[LABELS < 3]
+    settings = {"test": (images[90:130], labels[90:130]), "arch": "./vit", "n_jobs": 1, "progress": False}
+    return choose((images[:90], labels[:90]), **settings | options)
+
+
+def rich_study(**options):
+    return _on_a_transformer(**options)
+
+
+def tuned_study(**options):
+    return _on_a_transformer(fine_tune=True, **options)
+
+
+def threshold_study(**options):
+    pair = np.isin(LABELS, (3, 8))
+    settings = {"arch": narrow_net, "sensitivity": 0.9, "positive": "8", "folds": 2, "n_jobs": 1, "progress": False}
+    return choose((IMAGES[pair][:80], LABELS[pair][:80]), **settings | options)
 
 
 def _arguments(function):
