@@ -57,12 +57,12 @@ def _choose(**options: Any) -> int:
         print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
 
-# %% ../nbs/api/90_cli.ipynb #5ca20350
+# %% ../nbs/api/90_cli.ipynb #4228e9a0
 def _check(out: str = "outheads-check.png", **options: Any) -> int:
     from outheads.analysis.check import check
-    from outheads.files import write_bytes
     from outheads.pages import figure_bytes
     from outheads.study.setup import check_outside
+    from outheads.utils.files import write_bytes
 
     sheet = Path(out).expanduser()
     if sheet.suffix.lower() != ".png":

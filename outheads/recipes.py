@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['RECIPES', 'Recipe', 'get_recipe', 'suggest_recipe', 'refining', 'choose_recipe']
 
-# %% ../nbs/api/01_recipes.ipynb #0995573f
+# %% ../nbs/api/01_recipes.ipynb #656de0d5
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .checks import check_choice, check_float, check_int
+from .utils.checks import check_choice, check_float, check_int
 
 # %% ../nbs/api/01_recipes.ipynb #e1fc7189
 def _check_short_side(sides: Any) -> tuple[int, int]:

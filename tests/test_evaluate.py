@@ -16,9 +16,10 @@ from torch import nn
 
 from outheads import RECIPES, calibrate, evaluate, head_learner, image_dls, mask_dls, mask_report, open_model
 from outheads.analysis.calibration import Temperature
-from outheads.analysis.evaluation import Evaluation, Scored, scored_by
+from outheads.analysis.evaluation import Evaluation
+from outheads.analysis.scored import Scored
+from outheads.analysis.scoring import scored_by
 from outheads.data.demo import write_shapes
-from outheads.files import write_tensors
 from outheads.models.backbones import as_backbone
 from outheads.pages import figure_bytes
 from outheads.tasks.base import Task
@@ -27,6 +28,7 @@ from outheads.tasks.grades import Grades
 from outheads.tasks.metrics import Metric
 from outheads.tasks.table import task_as_json, task_from_json
 from outheads.training.saved import model_card
+from outheads.utils.files import write_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")
 approx = pytest.approx

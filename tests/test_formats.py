@@ -29,12 +29,12 @@ from outheads.data.formats.masks import open_mask
 from outheads.data.formats.pictures import load_image
 from outheads.data.formats.readers import read_scan
 from outheads.data.formats.writing import write_mask
-from outheads.data.options import Options
 from outheads.data.reading import read_corpus
 from outheads.data.scans import ScanReader
 from outheads.data.sources.layouts import list_source
 from outheads.data.sources.paired import Paired
 from outheads.recipes import Recipe
+from outheads.sources.options import Options
 from outheads.study.predicting import predict_images
 from outheads.study.single import train_model
 

@@ -24,11 +24,11 @@ from outheads import compare, fold, get_head, head_learner, image_dls, open_mode
 from outheads.analysis.calibration import Temperature
 from outheads.data.images import Reader
 from outheads.data.reading import resizing
-from outheads.files import write_tensors
 from outheads.models.backbones import IMAGENET_STATS, as_backbone
 from outheads.models.expects import Expects, from_processor, from_timm
 from outheads.recipes import Recipe
 from outheads.training.saved import input_stats, model_card
+from outheads.utils.files import write_tensors
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 STAGES = {"hidden_sizes": [8, 8, 12, 16], "depths": [1, 1, 1, 1]}

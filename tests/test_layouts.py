@@ -15,11 +15,11 @@ from torch.utils.data import TensorDataset
 from torchvision.datasets import ImageFolder
 
 from outheads import image_dls
-from outheads.data.options import Options
 from outheads.data.reading import choose_task
 from outheads.data.sources import arrays
 from outheads.data.sources.external import list_sources
 from outheads.data.sources.layouts import list_source
+from outheads.sources.options import Options
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Left out .* of a type that is not read")
 X = np.zeros((4, 8, 8), np.uint8)

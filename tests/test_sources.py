@@ -22,9 +22,9 @@ from torchvision.transforms import RandomRotation, ToTensor
 
 from outheads import RECIPES, image_dls
 from outheads.data.formats.pictures import load_image
-from outheads.data.options import Options
 from outheads.data.sources import archives, named
 from outheads.data.sources.layouts import list_source
+from outheads.sources.options import Options
 
 
 def assert_same(dls, other):

@@ -10,10 +10,10 @@ from helpers import folders, quick
 
 from outheads import image_dls
 from outheads.cli import main
-from outheads.data.options import Options
 from outheads.data.reading import choose_task
 from outheads.data.sources import columns
 from outheads.data.sources.layouts import list_source
+from outheads.sources.options import Options
 
 NAMES = [f"{i:03}" for i in range(23)] + ["Zoë"]
 TABLE = pd.DataFrame(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Check', 'check']
 
-# %% ../../nbs/api/analysis/10_check.ipynb #b84cfe2d
+# %% ../../nbs/api/analysis/10_check.ipynb #7feceae5
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -19,8 +19,6 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ..data.corpus import Corpus
-from ..data.notices import collected_warnings
-from ..data.options import Options, Source
 from ..data.patients import with_patients
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size, choose_size, describe, read_corpus, suggested_recipe
@@ -29,6 +27,8 @@ from ..data.sources.external import list_sources
 from ..data.splits import Fold, Splitting, draw_folds
 from ..pages import html_figure, html_table, html_text
 from ..recipes import Recipe, choose_recipe
+from ..sources.options import Options, Source
+from ..utils.notices import collected_warnings
 
 # %% ../../nbs/api/analysis/10_check.ipynb #28c29f2f
 def _counts(sets: Sequence[ImageSet]) -> pd.DataFrame:

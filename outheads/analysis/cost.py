@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cost']
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #2769da47
+# %% ../../nbs/api/analysis/07_cost.ipynb #29182f49
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -21,12 +21,12 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..checks import check_int
 from ..data.reading import Size, as_shape
 from ..heads.loss import EnsembleLoss
 from ..heads.table import Spec
 from ..models.backbones import Arch, create_model
 from ..models.swap import spec_name, swap_head
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/07_cost.ipynb #e4eb6cef
 def _conv_backward(grad: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **_: Any) -> int:

@@ -6,7 +6,7 @@
 __all__ = ['Subject', 'Batches', 'model_of', 'split_index', 'labelled_batches', 'class_names', 'class_index', 'Features',
            'output_layers', 'own_copy', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #aacc0eb2
+# %% ../../nbs/api/analysis/00_features.ipynb #5a9bdac4
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from copy import deepcopy
@@ -21,12 +21,12 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_int
 from ..data.examples import SPLITS
 from ..data.loaders import restandardised
 from ..heads.base import linear_map
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
+from ..utils.checks import check_choice, check_int
 
 # %% ../../nbs/api/analysis/00_features.ipynb #beb5f4a1
 Subject: TypeAlias = Learner | nn.Module

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['maximize']
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #faf7e16e
+# %% ../../nbs/api/analysis/06_maximize.ipynb #3dfad9aa
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,11 +20,11 @@ from torch.overrides import TorchFunctionMode
 
 from .features import Subject, class_index, class_names, labelled_batches, model_of, output_layers
 from .maps import head_logits, standardising
-from ..checks import check_float, check_int
 from ..data.loaders import ImageLoaders
-from ..data.progress import progress_bar
 from ..data.reading import Size, as_shape
 from ..models.probe import probing, reference
+from ..utils.checks import check_float, check_int
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/analysis/06_maximize.ipynb #91593feb
 def _colour_mix(images: Tensor) -> Tensor:

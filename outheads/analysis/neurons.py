@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Neurons']
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #79cf7bf2
+# %% ../../nbs/api/analysis/01_neurons.ipynb #1a383e18
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .features import Batches, Features, Subject, cache, class_index, own_copy
-from ..checks import check_int
 from ..heads.ensemble import EnsembleHead
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #3eea7641
 def _importance(f: Features, a: Tensor, classes: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unit_pictures', 'unit_columns', 'item_ids', 'scored_on', 'scored_by']
 
-# %% ../../nbs/api/analysis/15_scoring.ipynb #11419b22
+# %% ../../nbs/api/analysis/15_scoring.ipynb #81bdf42b
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -26,7 +26,6 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 from .features import class_names
 from .scored import Scored
-from ..checks import check_choice
 from ..data.examples import SPLITS
 from ..data.pixels import load
 from ..data.sets import ImageSet
@@ -34,6 +33,7 @@ from ..tasks.base import Case, by_unit
 from ..tasks.table import TASKS
 from ..tasks.thresholds import rule_of
 from ..training.logits import finite
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/analysis/15_scoring.ipynb #ea2de1ed
 def _get_preds(learn: Learner, dl: Any, **options: Any) -> tuple[Any, ...]:

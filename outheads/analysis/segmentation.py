@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/09_segmentation.ipynb #5b2f9b6d
+# %% ../../nbs/api/analysis/09_segmentation.ipynb #731623fd
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,6 @@ from .features import split_index
 from .maps import standardising
 from .plots import plot_overlays
 from .votes import disagreement
-from ..checks import check_int
 from ..data.formats.scans import UNREADABLE, Scan
 from ..data.formats.slices import network_input, to_slices
 from ..data.formats.writing import write_mask
@@ -36,6 +35,7 @@ from ..heads.ensemble import EnsembleHead
 from ..models.probe import probing, reference
 from ..tasks.masks import decide, masks_of
 from ..training.logits import finite, set_logits
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/09_segmentation.ipynb #dbaacf2b
 def mask_report(

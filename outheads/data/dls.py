@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['image_dls', 'mask_dls']
 
-# %% ../../nbs/api/data/13_dls.ipynb #ac864434
+# %% ../../nbs/api/data/13_dls.ipynb #73a8c5fa
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,8 +14,6 @@ from typing import Any
 from fastai.data.core import DataLoaders
 
 from .loaders import make_loaders
-from .notices import say
-from .options import Groups, Options, Source
 from .patients import with_patients
 from .pixels import MEMORY_GIB
 from .reading import Size, choose_size, describe, read_and_split, read_corpus, suggested_recipe
@@ -24,6 +22,8 @@ from .sources.layouts import list_source
 from .sources.paired import Folder, Paired
 from .splits import Splitting
 from ..recipes import Recipe, choose_recipe, get_recipe
+from ..sources.options import Groups, Options, Source
+from ..utils.notices import say
 
 # %% ../../nbs/api/data/13_dls.ipynb #8da3789e
 def _dls(
@@ -54,7 +54,7 @@ def _dls(
         dls.asked, dls.suggested = None, chosen
     return dls
 
-# %% ../../nbs/api/data/13_dls.ipynb #311c221c
+# %% ../../nbs/api/data/13_dls.ipynb #f21cf184
 def image_dls(
     source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
     *,
@@ -79,13 +79,23 @@ def image_dls(
     progress: bool = True,  # Say what was found and which recipe is used, and show a bar if reading is slow
 ) -> DataLoaders:
     "Training and validation loaders, and as `dls[2]` a test loader if the source has test images."
-    options = Options(groups, images, file_col, label_col, split_col, skip_broken, classes, task, per_patient)
+    options = Options(
+        groups=groups,
+        images=images,
+        file_col=file_col,
+        label_col=label_col,
+        split_col=split_col,
+        skip_broken=skip_broken,
+        classes=classes,
+        task=task,
+        per_patient=per_patient,
+    )
     splitting = Splitting(valid_pct=valid_pct, per_class=per_class, seed=seed)
     return _dls(
         source, options, splitting, size=size, bs=bs, recipe=recipe, flip=flip, memory=memory, progress=progress
     )
 
-# %% ../../nbs/api/data/13_dls.ipynb #21ab4143
+# %% ../../nbs/api/data/13_dls.ipynb #89ec9db6
 def mask_dls(
     images: Folder,  # A folder or zip of images, NIfTI or MetaImage volumes, or DICOM series
     masks: Folder | None = None,  # That of their masks, if they are not in `images` too
@@ -105,7 +115,7 @@ def mask_dls(
 ) -> DataLoaders:
     "Loaders of slices and their masks, split by patient; `dls[2]` is the test set, if there is one."
     source = Paired(images, masks, test)
-    options = Options(groups, skip_broken=skip_broken, classes=classes)
+    options = Options(groups=groups, skip_broken=skip_broken, classes=classes)
     splitting = Splitting(valid_pct=valid_pct, seed=seed)
     return _dls(
         source, options, splitting, size=size, bs=bs, recipe=recipe, flip=flip, memory=memory, progress=progress

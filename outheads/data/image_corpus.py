@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Decoding', 'image_corpus', 'image_size']
 
-# %% ../../nbs/api/data/09_image_corpus.ipynb #8bae46e7
+# %% ../../nbs/api/data/09_image_corpus.ipynb #dd79b094
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,18 +16,18 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from ..checks import check_float
 from .corpus import Corpus, Decoded, Original, digest
 from .examples import Example, Listing
 from .first_release import FirstReader
 from .images import Reader, channels_for, natural_size
 from .memo import Memo, key_of
-from .options import Options
 from .pixels import MEMORY_GIB, Pixels
 from .sets import target_of
 from .streams import Streamed, attempts, streamed
 from ..recipes import Recipe
+from ..sources.options import Options
 from ..tasks.base import Case, Task
+from ..utils.checks import check_float
 
 # %% ../../nbs/api/data/09_image_corpus.ipynb #95564a20
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 __all__ = ['BatchDL', 'ImageLoaders', 'DataNormalize', 'normalizer', 'make_loaders', 'with_stats', 'restandardised',
            'MatchStatistics']
 
-# %% ../../nbs/api/data/12_loaders.ipynb #1cb4b65b
+# %% ../../nbs/api/data/12_loaders.ipynb #b84a3709
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
@@ -24,10 +24,10 @@ from fastai.torch_core import default_device
 from fasttransform import Pipeline
 from torch import Tensor
 
-from ..checks import check_int
 from .sets import ImageSet
 from ..models.backbones import IMAGENET_STATS, Stats
 from ..recipes import Recipe
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/data/12_loaders.ipynb #300d4ea4
 class BatchDL(TfmdDL):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['key_of', 'Memo']
 
-# %% ../../nbs/api/data/08_memo.ipynb #7c10d6fb
+# %% ../../nbs/api/data/08_memo.ipynb #db982528
 import hashlib
 from contextlib import suppress
 from os import PathLike
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from numpy import ndarray
 
-from ..files import read_tensors, write_tensors
+from ..utils.files import read_tensors, write_tensors
 
 # %% ../../nbs/api/data/08_memo.ipynb #f296ba25
 def key_of(item: Any, reader: Any) -> str | None:

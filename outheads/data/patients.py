@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_any_patients', 'with_patients']
 
-# %% ../../nbs/api/data/07_patients.ipynb #0f6d7813
+# %% ../../nbs/api/data/07_patients.ipynb #752b84ab
 import os
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ from warnings import warn
 from .examples import Example, Listing
 from .formats.dicom import dicom_header, is_dicom
 from .formats.scans import UNREADABLE
-from .options import Options
+from ..sources.options import Options
 from ..tasks.regression import Regression
 
 # %% ../../nbs/api/data/07_patients.ipynb #e565adcd

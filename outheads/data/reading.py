@@ -6,25 +6,25 @@
 __all__ = ['Size', 'DECODERS', 'as_shape', 'choose_size', 'choose_task', 'suggested_recipe', 'resizing', 'read_corpus',
            'read_and_split', 'describe']
 
-# %% ../../nbs/api/data/11_reading.ipynb #457bdcca
+# %% ../../nbs/api/data/11_reading.ipynb #2bfcc9ac
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..checks import check_int
 from .corpus import Corpus
 from .examples import Listing
-from .formats.pictures import MAX_PIXELS
+from .formats.common import MAX_PIXELS
 from .image_corpus import Decoding, image_corpus, image_size
 from .memo import Memo
-from .options import Options
 from .pixels import MEMORY_GIB
 from .scan_corpus import scan_corpus, scan_size
 from .sets import ImageSet
 from .splits import Fold, Splitting, draw_folds, used
 from ..models.expects import Expects
 from ..recipes import RECIPES, Recipe, get_recipe, suggest_recipe
+from ..sources.options import Options
 from ..tasks.base import Task
 from ..tasks.table import task_named, task_of_labels
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/data/11_reading.ipynb #bebd03c5
 Size = int | tuple[int, int]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sources', 'Wishes', 'Origins', 'keep_sources', 'for_backbone', 'MatchReader']
 
-# %% ../../nbs/api/data/12_rereading.ipynb #b73a207f
+# %% ../../nbs/api/data/12_rereading.ipynb #6e358ff1
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,6 @@ from fasttransform import Pipeline
 from .corpus import Corpus, Decoded
 from .examples import Example
 from .images import Reader, Scaled
-from .notices import say
 from .pixels import MEMORY_GIB, Row
 from .reading import Size, as_shape, resizing
 from .sets import ImageSet
@@ -27,6 +26,7 @@ from .splits import Fold
 from .streams import attempts, streamed
 from ..models.backbones import Backbone
 from ..recipes import Recipe
+from ..utils.notices import say
 
 # %% ../../nbs/api/data/12_rereading.ipynb #084ce27a
 @dataclass(frozen=True)

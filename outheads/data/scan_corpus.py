@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['scan_corpus', 'scan_size']
 
-# %% ../../nbs/api/data/10_scan_corpus.ipynb #025adf31
+# %% ../../nbs/api/data/10_scan_corpus.ipynb #af2f8501
 from collections.abc import Sequence
 from dataclasses import dataclass
 from warnings import warn
@@ -24,10 +24,10 @@ from .formats.scans import UNREADABLE
 from .formats.slices import network_input, plane, to_slices
 from .image_corpus import Decoding
 from .pixels import Pixels
-from .progress import progress_bar
 from .scans import ScanReader, typical_size
 from ..tasks.base import Case
 from ..tasks.masks import packed
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/data/10_scan_corpus.ipynb #5a22cac5
 @dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Members', 'Seed', 'Fold', 'used', 'Member', 'Splitting', 'draw_folds', 'inner_parts']
 
-# %% ../../nbs/api/data/07_splits.ipynb #d7b31396
+# %% ../../nbs/api/data/07_splits.ipynb #31d3dd4c
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from warnings import catch_warnings, filterwarnings, warn
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from ..checks import check_float, check_int
 from .copies import equal_keys, originals
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/data/07_splits.ipynb #202f78b9
 class Fold(NamedTuple):

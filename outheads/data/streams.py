@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'attempt', 'attempts', 'Streamed', 'streamed', 'read_rows']
 
-# %% ../../nbs/api/data/05_streams.ipynb #5b35baab
+# %% ../../nbs/api/data/05_streams.ipynb #fc90e592
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ from .examples import Example, report
 from .formats.scans import UNREADABLE
 from .images import Reader
 from .pixels import MEMORY_GIB, Row, threaded
-from .progress import progress_bar
 from .scans import ScanReader
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/data/05_streams.ipynb #419c8f0a
 T = TypeVar("T")

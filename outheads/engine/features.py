@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PART', 'Embedding']
 
-# %% ../../nbs/api/engine/08_features.ipynb #3ad48b9a
+# %% ../../nbs/api/engine/08_features.ipynb #610a4f5e
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,11 +19,9 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..data.loaders import make_loaders
-from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .store import fingerprint
 from .trainer import own_randomness
-from ..files import read_tensors, write_tensors
 from ..models.backbones import Backbone, Stats
 from ..models.outputs import is_head
 from ..models.probe import hooked, probing
@@ -34,6 +32,8 @@ from ..training.learner import head_learner
 from ..training.logits import finite
 from ..training.precision import autocast
 from ..training.saved import Card, input_stats, model_card
+from ..utils.files import read_tensors, write_tensors
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/engine/08_features.ipynb #32be24e7
 def _learner(backbone: Backbone, head: str, like: ImageSet, stats: Stats | None) -> Learner:

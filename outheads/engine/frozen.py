@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fits_frozen', 'Part', 'FrozenFold', 'FrozenBench']
 
-# %% ../../nbs/api/engine/09_frozen.ipynb #42110de9
+# %% ../../nbs/api/engine/09_frozen.ipynb #21ab6a15
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,6 @@ from fastai.losses import BaseLoss
 from torch import Tensor
 
 from ..analysis.calibration import fit_temperature
-from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .features import Embedding
 from .pipeline import Pipeline
@@ -26,12 +25,13 @@ from .runs import Job, Outcome, Run, Status
 from .store import Store
 from .trainer import Judging, own_randomness
 from .weighting import each_loss
-from ..files import read_tensors, write_tensors
 from ..heads.linear import TrainedHead
 from ..heads.rules import RuledHead
 from ..heads.table import HEADS, make_head
 from ..tasks.base import Task
 from ..training.probes import Axes, Probes, Problem, fit_probes
+from ..utils.files import read_tensors, write_tensors
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/engine/09_frozen.ipynb #03ddc9af
 def fits_frozen(name: str) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_SECONDS', 'Result', 'Steps', 'Bench', 'Order', 'run_together', 'run_plan']
 
-# %% ../../nbs/api/engine/07_pool.ipynb #3dae0436
+# %% ../../nbs/api/engine/07_pool.ipynb #b347fa02
 import os
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -14,7 +14,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ..data.progress import progress_bar
 from ..data.sets import ImageSet
 from .arms import Arm
 from .plan import Plan, Runs
@@ -22,6 +21,7 @@ from .runs import Job, Outcome, Run, Status
 from .store import Store
 from .trainer import OUT_OF_MEMORY, Fit, Judging, train
 from .workers import Workers
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/engine/07_pool.ipynb #3328504d
 CHECKPOINT_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))

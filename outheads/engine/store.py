@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Store', 'locked', 'fingerprint']
 
-# %% ../../nbs/api/engine/05_store.ipynb #374d5320
+# %% ../../nbs/api/engine/05_store.ipynb #f6426e0f
 import errno
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from numpy import ndarray
 from torch import Tensor, uint8
 
 from .runs import Job, Outcome, Run, Status
-from ..files import patiently, read_json, read_tensors, write_json, write_tensors
+from ..utils.files import patiently, read_json, read_tensors, write_json, write_tensors
 
 # %% ../../nbs/api/engine/05_store.ipynb #ec12bb16
 @contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ClassWeights', 'plain_weights', 'weights_of_classes', 'each_loss', 'OwnLoss', 'BalancedDL']
 
-# %% ../../nbs/api/engine/00_weighting.ipynb #22e91946
+# %% ../../nbs/api/engine/00_weighting.ipynb #cfdbb1e7
 import inspect
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -16,9 +16,9 @@ import torch
 from fastai.losses import NoneReduce
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_float
 from ..data.loaders import BatchDL
 from ..data.sets import ImageSet
+from ..utils.checks import check_choice, check_float
 
 # %% ../../nbs/api/engine/00_weighting.ipynb #4684d390
 ClassWeights = str | Mapping[Any, float] | Sequence[float]

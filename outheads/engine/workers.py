@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Work', 'Workers', 'Processes', 'Cluster', 'count_workers', 'hire', 'study_precision']
 
-# %% ../../nbs/api/engine/06_workers.ipynb #9bff6a4b
+# %% ../../nbs/api/engine/06_workers.ipynb #c4446cf0
 import os
 import pickle
 import signal
@@ -25,11 +25,11 @@ from joblib import cpu_count, effective_n_jobs
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.parallel import get_active_backend
 
-from ..checks import check_int
 from .runs import Outcome
 from .store import Store
 from .trainer import Save
 from ..training.precision import auto_precision, resolve_precision
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/engine/06_workers.ipynb #2271a117
 Work = Callable[..., Outcome]  # takes `save`, the function to hand checkpoints to

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_options', 'Configured', 'Head', 'state_to_hash', 'TooFewFeatures', 'linear_map']
 
-# %% ../../nbs/api/heads/00_base.ipynb #3b36d443
+# %% ../../nbs/api/heads/00_base.ipynb #5ca66e8b
 import inspect
 import json
 from collections.abc import Callable
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_int
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/heads/00_base.ipynb #80ca6810
 def default_options(factory: Callable[..., Any]) -> dict[str, Any]:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['DenseHead']
 
-# %% ../../nbs/api/heads/03_dense.ipynb #a7dd2776
-from ..checks import check_float, check_int
+# %% ../../nbs/api/heads/03_dense.ipynb #785ff6a3
 from .linear import TrainedHead
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/heads/03_dense.ipynb #6f7c5bd4
 class DenseHead(TrainedHead):

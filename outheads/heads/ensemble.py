@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['OneToOneHead', 'EnsembleHead']
 
-# %% ../../nbs/api/heads/02_ensemble.ipynb #959896f2
+# %% ../../nbs/api/heads/02_ensemble.ipynb #545f28f5
 from torch import Tensor
 
-from ..checks import check_float, check_int
 from .base import Head, TooFewFeatures
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/heads/02_ensemble.ipynb #61c1ecd0
 class OneToOneHead(Head):

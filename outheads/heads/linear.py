@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['linear', 'uniform_init', 'TrainedHead', 'ScaledHead', 'RandomHead', 'SparseHead']
 
-# %% ../../nbs/api/heads/01_linear.ipynb #710a56a7
+# %% ../../nbs/api/heads/01_linear.ipynb #3d8f889a
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_float
 from .base import Head
+from ..utils.checks import check_float
 
 # %% ../../nbs/api/heads/01_linear.ipynb #a049797f
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

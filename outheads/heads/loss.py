@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnsembleLoss']
 
-# %% ../../nbs/api/heads/05_loss.ipynb #bf467a49
+# %% ../../nbs/api/heads/05_loss.ipynb #c3002c87
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_float
+from ..utils.checks import check_float
 
 # %% ../../nbs/api/heads/05_loss.ipynb #bea97e43
 _SEPARABLE_FUNCTIONS = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.mse_loss, F.l1_loss)

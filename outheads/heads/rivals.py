@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['DropoutHead', 'DropConnectHead', 'NoiseHead', 'CosineHead', 'ETFHead']
 
-# %% ../../nbs/api/heads/03_rivals.ipynb #f3382d9d
+# %% ../../nbs/api/heads/03_rivals.ipynb #7665cb7f
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_float, check_int
 from .base import Head, TooFewFeatures
 from .linear import TrainedHead, linear, uniform_init
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/heads/03_rivals.ipynb #70ce445f
 class DropoutHead(TrainedHead):

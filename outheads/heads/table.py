@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['HEADS', 'Spec', 'parse_spec', 'make_head']
 
-# %% ../../nbs/api/heads/04_table.ipynb #2622a4ff
+# %% ../../nbs/api/heads/04_table.ipynb #e6238b68
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
-from ..checks import check_choice
 from . import dense, ensemble, linear, rivals, rules
 from .base import Head, default_options
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/heads/04_table.ipynb #6448895a
 HEADS: dict[str, type[Head]] = {

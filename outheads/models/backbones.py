@@ -6,7 +6,7 @@
 __all__ = ['Stats', 'IMAGENET_STATS', 'OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'Configured',
            'split_options', 'as_backbone', 'stored_backbone', 'is_known', 'create_model']
 
-# %% ../../nbs/api/models/00_backbones.ipynb #b506232f
+# %% ../../nbs/api/models/00_backbones.ipynb #b94314ed
 import inspect
 import os
 import re
@@ -22,7 +22,6 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from ..checks import check_choice
 from ..heads.base import state_to_hash
 from ..heads.table import parse_spec
 from . import expects
@@ -36,6 +35,7 @@ from .small import small_resnet
 from .stems import low_res_stem, set_channels, stem_names
 from .unet import UNet
 from .wrappers import as_classifier
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/models/00_backbones.ipynb #fe13ad53
 Stats = expects.Stats

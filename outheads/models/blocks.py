@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['last_block', 'FixedBatchNorm', 'fix_block', 'Scaled', 'scale_block', 'scale_network', 'drop_block']
 
-# %% ../../nbs/api/models/04_blocks.ipynb #afa3618b
+# %% ../../nbs/api/models/04_blocks.ipynb #43a2028c
 from contextlib import suppress
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_float
 from ..heads.base import Configured, Head, TooFewFeatures
 from .adapters import Adapted
 from .outputs import find_sites, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, named_module, probing, reference
+from ..utils.checks import check_float
 
 # %% ../../nbs/api/models/04_blocks.ipynb #3547e8ee
 def _parent_name(name: str) -> str:

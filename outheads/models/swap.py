@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'spec_name', 'put_head', 'swap_head', 'get_head']
 
-# %% ../../nbs/api/models/06_swap.ipynb #ba391624
+# %% ../../nbs/api/models/06_swap.ipynb #a13ba359
 from collections.abc import Callable
 from typing import Any
 from warnings import warn
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torchvision.models import VGG, DenseNet, SqueezeNet
 from torchvision.models.segmentation import FCN, LRASPP, DeepLabV3
 
-from ..checks import check_float, check_int
 from ..heads.base import TooFewFeatures
 from ..heads.dense import DenseHead
 from ..heads.ensemble import EnsembleHead
@@ -36,6 +35,7 @@ from .outputs import Site, find_sites, is_head, plain_layer
 from .places import spread_places
 from .probe import Inputs, all_or_nothing, example_inputs, reference
 from .verify import check_training, keep_heads_apart
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/models/06_swap.ipynb #23d4c30a
 VARIANTS: dict[str, tuple[Callable[..., nn.Module], str]] = {

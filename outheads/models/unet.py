@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['SMALL_UNET', 'UNet']
 
-# %% ../../nbs/api/models/08_unet.ipynb #c9692d67
+# %% ../../nbs/api/models/08_unet.ipynb #d3ad582a
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_int
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/models/08_unet.ipynb #ecaf28fb
 SMALL_UNET = "unet:width=16,depth=3"

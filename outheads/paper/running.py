@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['departures', 'run_experiment']
 
-# %% ../../nbs/api/paper/02_running.ipynb #4b138cb9
+# %% ../../nbs/api/paper/02_running.ipynb #328115cb
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +17,14 @@ from ..analysis.classes import class_report
 from ..analysis.cost import cost
 from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images
-from ..checks import check_choice
-from ..files import csv_text, write_text
 from .everything import train_on_everything
 from .experiments import EXPERIMENTS, Experiment
 from .figures import CLASS_REPORT, FIGURES, PARAMETERS
 from ..study.compare import compare
 from ..study.results import Study
 from ..study.sweep import sweep
+from ..utils.checks import check_choice
+from ..utils.files import csv_text, write_text
 
 # %% ../../nbs/api/paper/02_running.ipynb #88ef4045
 def _scores(name: str, study: Study) -> pd.DataFrame:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['choose']
 
-# %% ../../nbs/api/study/14_choose.ipynb #ddefba03
+# %% ../../nbs/api/study/14_choose.ipynb #ee9d19a0
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..data.options import Groups, Source
 from ..data.reading import Size
 from ..heads.table import Spec
 from ..models.backbones import Arch
+from ..sources.options import Groups, Source
 from .compare import as_request, run_study
 from .results import Study
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['study_steps', 'run_study', 'as_request', 'compare']
 
-# %% ../../nbs/api/study/10_compare.ipynb #9a3e0de4
+# %% ../../nbs/api/study/10_compare.ipynb #ca822312
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -15,24 +15,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..data.options import Groups, Options, Source
 from ..data.pixels import MEMORY_GIB
-from ..data.progress import announce, notebook_warnings
 from ..data.reading import Size
 from ..engine.plan import Plan
 from ..engine.pool import Order, Steps, run_together
 from ..engine.store import Store, locked
 from ..engine.workers import Workers, count_workers, hire
-from ..files import write_bytes
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..recipes import Recipe
+from ..sources.options import Groups, Options, Source
 from .manifest import Manifest, begin
 from .refit import refit
 from .report import write_report
 from .request import Request
 from .results import Study
 from .setup import Setup, check_outside, manifest_of, set_up
+from ..utils.files import write_bytes
+from ..utils.notices import announce, notebook_warnings
 
 # %% ../../nbs/api/study/10_compare.ipynb #9ae35ae9
 @cache

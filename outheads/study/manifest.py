@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'OTHER_DATA', 'Tested', 'Manifest', 'read_manifest', 'write_manifest', 'refuse', 'check_settings',
            'library_versions', 'begin']
 
-# %% ../../nbs/api/study/02_manifest.ipynb #ab99a780
+# %% ../../nbs/api/study/02_manifest.ipynb #34500b15
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
@@ -19,12 +19,12 @@ from ..analysis.scoring import unit_columns
 from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..engine.plan import Plan, Search
-from ..files import read_json, write_json
 from .format1 import upgraded
 from .settings import Settings, conflicts
 from ..tasks.base import Task, by_unit
 from ..tasks.metrics import Metric
 from ..tasks.table import task_as_json, task_from_json
+from ..utils.files import read_json, write_json
 
 # %% ../../nbs/api/study/02_manifest.ipynb #7df55681
 FORMAT = 3

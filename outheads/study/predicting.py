@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stored_learner', 'predict_images', 'predict_files', 'write_onnx']
 
-# %% ../../nbs/api/study/13_predicting.ipynb #0b5857fd
+# %% ../../nbs/api/study/13_predicting.ipynb #976fee8e
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,18 +20,18 @@ from ..analysis.segmentation import segment
 from ..data.examples import Example, Listing, report
 from ..data.formats.scans import UNREADABLE
 from ..data.formats.writing import mask_suffix
-from ..data.options import Groups, Options, find_group
 from ..data.patients import with_any_patients, with_patients
-from ..data.progress import progress_bar
 from ..data.sources.folders import find_images, walk
 from ..data.sources.pairs import ScanFiles, find_cases, looks_like_mask
 from ..data.streams import attempts
-from ..files import csv_text, write_text
+from ..sources.options import Groups, Options, find_group
 from .results import Study
 from .setup import check_outside
 from .single import check_new_file
 from ..training.exporting import to_onnx
 from ..training.saved import open_model
+from ..utils.files import csv_text, write_text
+from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/study/13_predicting.ipynb #b301ed10
 def stored_learner(model: Path, head: str | None) -> Learner:
@@ -50,7 +50,7 @@ def _readable(learn: Learner, files: list[Path]) -> list[Path]:
     report(list(filter(None, problems)), "images", skip=bool(kept))
     return kept
 
-# %% ../../nbs/api/study/13_predicting.ipynb #5608815a
+# %% ../../nbs/api/study/13_predicting.ipynb #df10316a
 def _patients(files: list[Path], groups: Groups | None) -> list[str]:
     examples = [
         Example(file, None, str(file), find_group(groups, file.as_posix()) if groups else None) for file in files
@@ -58,7 +58,7 @@ def _patients(files: list[Path], groups: Groups | None) -> list[str]:
     listing = Listing(examples, [])
     if groups is None:
         listing = with_any_patients(listing)
-    listing = with_patients(listing, Options(groups, per_patient=True))
+    listing = with_patients(listing, Options(groups=groups, per_patient=True))
     return [str(example.group) for example in listing.examples]
 
 # %% ../../nbs/api/study/13_predicting.ipynb #eb32f374

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KEYS', 'Records', 'Tables']
 
-# %% ../../nbs/api/study/07_records.ipynb #c8e2bfdb
+# %% ../../nbs/api/study/07_records.ipynb #644a8297
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -21,10 +21,10 @@ from ..engine.pool import Bench
 from ..engine.runs import Job, Run, Status
 from ..engine.store import Store
 from ..engine.trainer import Judging
-from ..files import read_json
 from .lineup import label
 from .manifest import Tested, read_manifest
 from ..tasks.metrics import COSTS, Metric
+from ..utils.files import read_json
 
 # %% ../../nbs/api/study/07_records.ipynb #95c8c120
 class Records:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['joined', 'whole_sets', 'refit']
 
-# %% ../../nbs/api/study/10_refit.ipynb #2b6f86e8
+# %% ../../nbs/api/study/10_refit.ipynb #b495f7c5
 from dataclasses import replace
 from functools import partial
 from warnings import warn
@@ -15,8 +15,8 @@ from ..engine.pool import CHECKPOINT_SECONDS, Bench
 from ..engine.runs import Job, Status
 from ..engine.store import Store
 from ..engine.trainer import Fit, train
-from ..files import read_tensors
 from ..recipes import Recipe
+from ..utils.files import read_tensors
 
 # %% ../../nbs/api/study/10_refit.ipynb #7caf1527
 def joined(*sets: ImageSet) -> ImageSet:

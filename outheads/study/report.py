@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
-# %% ../../nbs/api/study/09_report.ipynb #f1a2b378
+# %% ../../nbs/api/study/09_report.ipynb #6b87ddc9
 import base64
 import re
 from collections.abc import Callable, Sequence
@@ -16,10 +16,10 @@ import pandas as pd
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from ..files import csv_text, write_bytes, write_text
 from ..pages import figure_bytes, html_figure, html_table, html_text
 from .verdict import interval, spoken
 from ..tasks.metrics import Metric
+from ..utils.files import csv_text, write_bytes, write_text
 
 # %% ../../nbs/api/study/09_report.ipynb #248123f1
 def _backbones(study: Any, table: pd.DataFrame) -> pd.DataFrame:

@@ -6,21 +6,21 @@
 __all__ = ['PAPER_HEADS', 'BACKBONES', 'DEFAULTS', 'Request', 'with_defaults', 'check_used', 'with_demo', 'with_demo_epochs',
            'named_heads']
 
-# %% ../../nbs/api/study/00_request.ipynb #9a25c518
+# %% ../../nbs/api/study/00_request.ipynb #d68c52df
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from ..checks import check_int
 from ..data.demo import digits
-from ..data.options import Options, Source
 from ..data.pixels import MEMORY_GIB
 from ..data.reading import Size
 from ..engine.arms import head_name
 from ..heads.table import Spec
 from ..models.backbones import Arch
 from ..recipes import Recipe
+from ..sources.options import Options, Source
+from ..utils.checks import check_int
 
 # %% ../../nbs/api/study/00_request.ipynb #e2d207fa
 @dataclass(frozen=True, kw_only=True)

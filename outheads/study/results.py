@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study']
 
-# %% ../../nbs/api/study/08_results.ipynb #162d39ea
+# %% ../../nbs/api/study/08_results.ipynb #e9ba670c
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,8 +14,8 @@ from pathlib import Path
 from fastai.learner import Learner
 from matplotlib.axes import Axes
 
-from ..analysis.evaluation import Evaluation, Scored
-from ..checks import check_choice
+from ..analysis.evaluation import Evaluation
+from ..analysis.scored import Scored
 from ..data.loaders import make_loaders
 from ..data.sets import ImageSet
 from ..engine.arms import head_name
@@ -23,7 +23,6 @@ from ..engine.frozen import FrozenBench
 from ..engine.pool import Bench
 from ..engine.runs import WHOLE, Job
 from ..engine.store import Store, fingerprint
-from ..files import write_json
 from ..heads.table import Spec
 from ..models.backbones import Arch, Backbone, as_backbone
 from ..plots import plot_ablation, plot_curves, plot_intervals
@@ -33,6 +32,8 @@ from .methods import methods
 from .refit import whole_sets
 from .verdict import Verdict, spoken, without_options
 from ..training.saved import input_stats, open_model
+from ..utils.checks import check_choice
+from ..utils.files import write_json
 
 # %% ../../nbs/api/study/08_results.ipynb #8bcd0123
 class _Plots(Verdict):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'expected', 'deciding_metric', 'resolve', 'following', 'conflicts']
 
-# %% ../../nbs/api/study/01_settings.ipynb #721cab60
+# %% ../../nbs/api/study/01_settings.ipynb #d38c0acc
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -14,9 +14,7 @@ from typing import Any, Self
 from fastai.torch_core import default_device
 from fastcore.foundation import L
 
-from ..checks import check_float, check_int
 from ..data.examples import Listing
-from ..data.options import RULES, Options
 from ..data.reading import choose_size, choose_task, suggested_recipe
 from ..engine.arms import is_built_in
 from ..engine.plan import Row
@@ -24,11 +22,13 @@ from ..engine.workers import study_precision
 from ..models.backbones import Backbone, is_known
 from ..models.expects import Expects
 from ..recipes import Recipe, choose_recipe, get_recipe, refining
+from ..sources.options import RULES, Options
 from .lineup import line_up
 from .request import Request, named_heads
 from ..tasks.base import Task
 from ..tasks.metrics import Metric, own_metric
 from ..training.precision import former_precision
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/study/01_settings.ipynb #d3e077b4
 @dataclass(frozen=True, kw_only=True)

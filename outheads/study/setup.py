@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_outside', 'Setup', 'set_up', 'manifest_of']
 
-# %% ../../nbs/api/study/04_setup.ipynb #05c63b94
+# %% ../../nbs/api/study/04_setup.ipynb #e6f755c1
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +18,9 @@ import pandas as pd
 import torch
 from fastcore.foundation import L
 
-from ..checks import check_float
 from ..data.corpus import Corpus
 from ..data.examples import Listing
 from ..data.memo import Memo
-from ..data.notices import collected_warnings
-from ..data.options import Source
 from ..data.patients import with_patients
 from ..data.reading import choose_task, describe, read_and_split, read_corpus
 from ..data.sets import ImageSet
@@ -39,6 +36,7 @@ from ..engine.store import fingerprint
 from ..engine.trainer import Judging, own_randomness
 from ..models.backbones import Backbone
 from ..recipes import Recipe
+from ..sources.options import Source
 from .benches import embedding_of, frozen_folds
 from .format1 import fingerprint_1
 from .lineup import label, named_backbones, with_heads
@@ -53,6 +51,8 @@ from outheads.study.manifest import (
 )
 from .request import Request, check_used, named_heads, with_defaults, with_demo, with_demo_epochs
 from .settings import Settings, deciding_metric, expected, following, resolve
+from ..utils.checks import check_float
+from ..utils.notices import collected_warnings
 
 # %% ../../nbs/api/study/04_setup.ipynb #0063045f
 def check_outside(out: Path, sources: Sequence[Source]) -> None:

@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['check_new_file', 'Trained', 'train_model']
 
-# %% ../../nbs/api/study/12_single.ipynb #da1769b3
+# %% ../../nbs/api/study/12_single.ipynb #5b7458c4
 import os
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
-from ..checks import check_int
-from ..data.options import Source
-from ..data.progress import announce, progress_bar
 from ..engine.arms import head_name
 from ..engine.runs import Job
 from ..engine.trainer import Fit, train
-from ..files import write_tensors
+from ..sources.options import Source
 from .compare import as_request
 from .setup import check_outside, set_up
 from ..tasks.base import Task
+from ..utils.checks import check_int
+from ..utils.files import write_tensors
+from ..utils.notices import announce, progress_bar
 
 # %% ../../nbs/api/study/12_single.ipynb #0cece2e7
 def check_new_file(out: Path) -> None:

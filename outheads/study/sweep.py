@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep', 'sweep']
 
-# %% ../../nbs/api/study/11_sweep.ipynb #b0ae6590
+# %% ../../nbs/api/study/11_sweep.ipynb #b8edaa57
 import inspect
 import os
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..checks import check_choice, check_float, check_int
-from ..data.options import Source
 from ..engine.arms import head_name
 from ..engine.pool import Steps, run_together
 from ..heads.table import HEADS, parse_spec
 from ..plots import plot_grids, plot_lines
+from ..sources.options import Source
 from .compare import as_request, compare, study_steps
+from ..utils.checks import check_choice, check_float, check_int
 
 # %% ../../nbs/api/study/11_sweep.ipynb #ab5e671e
 @dataclass(repr=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Case', 'by_unit', 'Labelling', 'Learning', 'refuse_ten_crop', 'Scoring', 'Deciding', 'Task']
 
-# %% ../../nbs/api/tasks/01_base.ipynb #eae5342e
+# %% ../../nbs/api/tasks/01_base.ipynb #e1b0b581
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -19,10 +19,10 @@ from fastai.torch_core import TensorCategory, TitledStr
 from numpy import ndarray
 from torch import Tensor, nn
 
-from ..checks import check_choice
 from ..models.backbones import Backbone
 from ..recipes import Recipe
 from .metrics import COSTS, Metric
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/tasks/01_base.ipynb #2a17452b
 @dataclass(frozen=True)

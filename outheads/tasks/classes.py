@@ -6,7 +6,7 @@
 __all__ = ['accuracy', 'balanced_accuracy', 'top5', 'kappa', 'log_loss', 'calibration_error', 'auc', 'average_precision',
            'macro_f1', 'Classes']
 
-# %% ../../nbs/api/tasks/02_classes.ipynb #979d65e4
+# %% ../../nbs/api/tasks/02_classes.ipynb #f8498f41
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,12 +19,12 @@ from fastai.losses import CrossEntropyLossFlat
 from numpy import ndarray
 from torch import Tensor
 
-from ..checks import check_choice
 from . import ranking
 from .base import Case, Task, by_unit
 from .metrics import SHARE, SIGNED, SIZE, Metric
 from .thresholds import ByThreshold, as_probabilities, deciding_by, threshold_for
 from .titles import Name
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/tasks/02_classes.ipynb #ede2f0e3
 def accuracy(p: ndarray, y: ndarray, w: ndarray) -> ndarray:

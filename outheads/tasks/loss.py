@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['MaskLoss']
 
-# %% ../../nbs/api/tasks/04_loss.ipynb #fde10dc4
+# %% ../../nbs/api/tasks/04_loss.ipynb #eb6f74ec
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_float
+from ..utils.checks import check_choice, check_float
 
 # %% ../../nbs/api/tasks/04_loss.ipynb #cfbb8bac
 def _dice_loss(log_p: Tensor, y: Tensor, counted: Tensor, over: tuple[int, ...]) -> Tensor:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['TASKS', 'task_named', 'task_of_labels', 'task_as_json', 'task_from_json', 'task_of_targets']
 
-# %% ../../nbs/api/tasks/09_table.ipynb #87decc8e
+# %% ../../nbs/api/tasks/09_table.ipynb #e7c543f7
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ..checks import check_choice
 from . import classes, grades, masks, multilabel, regression
 from .base import Task
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/tasks/09_table.ipynb #cc981de6
 TASKS: list[type[Task]] = [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx']
 
-# %% ../../nbs/api/training/23_exporting.ipynb #f5aae6df
+# %% ../../nbs/api/training/23_exporting.ipynb #48094c29
 import json
 import logging
 import os
@@ -29,12 +29,12 @@ from torchvision.transforms.v2.functional import center_crop
 from .. import __version__
 from ..data.images import Reader
 from ..data.loaders import ImageLoaders
-from ..files import write_bytes
 from ..tasks.thresholds import rule_of
 from .framing import by_item_transforms, by_reader
 from .graphs import OPSET, GraphImage, onnx_library, runner
 from .mixed import MixedForward
 from .predictor import Predictor, missing_activation
+from ..utils.files import write_bytes
 
 # %% ../../nbs/api/training/23_exporting.ipynb #1544bc89
 def _check_exportable(learn: Learner) -> None:

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['native_precision', 'auto_precision', 'resolve_precision', 'former_precision', 'autocast']
 
-# %% ../../nbs/api/training/10_precision.ipynb #cc99a109
+# %% ../../nbs/api/training/10_precision.ipynb #59d4b94d
 import os
 from warnings import warn
 
 import torch
 
-from ..checks import check_choice
+from ..utils.checks import check_choice
 
 # %% ../../nbs/api/training/10_precision.ipynb #9e98bd9c
 def native_precision(device: torch.device) -> str:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['refining_rates', 'refine']
 
-# %% ../../nbs/api/training/09_refine.ipynb #3b129f60
+# %% ../../nbs/api/training/09_refine.ipynb #c3cc1f36
 from statistics import median
 from typing import Any
 
 from fastai.learner import Learner
 from fastcore.foundation import L
 
-from ..checks import check_float, check_int
 from .best import KeepBest, RecipeKeepsBest
+from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/training/09_refine.ipynb #2ab1ffa9
 def refining_rates(learn: Learner, lr: float) -> list[float]:

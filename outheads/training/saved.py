@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'temperature_of', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/05_saved.ipynb #f535679c
+# %% ../../nbs/api/training/05_saved.ipynb #bd8c15f4
 import math
 import os
 from dataclasses import asdict, fields
@@ -24,7 +24,6 @@ from ..data.images import Reader
 from ..data.loaders import ImageLoaders, make_loaders, normalizer
 from ..data.scans import ScanReader
 from ..data.sets import ImageSet
-from ..files import read_tensors
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
 from ..models.backbones import Arch, Backbone, Stats, as_backbone, stored_backbone
@@ -40,6 +39,7 @@ from .extras import FlipTest
 from .install import needs_sign
 from .optimizers import head_splitter
 from .stock import ingredients
+from ..utils.files import read_tensors
 
 # %% ../../nbs/api/training/05_saved.ipynb #7501a60c
 FORMAT = 3

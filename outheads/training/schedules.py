@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plateau_rates', 'PlateauCallback', 'RecipeSchedule', 'cosine_factor', 'CosineSchedule', 'recipe_callbacks']
 
-# %% ../../nbs/api/training/02_schedules.ipynb #d97fa139
+# %% ../../nbs/api/training/02_schedules.ipynb #bfff2b6e
 import math
 from typing import Any
 from warnings import warn
@@ -17,10 +17,10 @@ from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.imports import noop
 from fastai.learner import Learner
 
-from ..checks import check_choice, check_float, check_int
 from ..recipes import Recipe
 from .best import RecipeKeepsBest
 from .extras import extra_callbacks
+from ..utils.checks import check_choice, check_float, check_int
 
 # %% ../../nbs/api/training/02_schedules.ipynb #83b06665
 def _improves(score: float, best: float, mode: str) -> bool:

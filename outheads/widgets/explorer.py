@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['head_explorer']
 
-# %% ../../nbs/api/widgets/01_explorer.ipynb #a70311cf
+# %% ../../nbs/api/widgets/01_explorer.ipynb #620b46d2
 import ipywidgets as w
 import torch
 from matplotlib.axes import Axes
@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor, nn
 
-from ..checks import check_int
 from ..heads.base import default_options, linear_map
 from ..heads.dense import DenseHead
 from ..heads.rules import RuledHead
 from ..heads.table import HEADS, make_head
 from ..plots import BLUE, GREY, ORANGE, plot_connections
+from ..utils.checks import check_int
 from .parts import Panel, draw, note, picture, reveal
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #9e7b491b

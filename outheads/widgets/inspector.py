@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #41217224
+# %% ../../nbs/api/widgets/04_inspector.ipynb #31374d3d
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -24,10 +24,10 @@ from ..analysis.maximize import maximize
 from ..analysis.plots import plot_images, plot_maps
 from ..analysis.scoring import item_ids
 from ..analysis.votes import NO_VOTE
-from ..checks import check_int
 from ..data.loaders import ImageLoaders
 from ..heads.ensemble import EnsembleHead
 from ..models.places import votes_by_place
+from ..utils.checks import check_int
 from .parts import Panel, bars, draw, note, picture
 from .upload import Upload
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_suffix', 'write_mask']
 
-# %% ../../../nbs/api/data/formats/08_writing.ipynb #59adbc81
+# %% ../../../nbs/api/data/formats/08_writing.ipynb #4e51df00
 import io
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from .masks import COLOUR, parse_value
 from .readers import VOLUME_TYPES
 from .scans import Scan, stem, suffix
 from .slices import from_slices
-from ...files import write_bytes
+from ...utils.files import write_bytes
 
 # %% ../../../nbs/api/data/formats/08_writing.ipynb #dc33945b
 def mask_suffix(files: list[Path]) -> str:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['refuse_boxes']
 
-# %% ../../../nbs/api/data/sources/19_boxes.ipynb #4e0250b7
+# %% ../../../nbs/api/data/sources/19_boxes.ipynb #cb6a8f28
 import re
 from pathlib import Path
 from typing import Any
 
 from ..examples import split_named
-from ..options import Options
 from .folders import entries
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/19_boxes.ipynb #7806a553
 _SIGNS = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_number', 'missing_hints', 'doubtful_commas', 'Labels', 'read_labels', 'is_flag', 'flags_of', 'flagged']
 
-# %% ../../../nbs/api/data/sources/13_cells.ipynb #3d0d4137
+# %% ../../../nbs/api/data/sources/13_cells.ipynb #4c01ada2
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -14,9 +14,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from ..examples import natural_order
-from ..options import Options
 from .labels import are_lists, given_classes
 from .tables import plain_value
+from ...sources.options import Options
 from ...tasks.multilabel import parts, separator
 
 # %% ../../../nbs/api/data/sources/13_cells.ipynb #00e6ff4d

@@ -6,7 +6,7 @@
 __all__ = ['Finder', 'NotLabels', 'is_header', 'named_column', 'file_column', 'group_column', 'split_values', 'split_column',
            'is_label', 'label_column']
 
-# %% ../../../nbs/api/data/sources/05_columns.ipynb #e3b352ad
+# %% ../../../nbs/api/data/sources/05_columns.ipynb #fd6a0f63
 import math
 import os
 import re
@@ -18,10 +18,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from ...checks import check_choice
 from ..examples import SPLITS, split_named, words
 from ..formats.pictures import EXTENSIONS, is_image
 from .folders import FileTest, walk
+from ...utils.checks import check_choice
 
 # %% ../../../nbs/api/data/sources/05_columns.ipynb #612e0c40
 def _fold(name: str) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JSON_TYPES', 'list_frame', 'needs_labels', 'json_records', 'tables_by_split']
 
-# %% ../../../nbs/api/data/sources/16_exports.ipynb #99e034ef
+# %% ../../../nbs/api/data/sources/16_exports.ipynb #49936bff
 import json
 from contextlib import suppress
 from dataclasses import replace
@@ -17,13 +17,13 @@ import pandas as pd
 
 from ..examples import Listing, split_named
 from ..formats.pictures import EXTENSIONS
-from ..options import TABLE_OPTIONS, Options
 from .columns import is_label
 from .folders import entries
 from .places import from_table, has_class_folders
 from .roles import CURRENT
 from .sheets import MAX_SHEET_BYTES, read_sheets
 from .tables import list_table, tables_in
+from ...sources.options import TABLE_OPTIONS, Options
 
 # %% ../../../nbs/api/data/sources/16_exports.ipynb #29bc5c7c
 def list_frame(frame: pd.DataFrame, folder: Path, options: Options, name: str) -> Listing:

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['list_sources']
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #fc68312b
+# %% ../../../nbs/api/data/sources/21_external.ipynb #7712e5c0
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ..examples import Example, Listing
-from ..options import Options, Source
 from .exports import JSON_TYPES
 from .layouts import list_examples, list_source, tidied
 from .paired import Folder, Paired
 from .sheets import SHEET_TYPES
+from ...sources.options import Options, Source
 
 # %% ../../../nbs/api/data/sources/21_external.ipynb #3966cfd0
 def _list_test(test: Source, options: Options) -> Listing:

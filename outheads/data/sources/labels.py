@@ -6,7 +6,7 @@
 __all__ = ['STEPS', 'given_classes', 'drop_unlabelled', 'are_lists', 'split_lists', 'spelling_key', 'one_spelling', 'respelled',
            'in_given_order', 'warn_of_other_tasks', 'keep_names_whole']
 
-# %% ../../../nbs/api/data/sources/12_labels.ipynb #6b9437f6
+# %% ../../../nbs/api/data/sources/12_labels.ipynb #e3dc080c
 import re
 import unicodedata
 from collections import Counter
@@ -15,7 +15,7 @@ from dataclasses import replace
 from warnings import warn
 
 from ..examples import Example, Listing, natural_order
-from ..options import Options
+from ...sources.options import Options
 from ...tasks.multilabel import MultiLabel, part_stands_alone, parts, separator
 from ...tasks.regression import Regression
 

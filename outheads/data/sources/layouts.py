@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'LAYOUTS', 'RULE_BOOKS', 'list_examples', 'tidied', 'list_source']
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #488c7b32
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #d8e59378
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,10 +17,8 @@ import pandas as pd
 from fastai.data.core import DataLoaders
 from torch.utils.data import DataLoader
 
-from ...checks import check_choice
 from ..examples import SPLITS, Example, Listing, as_listing
 from ..first_release import types_under
-from ..options import TABLE_OPTIONS, Options, Source, find_group
 from outheads.data.sources import (
     arrays,
     boxes,
@@ -40,6 +38,8 @@ from outheads.data.sources import (
     sheets,
     tables,
 )
+from ...sources.options import TABLE_OPTIONS, Options, Source, find_group
+from ...utils.checks import check_choice
 
 # %% ../../../nbs/api/data/sources/20_layouts.ipynb #a91b48a2
 def _plain_folders(source: Source, options: Options) -> Listing | None:

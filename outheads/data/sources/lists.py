@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_lists', 'labels_in_names']
 
-# %% ../../../nbs/api/data/sources/17_lists.ipynb #7978ce4c
+# %% ../../../nbs/api/data/sources/17_lists.ipynb #83681520
 import re
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ import pandas as pd
 
 from ..examples import Example, Listing, as_listing, split_named
 from ..formats.pictures import EXTENSIONS, is_image
-from ..options import Options
 from .exports import list_frame, needs_labels
 from .folders import entries
 from .sheets import MAX_SHEET_BYTES
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/17_lists.ipynb #eedfb080
 _TYPES = "|".join(map(re.escape, EXTENSIONS))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['table_with_metadata']
 
-# %% ../../../nbs/api/data/sources/15_metadata.ipynb #c1621a5b
+# %% ../../../nbs/api/data/sources/15_metadata.ipynb #9c9217b5
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ from typing import Any
 import pandas as pd
 
 from ..examples import Listing
-from ..options import Options
 from . import columns, places, roles, tables
 from .sheets import read_sheets
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/15_metadata.ipynb #54eb076b
 def _patients_in(table: pd.DataFrame, find: columns.Finder) -> dict[Path, str]:

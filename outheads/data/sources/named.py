@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMED', 'list_named']
 
-# %% ../../../nbs/api/data/sources/07_named.ipynb #aa224977
+# %% ../../../nbs/api/data/sources/07_named.ipynb #eade1fd2
 import http.client
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +20,12 @@ from scipy.io import loadmat
 from torchvision import datasets
 
 from ..examples import Example, Listing, as_listing
-from ..options import Options
 from .arrays import array_examples
 from .datasets import in_library_order
 from .folders import list_folder
 from .parquet import parquet_files
 from .tables import list_table
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/07_named.ipynb #4e4257e6
 def _torchvision_examples(ds: Any, kind: str, split: str) -> list[Example]:

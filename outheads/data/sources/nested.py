@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['wrapped_folder', 'class_folders']
 
-# %% ../../../nbs/api/data/sources/15_nested.ipynb #031ddfe5
+# %% ../../../nbs/api/data/sources/15_nested.ipynb #966ae0bf
 import re
 import unicodedata
 from dataclasses import replace
@@ -15,9 +15,9 @@ from warnings import warn
 
 from ..examples import SPLITS, Example, Listing, natural_order, split_named, words
 from ..formats.pictures import is_image
-from ..options import Options
 from .folders import entries, list_folder, split_folders_among
 from .labels import given_classes, spelling_key
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/15_nested.ipynb #aa133b62
 def _is_paperwork(path: Path) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Folder', 'Paired', 'scans_with_masks']
 
-# %% ../../../nbs/api/data/sources/10_paired.ipynb #046d94ab
+# %% ../../../nbs/api/data/sources/10_paired.ipynb #4a22b46e
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 from warnings import warn
 
 from ..examples import Example, Listing
-from ..options import Options
 from .pairs import pair, split_of
 from .patients import name_patients
 from .places import existing
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/10_paired.ipynb #f3029d30
 Folder: TypeAlias = str | os.PathLike[str]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parquet_files']
 
-# %% ../../../nbs/api/data/sources/18_parquet.ipynb #bc1b05d5
+# %% ../../../nbs/api/data/sources/18_parquet.ipynb #64979c31
 import json
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,7 +16,6 @@ from warnings import warn
 import pandas as pd
 
 from ..examples import Listing, split_named
-from ..options import Options
 from .arrays import MAX_NPZ_BYTES
 from .columns import Finder
 from .exports import list_frame, needs_labels
@@ -24,6 +23,7 @@ from .folders import entries
 from .places import from_table
 from .roles import CURRENT
 from .tables import list_table, tables_in
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/18_parquet.ipynb #a2530e14
 def _read(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['name_patients']
 
-# %% ../../../nbs/api/data/sources/09_patients.ipynb #75fff325
+# %% ../../../nbs/api/data/sources/09_patients.ipynb #1bb9b607
 import re
 from collections.abc import Iterator
 from warnings import warn
 
 from ..examples import split_named
 from ..formats.dicom import dicom_header, is_dicom
-from ..options import Groups, find_group
 from .pairs import ScanFiles
+from ...sources.options import Groups, find_group
 
 # %% ../../../nbs/api/data/sources/09_patients.ipynb #7bc3eec3
 _PATIENT = re.compile(r"(?<![a-z])(?:patient|pat|pt|p|case|subject|subj|sub)[-_ ]?\d+")

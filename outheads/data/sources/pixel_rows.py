@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['pixel_tables']
 
-# %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #d38a9f15
+# %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #a75fbe50
 import math
 import re
 from dataclasses import replace
@@ -17,12 +17,12 @@ import numpy as np
 import pandas as pd
 
 from ..examples import Example, Listing, as_listing, split_named
-from ..options import Options
 from .arrays import array_examples
 from .columns import label_column, named_column
 from .exports import needs_labels
 from .sheets import MAX_SHEET_BYTES, as_text
 from .tables import tables_in
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/19_pixel_rows.ipynb #c29608eb
 def _pixel_columns(path: Path) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['existing', 'from_table', 'has_class_folders', 'folder_with_table']
 
-# %% ../../../nbs/api/data/sources/11_places.ipynb #3ae2d505
+# %% ../../../nbs/api/data/sources/11_places.ipynb #6c7e7b18
 import os
 import re
 from dataclasses import replace
@@ -14,11 +14,11 @@ from typing import Any
 from warnings import warn
 
 from ..examples import SPLITS, Listing
-from ..options import TABLE_OPTIONS, Options
 from .archives import unzip
 from .columns import NotLabels
 from .folders import entries
 from .tables import FIRST, Dialect, list_tables, tables_in
+from ...sources.options import TABLE_OPTIONS, Options
 
 # %% ../../../nbs/api/data/sources/11_places.ipynb #3c03d487
 def existing(place: str | os.PathLike[str], cure: str) -> Path:

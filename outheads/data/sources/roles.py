@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CURRENT', 'AddressFinder', 'patient_column', 'interpret']
 
-# %% ../../../nbs/api/data/sources/14_roles.ipynb #18751f87
+# %% ../../../nbs/api/data/sources/14_roles.ipynb #c48a0b93
 import filecmp
 import re
 from functools import cached_property
@@ -16,12 +16,12 @@ from warnings import warn
 import pandas as pd
 
 from ..examples import words
-from ..options import Options
 from . import cells, columns
 from .columns import Finder, named_column
 from .folders import is_first_type
 from .labels import given_classes, respelled
 from .tables import Dialect, Sheet, merged_fractions, stray_words
+from ...sources.options import Options
 from ...tasks.regression import Regression
 
 # %% ../../../nbs/api/data/sources/14_roles.ipynb #1ce35463

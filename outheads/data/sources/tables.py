@@ -6,7 +6,7 @@
 __all__ = ['FIRST', 'Sheet', 'Dialect', 'plain_value', 'merged_fractions', 'stray_words', 'list_table', 'tables_in',
            'list_tables']
 
-# %% ../../../nbs/api/data/sources/06_tables.ipynb #5a525969
+# %% ../../../nbs/api/data/sources/06_tables.ipynb #42949732
 import os
 import re
 import unicodedata
@@ -21,11 +21,11 @@ from warnings import warn
 import pandas as pd
 
 from ..examples import SPLITS, Example, Listing, as_listing, natural_order, report, split_named
-from ..options import Options
 from . import columns
 from .columns import Finder, NotLabels, named_column
 from .folders import entries, is_first_type
 from .sheets import SHEET_TYPES, as_text, read_sheets
+from ...sources.options import Options
 
 # %% ../../../nbs/api/data/sources/06_tables.ipynb #9cfd610d
 def _first_roles(table: pd.DataFrame, find: Finder, options: Options) -> dict[str, str]:
