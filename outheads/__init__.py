@@ -114,14 +114,14 @@ _MODULES = {
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)
 
-# %% ../nbs/api/99_init.ipynb #4c6e3a22
-import_module("outheads.legacy").install()  # the old paths that exported learners refer to
+# %% ../nbs/api/99_init.ipynb #16e9cd8b
+__import__("outheads.legacy", fromlist=["install"]).install()  # the old paths that exported learners refer to
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'outheads' has no attribute {name!r}")
-    return getattr(import_module(f"outheads.{_HOMES[name]}"), name)
+    return getattr(__import__(f"outheads.{_HOMES[name]}", fromlist=[name]), name)
 
 
 def __dir__() -> list[str]:
