@@ -159,13 +159,9 @@ def suggest_recipe(name: str | None, side: int) -> Recipe:
         return RECIPES["sgd"]
     return replace(RECIPES["sgd"], shift=0.0625, zoom=0.15)
 
-# %% ../nbs/api/01_recipes.ipynb #a53e6fc0
+# %% ../nbs/api/01_recipes.ipynb #bb4767df
 def _values(recipe: Recipe, names: str) -> dict[str, Any]:
     return {name: getattr(recipe, name) for name in names.split()}
-
-
-def _for_fine_tuning(recipe: Recipe) -> Recipe:
-    return replace(recipe, **_values(RECIPES["finetune"], "optimizer lr wd schedule epochs"), keep_best=True)
 
 
 def refining(recipe: Recipe) -> Recipe:
@@ -179,7 +175,7 @@ def _for_the_plain_head(recipe: Recipe) -> Recipe:
         return recipe
     return replace(recipe, **_values(RECIPES["sgd_plain"], "lr wd"))
 
-# %% ../nbs/api/01_recipes.ipynb #7b58e5c7
+# %% ../nbs/api/01_recipes.ipynb #b4f3e254
 def choose_recipe(
     asked: Recipe | str | None,  # The caller's, if there is one
     suggested: Recipe,  # The one that suits the data
@@ -192,7 +188,7 @@ def choose_recipe(
     "The recipe to train with."
     recipe = suggested if asked is None else get_recipe(asked)
     if asked is None and pretrained:
-        recipe = _for_fine_tuning(recipe)
+        recipe = refining(recipe)
     if asked is None and head == "trained":
         recipe = _for_the_plain_head(recipe)
     if flip is not None:

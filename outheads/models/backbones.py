@@ -95,7 +95,7 @@ class _Weights(_Source):
         "This backbone, such that what is built from it can be trained without changing anything of the user's."
         return self
 
-# %% ../../nbs/api/models/00_backbones.ipynb #5a82034c
+# %% ../../nbs/api/models/00_backbones.ipynb #4824076b
 class _Input(_Weights):
     max_size = 224  # the side to which larger images are shrunk, unless the user gives a size
     built_here = True  # whether outheads may choose its stem and its input
@@ -105,26 +105,18 @@ class _Input(_Weights):
         return None
 
     @cached_property
-    def on_record(self) -> Expects | None:
+    def record(self) -> Expects | None:
         return self.recorded()
 
     def expects(self) -> Expects | None:
         "The input that it expects, if that is known. Without weights, only a fixed size is expected."
-        found = self.on_record
+        found = self.record
         if found is None or self.pretrained:
-            return found
+            return found and replace(found, crop=1.0)
         return Expects(found.size, fixed=True) if found.fixed else None
 
-    def insists(self, found: Expects, size: tuple[int, int] | None) -> bool:
-        "Whether training follows what was `found`."
-        if found.origin == "timm" and found.size == size:
-            return True
-        return found.fixed or found.origin == "hub" or self.options != ""
-
     def followed(self, size: tuple[int, int] | None = None) -> Expects | None:
-        "`expects`, if training is to follow it: in choosing a size, or once `size` is chosen in resizing to it."
-        found = None if self.legacy else self.expects()
-        return found if found and self.insists(found, size) else None
+        return self.expects()
 
 # %% ../../nbs/api/models/00_backbones.ipynb #a1c7653c
 class _Statistics(_Input):
@@ -434,7 +426,7 @@ class _Configured(Backbone):
     def version(self) -> str:
         return self.source.version() if self.pretrained else "untrained"
 
-# %% ../../nbs/api/models/00_backbones.ipynb #beeab86c
+# %% ../../nbs/api/models/00_backbones.ipynb #404dfeb7
 class Configured(_Configured):
     "A network of transformers or timm, described by a `config.json`."
 
@@ -457,7 +449,7 @@ class Configured(_Configured):
 
     def classifier(self, example: Tensor | None, layer: str | None) -> nn.Module:
         model = as_classifier(self.network(), known=True)
-        if found := self.expects():
+        if found := self.record if self.pretrained else self.expects():
             vars(model)["pretrained_cfg"] = getattr(model, "pretrained_cfg", {}) | record_of(found)
         return model
 
