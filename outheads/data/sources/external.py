@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['list_sources']
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #7712e5c0
+# %% ../../../nbs/api/data/sources/21_external.ipynb #e908ffe7
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ..examples import Example, Listing
 from .exports import JSON_TYPES
-from .layouts import list_examples, list_source, tidied
+from .layouts import list_examples, tidied
 from .paired import Folder, Paired
 from .sheets import SHEET_TYPES
 from ...sources.options import Options, Source
@@ -34,13 +34,13 @@ def _same_source(source: Source, test: Source) -> bool:
         return Path(source).expanduser().resolve() == Path(test).expanduser().resolve()
     return source is test
 
-# %% ../../../nbs/api/data/sources/21_external.ipynb #8459562a
+# %% ../../../nbs/api/data/sources/21_external.ipynb #61d6bde8
 def list_sources(source: Source, options: Options, *, masks: Folder | None = None, test: Source = None) -> Listing:
     "The examples of `source`, with the test images of `test`."
     if masks is not None:
-        return list_source(Paired(source, masks, test), options)
+        return list_examples(Paired(source, masks, test), options)
     if test is None:
-        return list_source(source, options)
+        return tidied(list_examples(source, options), options)
     listing = list_examples(source, options)
     external = _list_test(test, replace(options, task=options.task or listing.task))
     splits = external.splits

@@ -216,7 +216,7 @@ def list_examples(source: Source, options: Options) -> Listing:
     groups = None if "groups" in listing.options_used else options.groups
     return replace(listing, examples=[_finished(example, root, home, groups) for example in listing.examples])
 
-# %% ../../../nbs/api/data/sources/20_layouts.ipynb #2bfaf652
+# %% ../../../nbs/api/data/sources/20_layouts.ipynb #b3d3937b
 def tidied(listing: Listing, options: Options) -> Listing:
     if any(example.label is not None for example in listing.examples):
         for step in RULE_BOOKS[options.rules].steps:
@@ -224,7 +224,17 @@ def tidied(listing: Listing, options: Options) -> Listing:
     return listing
 
 
-def list_source(source: Source, options: Options | None = None) -> Listing:
-    "The labelled examples in `source`."
+def list_source(
+    source: Source,
+    options: Options | None = None,
+    *,
+    masks: paired.Folder | None = None,
+    test: Source = None,
+    keep_splits: bool = True,
+) -> Listing:
+    "The labelled examples in `source`, with their patients."
+    from outheads.data.patients import with_patients
+    from outheads.data.sources.external import list_sources
+
     options = options or Options()
-    return tidied(list_examples(source, options), options)
+    return with_patients(list_sources(source, options, masks=masks, test=test), options, keep_splits=keep_splits)
