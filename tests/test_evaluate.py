@@ -16,12 +16,12 @@ from torch import nn
 
 from outheads import RECIPES, calibrate, evaluate, head_learner, image_dls, mask_dls, mask_report, open_model
 from outheads.analysis.calibration import Temperature
-from outheads.analysis.evaluation import Evaluation
-from outheads.analysis.scored import Scored
-from outheads.analysis.scoring import scored_by
 from outheads.data.demo import write_shapes
+from outheads.evaluation.evaluate import scored_by
+from outheads.evaluation.scored import Scored
+from outheads.evaluation.summary import Evaluation
 from outheads.models.backbones import as_backbone
-from outheads.pages import figure_bytes
+from outheads.plots import figure_bytes
 from outheads.tasks.base import Task
 from outheads.tasks.classes import Classes
 from outheads.tasks.grades import Grades

@@ -20,8 +20,7 @@ from sklearn.metrics import confusion_matrix
 from test_choose import chosen, write_table
 
 import outheads as oh
-from outheads.analysis.questions import questions
-from outheads.analysis.scored import Scored
+from outheads.evaluation.scored import Scored, questions
 from outheads.tasks.classes import Classes
 from outheads.tasks.multilabel import MultiLabel
 from outheads.widgets import ablation, inspector, study

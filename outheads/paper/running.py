@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['departures', 'run_experiment']
 
-# %% ../../nbs/api/paper/02_running.ipynb #328115cb
+# %% ../../nbs/api/paper/02_running.ipynb #eb91fe19
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..analysis.classes import class_report
 from ..analysis.cost import cost
-from ..analysis.maximize import maximize
-from ..analysis.plots import plot_images
+from ..analysis.imbalance import class_report
+from ..analysis.maximize import maximize, plot_images
 from .everything import train_on_everything
 from .experiments import EXPERIMENTS, Experiment
 from .figures import CLASS_REPORT, FIGURES, PARAMETERS

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #31374d3d
+# %% ../../nbs/api/widgets/04_inspector.ipynb #e98b8d77
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -18,13 +18,12 @@ from fastai.vision.core import PILImage, PILImageBW
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from ..analysis.features import class_names, model_of
-from ..analysis.maps import Maps, activation_maps
-from ..analysis.maximize import maximize
-from ..analysis.plots import plot_images, plot_maps
-from ..analysis.scoring import item_ids
+from ..analysis.features import model_of
+from ..analysis.maps import Maps, activation_maps, plot_maps
+from ..analysis.maximize import maximize, plot_images
 from ..analysis.votes import NO_VOTE
 from ..data.loaders import ImageLoaders
+from ..evaluation.evaluate import class_names, item_ids
 from ..heads.ensemble import EnsembleHead
 from ..models.places import votes_by_place
 from ..utils.checks import check_int

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'Matrix', 'Gallery']
 
-# %% ../../nbs/api/widgets/05_matrix.ipynb #54f73a76
+# %% ../../nbs/api/widgets/05_matrix.ipynb #07128d63
 import base64
 import io
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from matplotlib.colors import to_hex
 from numpy import ndarray
 from PIL import Image
 
-from ..analysis.scored import Scored
+from ..evaluation.scored import Scored
 from ..plots import ORANGE
 from .parts import note, reveal, styled
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST', 'study_explorer']
 
-# %% ../../nbs/api/widgets/06_study.ipynb #2f8b900a
+# %% ../../nbs/api/widgets/06_study.ipynb #b2e08372
 import os
 from typing import Any
 
@@ -16,10 +16,9 @@ from matplotlib.figure import Figure
 from numpy import ndarray
 from sklearn.metrics import confusion_matrix, roc_curve
 
-from ..analysis.questions import Question, questions
-from ..analysis.scored import YES_OR_NO, Jackknife, Scored, cell, yes_or_no
-from ..pages import html_table
-from ..plots import BLUE, GREY, ORANGE
+from ..evaluation.intervals import Jackknife
+from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, questions
+from ..plots import BLUE, GREY, ORANGE, html_table
 from ..study.results import Study
 from .matrix import Gallery, Matrix
 from .parts import Panel, draw, note, picture, reveal, styled
@@ -39,9 +38,9 @@ def _standing(scored: Scored, picked: bool) -> str:
         ORANGE,
     )
 
-# %% ../../nbs/api/widgets/06_study.ipynb #f6ac7af2
+# %% ../../nbs/api/widgets/06_study.ipynb #62bad27d
 def _figures(question: Question, jackknife: Jackknife) -> str:
-    found = yes_or_no(jackknife, question.scores, question.given, question.true)
+    found = question.figures(jackknife)
     rows = [(metric.title, cell(metric, found[metric.name])) for metric in YES_OR_NO[:5]]
     return styled(html_table(pd.DataFrame(rows, columns=[f"finding {question.yes}", "value (95% interval)"])))
 
@@ -100,10 +99,10 @@ def _by_class(scored: Scored) -> _Sorting:
     sureness = scored.evidence[np.arange(len(scored)), scored.given]
     return _Sorting([scored.task.names[k] for k in kept], position[scored.answers], position[scored.given], sureness)
 
-# %% ../../nbs/api/widgets/06_study.ipynb #191a41f5
+# %% ../../nbs/api/widgets/06_study.ipynb #084acd6e
 class _Views:
     def __init__(self, scored: Scored, on_pick: Any) -> None:
-        self.scored, self.jackknife = scored, Jackknife(scored)
+        self.scored, self.jackknife = scored, scored.jackknife
         self.standing, self.figures, self.roc, self.hint = w.HTML(), w.HTML(), picture(), w.HTML()
         self.gallery, self.matrices = Gallery(scored), {2: Matrix(2, on_pick)}
         if scored.task.view == "classes" and (size := min(len(scored.task.names), MOST)) > 2:
