@@ -6,7 +6,7 @@
 __all__ = ['Subject', 'Batches', 'model_of', 'split_index', 'labelled_batches', 'class_index', 'Features', 'output_layers',
            'own_copy', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #3653cb8b
+# %% ../../nbs/api/analysis/00_features.ipynb #10774d7b
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from copy import deepcopy
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from ..data.examples import SPLITS
 from ..data.loaders import restandardised
-from ..evaluation.evaluate import class_names
+from ..evaluation.scored import class_names
 from ..heads.base import linear_map
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
-           'Question', 'question_of', 'cell', 'positive_of', 'questions']
+           'class_names', 'Question', 'question_of', 'cell', 'positive_of', 'questions']
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #8f60305f
 import math
@@ -106,6 +106,13 @@ class Scored:
             decisions=self.given[rows],
             deciding_draws=None,
         )
+
+# %% ../../nbs/api/evaluation/01_scored.ipynb #f50974f3
+def class_names(learn: object, n_out: int) -> list[str]:
+    "The learner's vocabulary if it has `n_out` entries, and otherwise the indices as text."
+    vocab = getattr(getattr(learn, "dls", None), "vocab", ())
+    names = vocab if len(vocab) == n_out else range(n_out)
+    return [str(name) for name in names]
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #9d753449
 SENSITIVITY = Metric("sensitivity", percent=True)
