@@ -6,31 +6,30 @@
 __all__ = ['batch_norm', 'mixing_adapter', 'LinearAdapter', 'Adapted', 'adapted', 'JoinHeads', 'main_output', 'KeepHeads',
            'switch_off', 'strip_heads']
 
-# %% ../../nbs/api/models/03_adapters.ipynb #80ee0a9a
+# %% ../../nbs/api/models/03_adapters.ipynb #dec6f533
 from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
 
 from ..heads.base import Configured
-from ..heads.ensemble import EnsembleHead
-from ..heads.linear import linear, uniform_init
+from ..heads.paper import EnsembleHead, linear, uniform_init
 from .outputs import plain_layer
-from .places import Gather, Spread
 from .probe import reference
+from .spread import Gather, Spread
 
-# %% ../../nbs/api/models/03_adapters.ipynb #34954188
+# %% ../../nbs/api/models/03_adapters.ipynb #6f04100d
 def batch_norm(width: int, rank: int) -> nn.Module:
     "The BatchNorm for an input with `rank` dimensions."
     kind = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(rank, nn.BatchNorm1d)
     return kind(width)
 
-# %% ../../nbs/api/models/03_adapters.ipynb #7537016e
+# %% ../../nbs/api/models/03_adapters.ipynb #76cb3d40
 def mixing_adapter(n_in: int, width: int, rank: int) -> nn.Sequential:
     "The paper's adapter: a 1×1 convolution, BatchNorm and ReLU."
     return nn.Sequential(plain_layer(n_in, width, rank, bias=False), batch_norm(width, rank), nn.ReLU())
 
-# %% ../../nbs/api/models/03_adapters.ipynb #8564b932
+# %% ../../nbs/api/models/03_adapters.ipynb #7d33e63a
 class LinearAdapter(Configured):
     "A trained linear map over dimension 1, times a fixed `gain`."
 
@@ -45,7 +44,7 @@ class LinearAdapter(Configured):
     def forward(self, x: Tensor) -> Tensor:
         return self.gain * linear(x, self.weight, self.bias)
 
-# %% ../../nbs/api/models/03_adapters.ipynb #f914069b
+# %% ../../nbs/api/models/03_adapters.ipynb #4cc139ed
 class Adapted(nn.Sequential):
     "A module, `inner`, with an `adapter` before or after it."
 
@@ -60,7 +59,7 @@ def adapted(inner: nn.Module, adapter: nn.Module, *, after: bool = False) -> Ada
         parts.reverse()
     return Adapted(OrderedDict(parts))
 
-# %% ../../nbs/api/models/03_adapters.ipynb #41491997
+# %% ../../nbs/api/models/03_adapters.ipynb #49f715a8
 class JoinHeads(nn.Module):
     "From `(B, H, K, ...)` to `(B, H·K, ...)`. An input with `rank` dimensions passes unchanged."
 
@@ -71,12 +70,12 @@ class JoinHeads(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(1, 2) if x.ndim > self.rank else x
 
-# %% ../../nbs/api/models/03_adapters.ipynb #e48fb86f
+# %% ../../nbs/api/models/03_adapters.ipynb #7efc3f32
 def main_output(model: nn.Module, args: object, out: dict[str, Tensor]) -> Tensor:
     "A forward hook for torchvision's segmentation models, which return a dictionary."
     return out["out"]
 
-# %% ../../nbs/api/models/03_adapters.ipynb #91ec0fb0
+# %% ../../nbs/api/models/03_adapters.ipynb #6249191d
 class KeepHeads:
     "A forward hook that restores `(B, H, K)` from `(B, H·K)`."
 
@@ -94,13 +93,13 @@ class KeepHeads:
                 if isinstance(hook, KeepHeads | Spread | Gather) or hook is main_output:
                     del m._forward_hooks[key]
 
-# %% ../../nbs/api/models/03_adapters.ipynb #75df2a5a
+# %% ../../nbs/api/models/03_adapters.ipynb #575f456a
 def switch_off(module: nn.Module, rate: str) -> None:
     "Set the dropout rate in the attribute `rate` to zero, until the next swap."
     vars(module).setdefault("switched_off", {rate: getattr(module, rate)})
     vars(module)[rate] = 0.0
 
-# %% ../../nbs/api/models/03_adapters.ipynb #d2e738c1
+# %% ../../nbs/api/models/03_adapters.ipynb #1c123f55
 def strip_heads(model: nn.Module) -> None:
     "Undo an earlier swap as far as the next one needs: no adapters or hooks, dropout as it was, plain output layers."
     like = reference(model)

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['last_block', 'FixedBatchNorm', 'fix_block', 'Scaled', 'scale_block', 'scale_network', 'drop_block']
 
-# %% ../../nbs/api/models/04_blocks.ipynb #43a2028c
+# %% ../../nbs/api/models/04_blocks.ipynb #eb736342
 from contextlib import suppress
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from .outputs import find_sites, plain_layer
 from .probe import Inputs, all_or_nothing, example_inputs, named_module, probing, reference
 from ..utils.checks import check_float
 
-# %% ../../nbs/api/models/04_blocks.ipynb #3547e8ee
+# %% ../../nbs/api/models/04_blocks.ipynb #9fa1e54c
 def _parent_name(name: str) -> str:
     return name.rpartition(".")[0]
 
@@ -30,7 +29,7 @@ def _is_stage(m: nn.Module) -> bool:
     homes = {type(child).__module__ for child in m.children()}
     return isinstance(m, nn.Sequential) and homes in ({"torchvision.models.resnet"}, {"timm.models.resnet"})
 
-# %% ../../nbs/api/models/04_blocks.ipynb #d6d8cbe9
+# %% ../../nbs/api/models/04_blocks.ipynb #0cc17c50
 def last_block(model: nn.Module, block: str | None = None) -> str:
     "The name of the last residual stage or dense block of `model`, unless `block` names another."
     if not isinstance(model, nn.Module):
@@ -48,7 +47,7 @@ def last_block(model: nn.Module, block: str | None = None) -> str:
         )
     return stages[-1]
 
-# %% ../../nbs/api/models/04_blocks.ipynb #3f534e04
+# %% ../../nbs/api/models/04_blocks.ipynb #444e6103
 class FixedBatchNorm(nn.Module):
     "A copy of `norm` whose scale and shift never train."
 
@@ -76,13 +75,7 @@ class FixedBatchNorm(nn.Module):
         )
         return self.act(x)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #4cd33cab
-def _fix_parameters(module: nn.Module) -> None:
-    for key, weight in list(module.named_parameters(recurse=False)):
-        delattr(module, key)
-        module.register_buffer(key, weight.detach().clone())  # an optimiser may still hold the parameter
-
-# %% ../../nbs/api/models/04_blocks.ipynb #33aa7f78
+# %% ../../nbs/api/models/04_blocks.ipynb #4853e6e6
 def fix_block(
     model: nn.Module,  # The network, which is changed in place
     *,
@@ -93,11 +86,13 @@ def fix_block(
     for part, m in list(model.get_submodule(name).named_modules(prefix=name)):
         if isinstance(m, nn.modules.batchnorm._BatchNorm):
             model.set_submodule(part, FixedBatchNorm(m))
-        else:
-            _fix_parameters(m)
+            continue
+        for key, weight in list(m.named_parameters(recurse=False)):
+            delattr(m, key)
+            m.register_buffer(key, weight.detach().clone())  # an optimiser may still hold the parameter
     return model
 
-# %% ../../nbs/api/models/04_blocks.ipynb #8309f433
+# %% ../../nbs/api/models/04_blocks.ipynb #4e796fa1
 class Scaled(Configured):
     "The activation `act`, times α."
 
@@ -109,7 +104,7 @@ class Scaled(Configured):
     def forward(self, x: Tensor) -> Tensor:
         return self.alpha * self.act(x)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #7087f51e
+# %% ../../nbs/api/models/04_blocks.ipynb #62fd94f2
 _ACTIVATIONS = ("ReLU", "ReLU6", "LeakyReLU", "ELU", "GELU", "GELUTanh", "SiLU", "Mish", "Hardswish", "Scaled")
 
 
@@ -126,18 +121,18 @@ def _scale(module: nn.Module, alpha: float) -> int:
             count += _scale(child.inner if isinstance(child, Adapted) else child, alpha)
     return count
 
-# %% ../../nbs/api/models/04_blocks.ipynb #d4be0ae9
+# %% ../../nbs/api/models/04_blocks.ipynb #9ad4e3ed
 def _scale_part(model: nn.Module, name: str, alpha: float, *, to_the_end: bool) -> nn.Module:
     "Scale the part `name` of `model`, and with `to_the_end` what follows a DenseNet's last norm."
     part = model.get_submodule(name)
     if not _scale(part, check_float("alpha", alpha)):
         raise ValueError(f"Block {name!r} has no activation modules to scale. Name another with block=.")
-    features: Any = part if hasattr(part, "norm5") else model.get_submodule(_parent_name(name))
-    if to_the_end and hasattr(features, "norm5") and not _scale(features.norm5, alpha):
+    features = part if hasattr(part, "norm5") else model.get_submodule(_parent_name(name))
+    if to_the_end and hasattr(features, "norm5") and not _scale(features.get_submodule("norm5"), alpha):
         features.scale = Scaled(nn.Identity(), alpha=alpha)  # torchvision's last ReLU is a function; α commutes with it
     return model
 
-# %% ../../nbs/api/models/04_blocks.ipynb #b6104608
+# %% ../../nbs/api/models/04_blocks.ipynb #fcbd8ef1
 def scale_block(
     model: nn.Module,  # The network, which is changed in place
     *,
@@ -147,7 +142,7 @@ def scale_block(
     "Multiply every activation of the last block by α."
     return _scale_part(model, last_block(model, block), alpha, to_the_end=block is None)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #b3b0cc06
+# %% ../../nbs/api/models/04_blocks.ipynb #effb7bc1
 def scale_network(
     model: nn.Module,  # The network, which is changed in place
     *,
@@ -159,7 +154,7 @@ def scale_network(
     body = _parent_name(name) if block is None else name
     return _scale_part(model, body, alpha, to_the_end=block is None)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #bc708231
+# %% ../../nbs/api/models/04_blocks.ipynb #311e9fca
 def _resized(layer: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module:
     "A new output layer of the same kind as `layer`, for `n_in` features."
     if not isinstance(layer, Head):
@@ -172,7 +167,7 @@ def _resized(layer: nn.Module, n_in: int, n_out: int, rank: int) -> nn.Module:
     vars(head)["replaced_layer"] = (n_in, n_out, rank)
     return head
 
-# %% ../../nbs/api/models/04_blocks.ipynb #97e7cadb
+# %% ../../nbs/api/models/04_blocks.ipynb #7f6c9408
 def _width_at(model: nn.Module, name: str, inputs: Inputs) -> int:
     "The number of features that reach the module `name`, which may no longer accept them."
     widths = []
@@ -187,10 +182,10 @@ def _width_at(model: nn.Module, name: str, inputs: Inputs) -> int:
         )
     return widths[0]
 
-# %% ../../nbs/api/models/04_blocks.ipynb #1bf62e5c
+# %% ../../nbs/api/models/04_blocks.ipynb #24b1110c
 def _drop_transition(model: nn.Module, name: str, inputs: Inputs, like: Tensor) -> None:
     "If the block `name` was a DenseNet's, remove its transition too."
-    parent: Any = model.get_submodule(_parent_name(name))
+    parent = model.get_submodule(_parent_name(name))
     if "denseblock" not in name or not isinstance(parent.norm5, nn.BatchNorm2d):
         return
     prefix = name[: -len("denseblock4")]
@@ -199,7 +194,7 @@ def _drop_transition(model: nn.Module, name: str, inputs: Inputs, like: Tensor) 
     norm = type(parent.norm5)(_width_at(model, name, inputs))
     parent.norm5 = norm.to(like).train(model.training)
 
-# %% ../../nbs/api/models/04_blocks.ipynb #7b6446ef
+# %% ../../nbs/api/models/04_blocks.ipynb #8ac3ac77
 def drop_block(
     model: nn.Module,  # The network, which is changed in place
     *,
