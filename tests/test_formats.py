@@ -25,16 +25,10 @@ from torchvision.models import resnet18
 
 from outheads import compare, head_learner, image_dls, mask_dls, open_model
 from outheads.data.first_release import FirstReader, FirstScanReader
-from outheads.data.formats.masks import open_mask
-from outheads.data.formats.pictures import load_image
-from outheads.data.formats.readers import read_scan
-from outheads.data.formats.writing import write_mask
-from outheads.data.reading import read_corpus
 from outheads.data.scans import ScanReader
-from outheads.data.sources.layouts import list_source
-from outheads.data.sources.paired import Paired
-from outheads.recipes import Recipe
-from outheads.sources.options import Options
+from outheads.formats.masks import open_mask, write_mask
+from outheads.formats.pictures import load_image
+from outheads.formats.volumes import read_scan
 from outheads.study.predicting import predict_images
 from outheads.study.single import train_model
 
@@ -394,21 +388,12 @@ def test_masks_with_several_readings_are_refused_even_when_skipping(masks, messa
 # The first release
 
 
-def test_rules_1_list_and_read_as_the_first_release_did():
+def test_old_models_get_the_pixels_that_they_were_trained_on():
     colour, grey = noise((8, 8, 3), 65536, np.uint16), np.full((8, 8), 1000, np.uint16)
-    new_file("data/a/colour.png").write_bytes(imagecodecs.png_encode(colour))
-    new_file("data/b/grey.png").write_bytes(imagecodecs.png_encode(grey))
-    new_file("data/c/scan.dcm").write_bytes(dicom(grey))
-    with pytest.warns(UserWarning, match="scan.dcm"):
-        listing = list_source("data", Options(rules=1))
-    corpus = read_corpus(listing, (8, 8), Recipe(), Options(rules=1))
-    reader = corpus.reader.fitted([np.array([0, 4000], np.int32)])
-    first, second = (reader.pixels(each.tested.rows()[0]) for each in corpus.decoded)
+    reader = FirstReader((8, 8), ranges={"torch.int32": (0, 4000)})
+    first, second = (reader.batch([reader.decode(imagecodecs.png_encode(each))], None)[0] for each in (colour, grey))
     assert_array_equal(first, colour.transpose(2, 0, 1) >> 8)
     assert second.unique().tolist() == [64]
-    masks = with_masks({"a_mask.png": LEFT, "a_mask_1.png": RIGHT})
-    problems = list_source(Paired(masks), Options(rules=1)).problems
-    assert any("a_mask_1.png: this mask has no image" in each for each in problems)
 
 
 def test_only_old_pickles_get_the_old_readers():

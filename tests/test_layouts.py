@@ -16,9 +16,8 @@ from torchvision.datasets import ImageFolder
 
 from outheads import image_dls
 from outheads.data.reading import choose_task
-from outheads.data.sources import arrays
-from outheads.data.sources.external import list_sources
-from outheads.data.sources.layouts import list_source
+from outheads.sources import arrays
+from outheads.sources.layouts import list_source
 from outheads.sources.options import Options
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Left out .* of a type that is not read")
@@ -92,7 +91,7 @@ def test_one_spelling_across_splits_and_sources():
     with pytest.warns(UserWarning, match="'No_Finding' as 'no finding'"):
         assert read(root) == "1:no finding 2:no finding 3:mass 4:no finding:test"
     with pytest.warns(UserWarning, match="'MASS' as 'mass'"):
-        listing = list_sources(root, Options(classes=["no finding", "mass"]), test=tree("MASS/5.png", root="other"))
+        listing = list_source(root, Options(classes=["no finding", "mass"]), test=tree("MASS/5.png", root="other"))
     assert listing.splits["test"][0].label == "mass" and listing.classes == ["no finding", "mass"]
     pair = X[:2], ["Polish", "polish"]
     assert labels_and_task(pair, classes=pair[1]) == (pair[1], "classes")
@@ -277,19 +276,3 @@ def test_an_npz_is_measured_before_it_is_read(monkeypatch):
     monkeypatch.setattr(arrays, "MAX_NPZ_BYTES", 300)
     with pytest.raises(ValueError, match="over the limit"):
         read("data.npz")
-
-
-@pytest.mark.parametrize(
-    ("names", "table", "expected"),
-    [
-        ("a/1.png a/1_mask.png b/2.png b/3.dcm b/4.heic", "", "1:a 1_mask:a 2:b"),
-        ("part1/a/1.png part1/b/2.png part2/a/3.png", "", "1:part1 2:part1 3:part2"),
-        ("a/train/1.png a/test/2.png no_label/3.png", "", "1:a 2:a 3:no_label"),
-        ("1.png 2.png 3.png", "file,label\n1.png,a b\n2.png,A_B\n3.png,A B", "1:a b 2:A_B 3:a b"),
-        ("1.png 2.png", "file,cat,dog\n1.png,1,0\n2.png,0,1", "1:1 2:0"),
-    ],
-)
-def test_the_first_rules_keep_their_misreadings(names, table, expected):
-    root = tree(names, {"labels.csv": table} if table else {})
-    assert read(root, rules=1) == expected
-    assert list_sources((X, list("abab")), Options(rules=1), test=root).splits["test"][0].label in expected

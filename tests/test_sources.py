@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision.transforms import RandomRotation, ToTensor
 
 from outheads import RECIPES, image_dls
-from outheads.data.formats.pictures import load_image
-from outheads.data.sources import archives, named
-from outheads.data.sources.layouts import list_source
+from outheads.formats.pictures import load_image
+from outheads.sources import named, paths
+from outheads.sources.layouts import list_source
 from outheads.sources.options import Options
 
 
@@ -57,7 +57,7 @@ def test_large_and_broken_zips_are_refused(monkeypatch):
     Path("cut.zip").write_bytes(Path("data.zip").read_bytes()[:-30])
     with pytest.raises(ValueError, match="Cannot unpack cut.zip"):
         image_dls("cut.zip")
-    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 100)
+    monkeypatch.setattr(paths, "MAX_UNPACKED_BYTES", 100)
     with pytest.raises(ValueError, match="the limit here is"):
         image_dls("data.zip")
 

@@ -11,8 +11,8 @@ from helpers import folders, quick
 from outheads import image_dls
 from outheads.cli import main
 from outheads.data.reading import choose_task
-from outheads.data.sources import columns
-from outheads.data.sources.layouts import list_source
+from outheads.sources import paths
+from outheads.sources.layouts import list_source
 from outheads.sources.options import Options
 
 NAMES = [f"{i:03}" for i in range(23)] + ["Zoë"]
@@ -319,7 +319,6 @@ def test_a_patient_wins_over_a_lesion_and_a_doubtful_column_is_named():
     with pytest.warns(UserWarning, match="say groups='animal'"):
         assert {row[2] for row in read(table, images="data")} == {None}
     assert read(table, images="data", groups="animal") == CLEAN
-    assert {row[2] for row in read(TABLE.rename(columns={"patient_id": "MRN"}), images="data", rules=1)} == {None}
 
 
 def test_namesakes_take_linear_time(monkeypatch):
@@ -328,10 +327,10 @@ def test_namesakes_take_linear_time(monkeypatch):
         Path("deep/scans", name).parent.mkdir(parents=True)
         Path("deep/scans", name).touch()
     calls = []
-    monkeypatch.setattr(columns, "_fold", lambda name: calls.append(name) or name.casefold())
+    monkeypatch.setattr(paths, "folded", lambda name: calls.append(name) or name.casefold())
     listing = list_source(pd.DataFrame({"path": names, "label": ["a", "b"] * 150}), Options(images="deep"))
     assert [e.image for e in listing.examples] == [Path("deep/scans", name) for name in names]
-    assert len(calls) < 20 * len(names)
+    assert len(names) < len(calls) < 20 * len(names)
 
 
 def test_a_stray_cell_does_not_fill_the_memory():
