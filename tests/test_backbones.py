@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from outheads import EnsembleLoss, OneToOneHead, get_head, head_learner, swap_head
-from outheads.models.backbones import create_model
-from outheads.models.stems import low_res_stem
+from outheads.models.backbone import create_model
+from outheads.models.nets import low_res_stem
 
 
 def millions(model):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outheads import drop_block, fix_block, get_head, scale_block, scale_network, swap_head
-from outheads.models.backbones import create_model
+from outheads.models.backbone import create_model
 
 FAMILIES = {
     "small": ("small", "layer3"),

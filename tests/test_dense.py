@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from torchvision.models import DenseNet, VisionTransformer
 
 from outheads import Votes, activation_maps, fold, get_head, head_learner, set_head, swap_head
-from outheads.models.places import place_logits
+from outheads.models.spread import place_logits
 
 X = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 VIT = {"img_size": 64, "embed_dim": 12, "depth": 1, "num_heads": 2}

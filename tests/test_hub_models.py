@@ -4,7 +4,9 @@ import json
 import pickle
 import shutil
 import warnings
-from dataclasses import asdict, replace
+from copy import deepcopy
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
@@ -24,9 +26,11 @@ from outheads import compare, fold, get_head, head_learner, image_dls, open_mode
 from outheads.analysis.calibration import Temperature
 from outheads.data.images import Reader
 from outheads.data.reading import resizing
-from outheads.models.backbones import IMAGENET_STATS, as_backbone
-from outheads.models.expects import Expects, from_processor, from_timm
-from outheads.recipes import Recipe
+from outheads.models.backbone import as_backbone
+from outheads.models.expects import IMAGENET_STATS, Expects, from_processor, from_timm
+from outheads.models.nets import low_res_stem
+from outheads.recipes import RECIPES, Recipe
+from outheads.training.refine import refining_rates
 from outheads.training.saved import input_stats, model_card
 from outheads.utils.files import write_tensors
 
@@ -131,11 +135,11 @@ def test_a_folders_model_trains_and_then_needs_no_folder(photos, arch, head):
         open_model("learner.pkl")
 
 
-def test_loaders_that_were_made_first_are_read_again_as_the_processor_would(photos):
+def test_loaders_that_were_made_first_are_read_again_as_the_processor_would_with_no_margin(photos):
     saved("dinov2")
     learn = head_learner(photos, "dinov2")
     images = [Image.open(name) for name in learn.dls.valid_ds.ids]
-    expected = processor()(images, return_tensors="pt")["pixel_values"]
+    expected = processor()(images, size={"shortest_edge": 32}, return_tensors="pt")["pixel_values"]
     assert_close(learn.dls.valid.one_batch()[0].as_subclass(torch.Tensor), expected, atol=0.02, rtol=0)
     assert photos.valid.one_batch()[0].shape[2:] == (70, 50)
     for theirs in (photos.valid, photos.test_dl(photos.valid_ds.ids)):
@@ -168,17 +172,82 @@ def test_images_are_prepared_as_the_library_prepares_them(library):
 
 def test_the_rule_for_sizes(photos):
     assert head_learner(photos, "resnet18", pretrained=False).dls is photos
-    assert as_backbone("resnet18").followed((224, 224)) is None
-    assert as_backbone("resnet18.a1_in1k").followed((128, 128)) is None
-    assert as_backbone("resnet18.a1_in1k").followed((224, 224)).crop == 0.95
-    assert as_backbone("vit_b_16").followed().size == (224, 224)
-    assert replace(as_backbone("vit_b_16"), legacy=True).followed() is None
+    assert as_backbone("vit_b_16", pretrained=False).expects() == Expects((224, 224), fixed=True)
+    told = tiny_net()
+    told.pretrained_cfg = {"mean": MEAN, "std": STD}
+    for module in (told, low_res_stem(timm.create_model("resnet18"))):
+        assert as_backbone(module, pretrained=True).expects() is None
     small = timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1)
     assert head_learner(photos, small).dls.one_batch()[0].shape[2:] == (32, 32)
     with pytest.raises(ValueError, match=r"runs only at \(32, 32\). Leave size out"):
         head_learner(image_dls("photos", size=48, bs=4), small)
     saved("vit")
     assert head_learner(image_dls("photos", size=48, bs=4), "vit").dls.one_batch()[0].shape[2:] == (48, 48)
+
+
+def publish(folder, repository, monkeypatch):
+    """Put `folder` in a cache of the hub's that is this test's own, and stay offline."""
+    root, commit = Path("cache", f"models--{repository.replace('/', '--')}"), "0" * 40
+    shutil.copytree(folder, root / "snapshots" / commit)
+    (root / "refs").mkdir()
+    (root / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(root.parent.absolute()))
+
+
+def timms_spellings(monkeypatch):
+    model, name = timm.create_model("test_resnet"), "test_resnet.r160_in1k"
+    timm.models.save_for_hf(model, "net", safe_serialization=True)
+    publish("net", f"timm/{name}", monkeypatch)
+    names = ["./net", "local-dir:net", "test_resnet:weights=net/model.safetensors", name, f"hf-hub:timm/{name}"]
+    return [*names, Path("net"), partial(timm.create_model, name, pretrained=True), lambda: deepcopy(model), model]
+
+
+def torchvisions_spellings(monkeypatch):
+    model = torchvision.models.resnet18()
+    torch.save(model.state_dict(), "net.pth")
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: torch.load("net.pth"))
+    return ["resnet18", "resnet18:weights=net.pth", torchvision.models.resnet18, lambda: deepcopy(model), model]
+
+
+def transformers_spellings(monkeypatch):
+    saved("dinov2")
+    publish("dinov2", "someone/dinov2", monkeypatch)
+    load = partial(hf.AutoModel.from_pretrained, "dinov2")
+    return ["./dinov2", "local-dir:dinov2", "someone/dinov2", "hf-hub:someone/dinov2", lambda: load(), load()]
+
+
+@pytest.mark.parametrize("size", [None, 48])
+@pytest.mark.parametrize(
+    ("spellings", "own_side", "interpolation"),
+    [
+        (timms_spellings, 160, "bilinear"),
+        (torchvisions_spellings, 224, "bilinear"),
+        (transformers_spellings, 32, "bicubic"),
+    ],
+)
+def test_the_same_weights_are_treated_alike_under_every_spelling(
+    photos, monkeypatch, spellings, own_side, interpolation, size
+):
+    def treatment(arch):
+        dls = image_dls("photos", size=size, bs=4, progress=False)
+        learn = head_learner(dls, arch, pretrained=True, warm_start=False)
+        recipe = learn.opt_func, learn.lr, learn.wd, [type(cb) for cb in learn.cbs]
+        return learn.dls.train_ds.reader, input_stats(learn), recipe, refining_rates(learn, learn.lr)
+
+    first, *others = map(treatment, spellings(monkeypatch))
+    assert others == [first] * len(others)
+    reader, _, (_, lr, *_), _ = first
+    assert (reader.size, reader.crop, reader.interpolation) == ((size or own_side,) * 2, 1, interpolation)
+    assert lr == RECIPES["refine"].lr
+
+
+@pytest.mark.slow
+def test_a_study_trains_the_same_weights_alike_under_every_spelling(photos, monkeypatch):
+    options = {"heads": ["trained"], "epochs": 2, "seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
+    studies = [compare("photos", arch=arch, **options) for arch in timms_spellings(monkeypatch)[:3]]
+    first, *others = (study.learner().predict(photo(0))[2] for study in studies)
+    assert_close(others, [first] * 2)
 
 
 class Wrapped(nn.Module):
@@ -334,7 +403,7 @@ def test_a_study_of_a_folders_model_reopens_without_it(photos):
     expected = study.learner().predict(photo(0))[2]
     shutil.rmtree("dinov2")
     learn = type(study).open("study").learner()
-    assert learn.dls.valid_ds.reader.crop == 0.8
+    assert learn.dls.valid_ds.reader.interpolation == "bicubic"
     assert_close(learn.predict(photo(0))[2], expected)
 
 
@@ -343,7 +412,7 @@ def test_dinov2_from_the_hub_gives_the_librarys_class_token():
     name, image = "facebook/dinov2-small", photo(0, (300, 200))
     try:
         backbone = as_backbone(name)
-        expects, model = backbone.expects(), backbone.build()
+        expects, model = backbone.record, backbone.build()
     except OSError:
         pytest.skip("needs the hub, or its cache")
     reader = Reader(expects.size, **resizing(Recipe(), expects))

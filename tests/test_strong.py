@@ -18,7 +18,7 @@ from outheads.data.demo import write_shapes
 from outheads.engine.arms import Arm
 from outheads.engine.runs import Job
 from outheads.engine.trainer import Fit, train
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
 from outheads.recipes import get_recipe
 from outheads.study.single import train_model
 from outheads.training.logits import set_logits
