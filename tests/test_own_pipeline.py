@@ -36,10 +36,8 @@ from torchvision.transforms import v2
 from outheads import Recipe, head_learner, image_dls, swap_head
 from outheads.cli import main
 from outheads.engine.arms import Arm
-from outheads.engine.augmenting import OwnAugmentation
-from outheads.engine.described import described
-from outheads.engine.pipeline import Pipeline
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
+from outheads.training.pipeline import OwnAugmentation, Pipeline, described
 
 NAMES = np.select([LABELS[:160] == 9, LABELS[:160] < 3], ["nine", "low"], "other")
 SKEWED = IMAGES[:160], NAMES
