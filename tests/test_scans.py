@@ -14,9 +14,8 @@ from PIL import Image
 
 from outheads import head_learner, mask_dls, segment
 from outheads.data.demo import write_shapes
-from outheads.data.formats.readers import read_scan
-from outheads.data.formats.slices import network_input, to_slices
-from outheads.data.formats.writing import write_mask
+from outheads.formats.masks import write_mask
+from outheads.formats.volumes import network_input, read_scan, to_slices
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no validation set")
 

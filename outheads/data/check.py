@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Check', 'check']
 
-# %% ../../nbs/api/data/11_check.ipynb #67eb1e88
+# %% ../../nbs/api/data/11_check.ipynb #de08bb24
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -23,10 +23,10 @@ from .dls import Origins
 from .reader import Size
 from .rows import MEMORY_GIB
 from .sets import ImageSet
-from .sources.layouts import list_source
 from .splits import Fold, Splitting
 from ..plots import html_figure, html_table, html_text
 from ..recipes import Recipe
+from ..sources.layouts import list_source
 from ..sources.options import Options, Source
 from ..utils.arguments import takes
 from ..utils.notices import collected_warnings

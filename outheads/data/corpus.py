@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_size', 'choose_task', 'suggested_recipe', 'Corpus', 'read_folds', 'describe']
 
-# %% ../../nbs/api/data/08_corpus.ipynb #eac1d2a5
+# %% ../../nbs/api/data/08_corpus.ipynb #1ef34942
 import hashlib
 import json
 from collections.abc import Collection, Sequence
@@ -20,21 +20,20 @@ import torch
 
 from .copies import equal_keys, named_copies, near_copies, originals
 from .decoding import Decoded, Decoding, Memo, decode_images, decode_scans
-from .examples import Example, Listing, report
-from .formats.pictures import load_image
-from .formats.readers import read_scan
-from .formats.scans import UNREADABLE
-from .formats.slices import to_slices
 from .reader import Framing, Reader, Size, as_shape
 from .rows import MEMORY_GIB, share_memory
 from .scan_reader import ScanReader
 from .sets import ImageSet
 from .splits import Fold, Member, Splitting, draw_folds, used
+from ..formats.base import UNREADABLE
+from ..formats.pictures import load_image
+from ..formats.volumes import read_scan, to_slices
 from ..models.expects import Expects
 from ..recipes import RECIPES, Recipe, get_recipe, suggest_recipe
+from ..sources.listing import Example, Listing, report
 from ..sources.options import Options
 from ..tasks.base import Task
-from ..tasks.table import task_named, task_of_labels
+from ..tasks.kinds import task_named, task_of_labels
 
 # %% ../../nbs/api/data/08_corpus.ipynb #95b6bc76
 def _image_size(examples: Sequence[Example], limit: int) -> tuple[int, int]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'Original', 'Decoded', 'Memo', 'Decoding', 'Contents', 'decode_images', 'decode_scans']
 
-# %% ../../nbs/api/data/07_decoding.ipynb #4b90bca2
+# %% ../../nbs/api/data/07_decoding.ipynb #337d1a02
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
@@ -24,19 +24,17 @@ from numpy import ndarray
 from torch import Tensor
 
 from .copies import signature
-from .examples import Example, Listing, report
-from .formats.classes import class_list, labels_of, map_values
-from .formats.masks import Mask, is_jpeg, read_mask, value_name
-from .formats.readers import read_scan
-from .formats.scans import UNREADABLE
-from .formats.slices import network_input, plane, to_slices
 from .reader import Framing, Reader, channels_for, summarise
 from .rows import MEMORY_GIB, Pixels, Streamed, attempts
 from .scan_reader import ScanReader
 from .sets import target_of
+from ..formats.base import UNREADABLE
+from ..formats.masks import Mask, class_list, is_jpeg, labels_of, map_values, read_mask, value_name
+from ..formats.volumes import network_input, plane, read_scan, to_slices
+from ..sources.listing import Example, Listing, report
 from ..sources.options import Options
 from ..tasks.base import Case, Task
-from ..tasks.masks import packed
+from ..tasks.segmentation import packed
 from ..utils.checks import check_float
 from ..utils.files import read_tensors, write_tensors
 from ..utils.notices import progress_bar

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Origins', 'image_dls', 'mask_dls', 'for_backbone', 'MatchReader']
 
-# %% ../../nbs/api/data/10_dls.ipynb #abf4005e
+# %% ../../nbs/api/data/10_dls.ipynb #2872b2d7
 from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -18,17 +18,17 @@ from fasttransform import Pipeline
 
 from .corpus import Corpus, choose_size, choose_task, describe, read_folds, suggested_recipe
 from .decoding import Decoded
-from .examples import Example, Listing
 from .loaders import make_loaders
 from .reader import Framing, Reader, Scaled, Size
 from .rows import MEMORY_GIB, Row, read_rows
 from .sets import ImageSet
-from .sources.layouts import list_source
-from .sources.paired import Folder, Paired
 from .splits import Fold, Splitting, used
 from ..models.backbone import Backbone
 from ..recipes import Recipe, choose_recipe, get_recipe
+from ..sources.layouts import list_source
+from ..sources.listing import Example, Listing
 from ..sources.options import TABLE_OPTIONS, Options, Source
+from ..sources.scans import Folder, Paired
 from ..tasks.base import Case
 from ..utils.arguments import takes
 from ..utils.notices import say

@@ -6,7 +6,7 @@
 __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_crop', 'Framing', 'summarise', 'fit_scale',
            'apply_scale', 'borrowed_scale', 'channels_for', 'channel_stats', 'Scaled', 'Reader']
 
-# %% ../../nbs/api/data/02_reader.ipynb #93406cbc
+# %% ../../nbs/api/data/02_reader.ipynb #ad6e3299
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,9 +22,9 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import center_crop, resize
 
 from .augment import FlipZoom, Jitter, ShiftFlip, Trivial, scale_crop
-from .formats.common import MAX_PIXELS
-from .formats.pictures import load_image
 from .rows import Row, load
+from ..formats.base import MAX_PIXELS
+from ..formats.pictures import load_image
 from ..models.expects import Expects, Stats
 from ..recipes import Recipe
 from ..utils.checks import check_int

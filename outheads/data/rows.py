@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['S', 'T', 'MEMORY_GIB', 'Row', 'threaded', 'attempts', 'Streamed', 'load', 'read_rows', 'Pixels', 'share_memory']
 
-# %% ../../nbs/api/data/01_rows.ipynb #21e3119f
+# %% ../../nbs/api/data/01_rows.ipynb #9736d9d9
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +18,8 @@ import torch
 from numpy import ndarray
 from PIL import Image
 
-from .examples import Example, report
-from .formats.scans import UNREADABLE
+from ..formats.base import UNREADABLE
+from ..sources.listing import Example, report
 from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/data/01_rows.ipynb #31116d50

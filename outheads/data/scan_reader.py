@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScanReader']
 
-# %% ../../nbs/api/data/03_scan_reader.ipynb #5f3be341
+# %% ../../nbs/api/data/03_scan_reader.ipynb #30b0bccc
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -20,11 +20,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from .augment import MoveTogether
-from .formats.readers import image_scan, read_scan
-from .formats.scans import Scan
-from .formats.slices import network_input
 from .reader import channel_stats
 from .rows import Row, load
+from ..formats.base import Scan
+from ..formats.volumes import image_scan, network_input, read_scan
 from ..models.expects import Stats
 from ..recipes import Recipe
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Served', 'target_of', 'ImageSet']
 
-# %% ../../nbs/api/data/04_sets.ipynb #b017234b
+# %% ../../nbs/api/data/04_sets.ipynb #e35275ba
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,11 +20,11 @@ from fastai.torch_core import TensorImage
 from numpy import ndarray
 from torch import Tensor
 
-from .examples import Example
 from .reader import Reader, Scaled
 from .rows import Row, load, read_rows
 from .scan_reader import ScanReader
 from ..models.expects import Stats
+from ..sources.listing import Example
 from ..tasks.base import Case, Task
 
 # %% ../../nbs/api/data/04_sets.ipynb #445e52e9

@@ -6,7 +6,7 @@
 __all__ = ['Step', 'Batch', 'as_transforms', 'OwnAugmentation', 'augment_with', 'described', 'Pipeline', 'in_words',
            'recipe_in_words', 'warn_of_what_is_left']
 
-# %% ../../nbs/api/training/31_pipeline.ipynb #ede37e5b
+# %% ../../nbs/api/training/31_pipeline.ipynb #74a80ab9
 import inspect
 import json
 import random
@@ -41,7 +41,7 @@ from ..data.sets import ImageSet
 from ..recipes import Recipe
 from ..sources.options import Source
 from ..tasks.base import Task
-from ..tasks.classes import Classes
+from ..tasks.classification import Classes
 from .weighting import BalancedDL, ClassWeights, Loss, OwnLoss, plain_weights, weights_of_classes
 
 # %% ../../nbs/api/training/31_pipeline.ipynb #0cc3a85f
