@@ -25,7 +25,7 @@ from outheads.plots import figure_bytes
 from outheads.tasks.base import Task
 from outheads.tasks.classes import Classes
 from outheads.tasks.grades import Grades
-from outheads.tasks.metrics import Metric
+from outheads.tasks.metrics import Metric, own_metric
 from outheads.tasks.table import task_as_json, task_from_json
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
@@ -159,6 +159,27 @@ def test_odd_names_are_drawn_and_escaped():
     html = evaluation._repr_html_()
     assert "<b>" not in html and "&lt;b&gt;" in html and "$5_{$" in repr(evaluation)
     assert len(evaluation.figures()) == 5
+
+
+def test_a_score_is_the_tables_and_rests_on_the_rarer_class():
+    y = (np.arange(102) < 2).astype(int)
+    evaluation = Evaluation(made_up(2, 102, answers=y, evidence=np.eye(2)[y]))
+    for name, row in evaluation.table.iterrows():
+        assert list(evaluation.score(name)) == approx(row.tolist())
+    assert evaluation.score(Classes.metric("auc")).low < 0.5
+    with pytest.raises(ValueError, match="metric"):
+        evaluation.score("dice")
+
+
+def test_an_own_metric_has_an_interval_without_its_function():
+    mine = own_metric(lambda y, p: sk.matthews_corrcoef(y, p.argmax(1)))
+    running = made_up(deciding=mine)
+    found, draws = Evaluation(running).score(mine), running.draws(mine)
+    assert found.low < found.value < found.high and len(draws) == 41
+    assert found.value == approx(sk.matthews_corrcoef(running.answers, running.given))
+    reopened = Evaluation(made_up(deciding=replace(mine, function=None), deciding_draws=draws))
+    assert reopened.table.iloc[0].tolist() == list(found)
+    assert reopened.table_by(np.arange(150) % 2).equals(Evaluation(made_up()).table_by(np.arange(150) % 2))
 
 
 def test_a_new_task_needs_no_hooks():

@@ -23,7 +23,7 @@ import outheads as oh
 from outheads.evaluation.scored import Scored, questions
 from outheads.tasks.classes import Classes
 from outheads.tasks.multilabel import MultiLabel
-from outheads.widgets import ablation, inspector, study
+from outheads.widgets import ablation, inspector, outcomes
 from outheads.widgets.parts import still
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
@@ -34,7 +34,7 @@ COLOURED = IMAGES[:16, :, :, None].repeat(3, -1)
 @pytest.fixture
 def undrawn(monkeypatch):
     """Drawing takes most of a widget's time."""
-    for module in (ablation, inspector, study):
+    for module in (ablation, inspector, outcomes):
         monkeypatch.setattr(module, "draw", lambda image, figure: None)
     monkeypatch.setattr(inspector, "plot_maps", lambda *args, **kwargs: None)
 
@@ -202,7 +202,7 @@ def scored(task, evidence, answers):
 
 def test_of_many_classes_the_most_confused_are_shown():
     given = np.array([*range(18), 19, 19])
-    sorting = study._by_class(scored(Classes(tuple("abcdefghijklmnopqrst")), np.eye(20)[given], np.arange(20)))
+    sorting = outcomes._by_class(scored(Classes(tuple("abcdefghijklmnopqrst")), np.eye(20)[given], np.arange(20)))
     assert len(sorting.names) == 12
     assert sorting.examples(*sorting.largest_error()) == ("True s, predicted t", {18: "100.0% sure"})
 

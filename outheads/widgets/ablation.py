@@ -25,13 +25,6 @@ def _slider_stops(width: int) -> list[int]:
     growing = [round(16 * (width / 16) ** (i / 20)) for i in range(21)]
     return sorted({*range(16), *growing, width})
 
-# %% ../../nbs/api/widgets/03_ablation.ipynb #f9aea0f5
-def _named_neurons(models: Mapping[str, Learner | Neurons] | Learner | Neurons, split: str) -> dict[str, Neurons]:
-    named = models if isinstance(models, Mapping) else {"model": models}
-    if not named:
-        raise ValueError("models is empty. Give learners by name, as in {'random': learn}.")
-    return {name: each if isinstance(each, Neurons) else Neurons(each, split=split) for name, each in named.items()}
-
 # %% ../../nbs/api/widgets/03_ablation.ipynb #3cbbbecf
 def _curves(neurons: dict[str, Neurons], mode: str, stops: list[int]) -> pd.DataFrame:
     "Accuracies, with a row for each of `stops` and a column for each model."
@@ -53,14 +46,17 @@ def _picture(curves: pd.DataFrame, count: int, verb: str) -> Figure:
     add_legend(ax)
     return figure
 
-# %% ../../nbs/api/widgets/03_ablation.ipynb #b62410b6
+# %% ../../nbs/api/widgets/03_ablation.ipynb #56441280
 def ablation_explorer(
     models: Mapping[str, Learner | Neurons] | Learner | Neurons,  # One model, or several by name
     *,
     split: str = "valid",  # Of each learner's data: `"train"`, `"valid"` or `"test"`
 ) -> w.VBox:
     "A widget over one learner or `Neurons`, or several by name."
-    neurons = _named_neurons(models, split)
+    named = models if isinstance(models, Mapping) else {"model": models}
+    if not named:
+        raise ValueError("models is empty. Give learners by name, as in {'random': learn}.")
+    neurons = {name: each if isinstance(each, Neurons) else Neurons(each, split=split) for name, each in named.items()}
     width = max(each.class_importance.shape[1] for each in neurons.values())
     stops = _slider_stops(width)
     mode = w.ToggleButtons(options=["remove", "keep only"])

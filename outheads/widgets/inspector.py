@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #e98b8d77
+# %% ../../nbs/api/widgets/04_inspector.ipynb #b217b98d
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -23,12 +23,12 @@ from ..analysis.maps import Maps, activation_maps, plot_maps
 from ..analysis.maximize import maximize, plot_images
 from ..analysis.votes import NO_VOTE
 from ..data.loaders import ImageLoaders
-from ..evaluation.evaluate import class_names, item_ids
+from ..evaluation.evaluate import item_ids
+from ..evaluation.scored import class_names
 from ..heads.ensemble import EnsembleHead
 from ..models.places import votes_by_place
 from ..utils.checks import check_int
-from .parts import Panel, bars, draw, note, picture
-from .upload import Upload
+from .parts import Panel, Upload, bars, draw, note, picture
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #55bedcbb
 def _voters(learn: Learner) -> tuple[str, int]:
@@ -66,8 +66,8 @@ def _validation_images(learn: Learner) -> Callable[[int], _Shown]:
     names = ds.ids if isinstance(learn.dls, ImageLoaders) else item_ids(ds, len(ds))
     return lambda i: _Shown(items.iloc[[i]] if hasattr(items, "iloc") else items[i], names[i], int(ds[i][-1]))
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #59526700
-def _decoded(content: bytes, learn: Learner) -> Any:
+# %% ../../nbs/api/widgets/04_inspector.ipynb #d3d2e051
+def _decoded(content: bytes, learn: Learner) -> object:
     if isinstance(learn.dls, ImageLoaders):
         learn.dls.valid_ds.reader.decode(content)
         return learn.dls.valid_ds.reader.load(content)
@@ -141,17 +141,7 @@ class _Views:
             )
         draw(self.pictures, plot_images({name: self.maximised[name]}))
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #37df6dfc
-def _look(button: w.Button, panel: Panel, views: _Views) -> None:
-    label = button.description
-    button.description = "Drawing…"
-    button.disabled = True
-    with panel.catching():
-        views.look()
-    button.description = label
-    button.disabled = False
-
-# %% ../../nbs/api/widgets/04_inspector.ipynb #999ed301
+# %% ../../nbs/api/widgets/04_inspector.ipynb #4d83046e
 def ensemble_inspector(
     learn: Learner,  # With an ensemble or a dense head
     *,
@@ -168,10 +158,16 @@ def ensemble_inspector(
         with panel.catching():
             views.show(lambda: _from_file(name, read, learn), cls.value)
 
-    def show_path(change: Any) -> None:
+    def show_path(change: object) -> None:
         if name := path.value.strip():
             path.value = ""
             show_file(name, lambda: Path(name).expanduser().read_bytes())
+
+    def look(button: w.Button) -> None:
+        label, button.description, button.disabled = button.description, "Drawing…", True
+        with panel.catching():
+            views.look()
+        button.description, button.disabled = label, False
 
     index = w.IntSlider(max=max(count - 1, 0), description="image", continuous_update=False, disabled=not count)
     path = w.Text(placeholder="or a file's path, and Enter", continuous_update=False, layout={"width": "200px"})
@@ -183,5 +179,5 @@ def ensemble_inspector(
     panel.follow([cls], lambda: views.show_class(cls.value))
     if count:
         panel.follow([index], lambda: views.show(lambda: image_at(index.value), cls.value))
-    button.on_click(lambda button: _look(button, panel, views))
+    button.on_click(look)
     return panel

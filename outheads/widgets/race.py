@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['training_race']
 
-# %% ../../nbs/api/widgets/02_race.ipynb #8c1301e7
+# %% ../../nbs/api/widgets/02_race.ipynb #66df98ff
 import atexit
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -31,8 +31,8 @@ from ..study.results import Study
 from ..utils.checks import check_int
 from .parts import Panel, draw, note, picture, styled
 
-# %% ../../nbs/api/widgets/02_race.ipynb #300edf1a
-def _flags(options: dict[str, Any]) -> list[str]:
+# %% ../../nbs/api/widgets/02_race.ipynb #eaea7135
+def _flags(options: Mapping[str, object]) -> list[str]:
     flags = []
     for name, value in options.items():
         flag = name.replace("_", "-")
@@ -46,26 +46,13 @@ def _flags(options: dict[str, Any]) -> list[str]:
             raise TypeError(f"The race takes {name} as text or one number, not {value!r}. For that, call compare.")
     return flags
 
-# %% ../../nbs/api/widgets/02_race.ipynb #1eef2e1a
-def _kill_with_children(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-# %% ../../nbs/api/widgets/02_race.ipynb #ca5da1e9
-def _manifest_stamp(folder: Path) -> int | None:
-    with suppress(OSError):
-        return (folder / "study.json").stat().st_mtime_ns
-    return None
-
-# %% ../../nbs/api/widgets/02_race.ipynb #b485ee5d
+# %% ../../nbs/api/widgets/02_race.ipynb #df693ef0
 class _Run:
     "A study in another process."
 
-    def __init__(self, source: str, options: dict[str, Any], folder: Path) -> None:
-        self.folder, self.earlier = folder, _manifest_stamp(folder)
+    def __init__(self, source: str, options: dict[str, object], folder: Path) -> None:
+        self.folder = folder
+        self.earlier = self.stamp()
         self.log = TemporaryFile()  # noqa: SIM115
         self.stopped = False
         command = [sys.executable, "-c", "from outheads.cli import main; raise SystemExit(main())", "compare"]
@@ -76,8 +63,13 @@ class _Run:
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=self.log, env=environment)
         atexit.register(self.stop)
 
+    def stamp(self) -> int | None:
+        with suppress(OSError):
+            return (self.folder / "study.json").stat().st_mtime_ns
+        return None
+
     def has_begun(self) -> bool:
-        return _manifest_stamp(self.folder) != self.earlier
+        return self.stamp() != self.earlier
 
     def ends_within(self, seconds: float) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -87,7 +79,11 @@ class _Run:
     def stop(self) -> None:
         if self.process.poll() is None:
             self.stopped = True
-            _kill_with_children(self.process.pid)
+            with suppress(psutil.NoSuchProcess):
+                parent = psutil.Process(self.process.pid)
+                for process in [parent, *parent.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
             self.process.wait()
 
     def messages(self) -> str:
@@ -125,8 +121,8 @@ def _watch(run: _Run, status: w.HTML, image: w.Image) -> None:
             status.value = note(message)
             draw(image, figure)
 
-# %% ../../nbs/api/widgets/02_race.ipynb #203cfbb6
-def _code(source: str, call: dict[str, Any]) -> str:
+# %% ../../nbs/api/widgets/02_race.ipynb #3fe4d513
+def _code(source: str, call: Mapping[str, object]) -> str:
     arguments = [f"{name}={value!r}" for name, value in call.items()]
     if source:
         arguments.insert(0, repr(source))
@@ -140,30 +136,25 @@ def _outcome(run: _Run, code: str) -> str:
         return styled(as_html(Study.open(run.folder))) + note(f"To repeat it: {code}\n{messages}".strip())
     raise ValueError(messages[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short.")
 
-# %% ../../nbs/api/widgets/02_race.ipynb #45cdc841
-def _heads_menu(chosen: str | Iterable[str]) -> w.SelectMultiple:
-    chosen = [chosen] if isinstance(chosen, str) else list(chosen)
-    offered = list(dict.fromkeys([*HEADS, *VARIANTS, *chosen]))
-    return w.SelectMultiple(options=offered, value=chosen, rows=6, description="heads")
-
-
-def _number_box(name: str, value: int) -> w.IntText:
-    return w.IntText(check_int(name, value, low=0), description=name, layout={"width": "160px"})
-
-# %% ../../nbs/api/widgets/02_race.ipynb #b51449ea
+# %% ../../nbs/api/widgets/02_race.ipynb #1b98f689
 class _Choices:
     "The controls that describe a study."
 
     def __init__(self, source: str, options: dict[str, Any]) -> None:
         self.rest = {name: value for name, value in options.items() if value is not None}
         self.data = w.Text(source, placeholder="digits, or a folder, zip or table", description="data")
-        self.heads = _heads_menu(self.rest.pop("heads", ["trained", "random", "ensemble"]))
-        defaults = {"epochs": 15, "seeds": 3, "trials": 3}
-        self.numbers = [_number_box(name, self.rest.pop(name, default)) for name, default in defaults.items()]
+        heads = self.rest.pop("heads", ["trained", "random", "ensemble"])
+        chosen = [heads] if isinstance(heads, str) else list(heads)
+        offered = list(dict.fromkeys([*HEADS, *VARIANTS, *chosen]))
+        self.heads = w.SelectMultiple(options=offered, value=chosen, rows=6, description="heads")
+        self.numbers = []
+        for name, default in {"epochs": 15, "seeds": 3, "trials": 3}.items():
+            value = check_int(name, self.rest.pop(name, default), low=0)
+            self.numbers.append(w.IntText(value, description=name, layout={"width": "160px"}))
         self.out = self.rest.pop("out", None)
         self.home = TemporaryDirectory()
 
-    def read(self) -> tuple[str, dict[str, Any], Path]:
+    def read(self) -> tuple[str, dict[str, object], Path]:
         "The source, the other arguments of `compare`, and the study's folder."
         if not self.heads.value:
             raise ValueError("Pick at least one head.")
@@ -175,21 +166,40 @@ class _Choices:
         folder = Path(self.out or Path(self.home.name, name)).expanduser()
         return source, {"heads": list(self.heads.value)} | call, folder
 
-# %% ../../nbs/api/widgets/02_race.ipynb #91b32d37
-class _Track:
+# %% ../../nbs/api/widgets/02_race.ipynb #c0d5f7b6
+class _Race:
+    "The runs of one widget, and what it shows of them."
+
+    latest: ClassVar["_Race | None"] = None
+
     def __init__(self, choices: _Choices, carrying_on: str) -> None:
         self.choices, self.carrying_on = choices, carrying_on
         self.run: _Run | None = None
         self.status, self.image = w.HTML(), picture()
+        self.take_over()
 
-    def launch(self) -> str:
-        "Start a run, and return the code that repeats it."
+    def halt(self) -> None:
+        if self.run:
+            self.run.stop()
+
+    def take_over(self) -> None:
+        earlier, _Race.latest = _Race.latest, self
+        if earlier is None or earlier is self:
+            return
+        earlier.halt()
+        if self.run is None and (earlier.run is None or earlier.run.stopped):
+            self.choices.home = earlier.choices.home
+        if self.run is None and earlier.run and earlier.run.stopped:
+            self.status.value = note("The earlier race is stopped. With the same choices, this one carries on.")
+
+    def launch(self) -> tuple[_Run, str]:
+        "A new run, and the code that repeats it."
         draw(self.image, None)
         self.status.value = ""
         source, call, folder = self.choices.read()
         self.run = _Run(source, call, folder)
         self.status.value = note("Reading the data…")
-        return _code(source, call)
+        return self.run, _code(source, call)
 
     def follow(self, run: _Run, code: str) -> None:
         try:
@@ -206,37 +216,22 @@ class _Track:
         draw(self.image, None)
         self.status.value = _outcome(run, code)
 
-# %% ../../nbs/api/widgets/02_race.ipynb #1768891d
-class _Race(_Track):
-    latest: ClassVar["_Race | None"] = None
+# %% ../../nbs/api/widgets/02_race.ipynb #5fe7abd7
+class _Buttons:
+    "A race with its controls."
 
-    def halt(self) -> None:
-        if self.run:
-            self.run.stop()
-
-    def take_over(self) -> None:
-        earlier, _Race.latest = _Race.latest, self
-        if earlier is None or earlier is self:
-            return
-        earlier.halt()
-        if self.run is None and (earlier.run is None or earlier.run.stopped):
-            self.choices.home = earlier.choices.home
-        if self.run is None and earlier.run and earlier.run.stopped:
-            self.status.value = note("The earlier race is stopped. With the same choices, this one carries on.")
-
-# %% ../../nbs/api/widgets/02_race.ipynb #4d869e81
-class _Buttons(_Race):
     def __init__(self, choices: _Choices) -> None:
-        super().__init__(choices, "Start carries on from here.")
+        self.race = _Race(choices, "Start carries on from here.")
         self.start = w.Button(description="Start", button_style="primary")
         self.stop = w.Button(description="Stop", disabled=True)
+        self.locked = [choices.data, choices.heads, *choices.numbers, self.start]
         columns = [choices.data, choices.heads], choices.numbers, [self.start, self.stop]
-        self.panel = Panel([w.VBox(column) for column in columns], [self.image, self.status])
+        self.panel = Panel([w.VBox(column) for column in columns], [self.race.image, self.race.status])
         self.start.on_click(self.begin)
-        self.stop.on_click(lambda button: self.halt())
+        self.stop.on_click(lambda button: self.race.halt())
 
     def set_running(self, running: bool) -> None:
-        for control in (self.choices.data, self.choices.heads, *self.choices.numbers, self.start):
+        for control in self.locked:
             control.disabled = running
         self.stop.disabled = not running
 
@@ -244,41 +239,32 @@ class _Buttons(_Race):
         if self.start.disabled:
             return
         with self.panel.catching():
-            self.take_over()
-            code = self.launch()
+            self.race.take_over()
+            run, code = self.race.launch()
             self.set_running(True)
-            Thread(target=self.watch, args=[self.run, code], daemon=True).start()
+            Thread(target=self.watch, args=[run, code], daemon=True).start()
 
     def watch(self, run: _Run, code: str) -> None:
         with self.panel.catching():
-            self.follow(run, code)
+            self.race.follow(run, code)
         self.set_running(False)
 
-# %% ../../nbs/api/widgets/02_race.ipynb #78eff63b
-def _race_in_cell(choices: _Choices) -> None:
-    race = _Race(choices, "Run the cell again to carry on from here.")
-    race.take_over()
-    panel = Panel([], [race.image, race.status])
-    display(panel)
-    with panel.catching():
-        code = race.launch()
-        assert race.run is not None
-        race.follow(race.run, code)
-
-# %% ../../nbs/api/widgets/02_race.ipynb #76ec4ebe
+# %% ../../nbs/api/widgets/02_race.ipynb #f08e98d2
 def training_race(
     source: str | os.PathLike[str] = "",  # A path or a set's name; empty or `"digits"` for the offline digits
     *,
     wait: bool | None = None,  # Start at once, without controls, and hold the cell to the end; by default in Colab
-    **options: Any,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
+    **options: object,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
 ) -> w.VBox | None:
     "A widget that runs `compare`. With `wait` it is shown, and not returned."
     choices = _Choices(os.fspath(source), options)
     if wait is None:
         wait = "google.colab" in sys.modules
-    if wait:
-        _race_in_cell(choices)
-        return None
-    race = _Buttons(choices)
-    race.take_over()
-    return race.panel
+    if not wait:
+        return _Buttons(choices).panel
+    race = _Race(choices, "Run the cell again to carry on from here.")
+    panel = Panel([], [race.image, race.status])
+    display(panel)
+    with panel.catching():
+        race.follow(*race.launch())
+    return None
