@@ -23,7 +23,7 @@ import torchvision
 from torch import Tensor, nn
 
 from outheads import EnsembleLoss, get_head, swap_head
-from outheads.models.backbones import create_model
+from outheads.models.backbone import create_model
 from outheads.models.outputs import is_head
 from outheads.models.probe import example_inputs
 

@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import outheads as oh
-from outheads.tasks.classes import Classes
+from outheads.tasks.classification import Classes
 
 RESULTS = Path(__file__).with_name("results") / "choose.csv"
 METRICS = {"cub20": ["accuracy"], "knee_oa": ["kappa", "balanced_accuracy"], "solar": ["kappa"]}

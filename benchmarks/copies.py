@@ -14,7 +14,7 @@ import pandas as pd
 from PIL import Image, ImageEnhance
 
 from outheads.data.copies import near_copies, originals, signature
-from outheads.data.formats.pictures import load_image
+from outheads.formats.pictures import load_image
 
 
 def compressed(image: Image.Image) -> Image.Image:

@@ -16,14 +16,14 @@ from fitting import read_sets, train_small
 from joblib import Parallel, delayed
 
 from outheads import Recipe
-from outheads.analysis.intervals import leave_outs
 from outheads.data.demo import digits
 from outheads.data.sets import ImageSet
-from outheads.data.sources.layouts import list_source
 from outheads.engine.plan import TUNING_SEED, rates_and_decays
 from outheads.engine.runs import Job, Outcome
+from outheads.evaluation.intervals import leave_outs
+from outheads.sources.layouts import list_source
 from outheads.study.stats import Scores, differences
-from outheads.tasks.classes import Classes
+from outheads.tasks.classification import Classes
 
 SETS = {"digits": (16, 10), "imagenette": (48, None), "cub20": (48, None)}  # the size, and training images a class
 UNTUNED = {

@@ -14,9 +14,9 @@ import pandas as pd
 from scipy.special import expit
 from scipy.stats import norm
 
-from outheads.analysis.intervals import estimate, leave_outs
+from outheads.evaluation.intervals import estimate, leave_outs
 from outheads.study.stats import Scores, differences
-from outheads.tasks.classes import Classes
+from outheads.tasks.classification import Classes
 
 FIXED_VARIANCE = 1 + 0.3**2 + 0.3**2 + 0.5**2
 

@@ -21,10 +21,10 @@ from joblib import Parallel, delayed
 
 from outheads import Recipe, compare
 from outheads.data.sets import ImageSet
-from outheads.data.sources.layouts import list_source
 from outheads.engine.arms import Arm
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
 from outheads.recipes import choose_recipe, suggest_recipe
+from outheads.sources.layouts import list_source
 
 ARCH, SIZE, SEEDS = "resnet18.a1_in1k", 128, 3
 

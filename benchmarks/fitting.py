@@ -8,19 +8,20 @@ from fastai.callback.core import Callback, CancelValidException
 from fastai.learner import Learner
 
 from outheads import Recipe
-from outheads.data.examples import Listing
-from outheads.data.reading import choose_size, read_corpus
+from outheads.data.corpus import Corpus, choose_size
+from outheads.data.reader import Framing
 from outheads.data.sets import ImageSet
 from outheads.data.splits import Splitting, draw_folds
 from outheads.engine.arms import Arm
 from outheads.engine.runs import Job, Outcome
 from outheads.engine.trainer import Fit, train
 from outheads.heads.table import Spec
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
+from outheads.sources.listing import Listing
 
 
 def read_sets(listing: Listing, size: int | None, recipe: Recipe, **splitting: Any) -> list[ImageSet]:
-    corpus = read_corpus(listing, choose_size(listing, size, recipe), recipe)
+    corpus = Corpus.read(listing, Framing.of(choose_size(listing, size, recipe), recipe))
     [sets] = corpus.sets(draw_folds(corpus.members(), Splitting(**splitting)))
     return sets
 

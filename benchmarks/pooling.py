@@ -21,9 +21,9 @@ from sklearn.linear_model import RidgeClassifierCV, RidgeCV
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.preprocessing import StandardScaler
 
-from outheads.data.images import Reader
-from outheads.models.backbones import as_backbone
-from outheads.tasks.classes import accuracy, kappa
+from outheads.data.reader import Reader
+from outheads.models.backbone import as_backbone
+from outheads.tasks.classification import accuracy, kappa
 
 PENALTIES = np.logspace(0, 5, 11)
 

@@ -15,14 +15,14 @@ import pandas as pd
 from fitting import train_small
 
 from outheads import RECIPES
-from outheads.analysis.intervals import leave_outs
-from outheads.data.examples import Listing
 from outheads.data.reading import read_corpus
-from outheads.data.sources.layouts import list_source
 from outheads.data.splits import Splitting, draw_folds
 from outheads.engine.runs import Job
+from outheads.evaluation.intervals import leave_outs
+from outheads.sources.layouts import list_source
+from outheads.sources.listing import Listing
 from outheads.study.stats import Scores, differences
-from outheads.tasks.classes import Classes
+from outheads.tasks.classification import Classes
 
 RECIPE = RECIPES["sgd_plain"]
 

@@ -1,14 +1,13 @@
-"""Time studies beside an earlier commit, the loop that a fastai user would write, and bare PyTorch.
+"""Time studies beside the loop that a fastai user would write, and bare PyTorch.
 
-    mkdir earlier && git archive 2ffba7b outheads | tar x -C earlier
-    python benchmarks/speed.py cpu cifar10.npz earlier > benchmarks/results/speed.csv
-    python benchmarks/speed.py gpu cifar10.npz earlier > benchmarks/results/speed_gpu.csv
-    python benchmarks/speed.py scores cifar10.npz earlier > benchmarks/results/precision.csv
+    python benchmarks/speed.py cpu cifar10.npz > benchmarks/results/speed.csv
+    python benchmarks/speed.py gpu cifar10.npz > benchmarks/results/speed_gpu.csv
+    python benchmarks/speed.py scores cifar10.npz > benchmarks/results/precision.csv
 
 Run it on an idle Linux machine. Every case reads the same folders of PNG files (500 training, 120 validation and 500
 test images), uses the paper's SGD, crop and flip at batch 32, and has its own process, whose imports are not timed.
 
-cpu: "small" for 12 epochs, or ResNet-18 for 2. Each case is pinned to two cores, as many at once as there are cores
+cpu: "small" for 12 epochs. Each case is pinned to two cores, as many at once as there are cores
     for. The fastai loop uses its default threads and two loading processes. The time of `compare` includes starting
     its workers. One fit is timed by the CPU time of its one thread, five times in turn with a bare loop that builds,
     augments, trains and scores in the same precision.
@@ -30,7 +29,7 @@ from functools import partial
 from pathlib import Path
 from queue import Queue
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -46,7 +45,7 @@ from fasttransform import Transform
 from PIL import Image, ImageOps
 
 from outheads import Recipe, compare, swap_head
-from outheads.training.optimizers import torch_sgd
+from outheads.training.schedules import torch_sgd
 
 EPOCHS, HEADS = 12, ["trained", "random"]
 Rows = list[dict[str, Any]]
@@ -101,10 +100,6 @@ def study(root: Path, **options: Any) -> Rows:
     return [{"runs": len(runs), "seconds": taken, "accuracy": runs["accuracy"].mean()}]
 
 
-def resnet_study(root: Path) -> Rows:
-    return study(root, arch="resnet18", pretrained=False, epochs=2, seeds=1, trials=0)
-
-
 def gpu_study(root: Path, runs: int, **options: Any) -> Rows:
     options |= {"arch": "resnet18", "pretrained": False, "heads": ["trained"], "trials": 0}
     study(root, seeds=runs, epochs=1, **options)
@@ -139,8 +134,8 @@ def bare_fit(x: torch.Tensor, y: torch.Tensor, valid: torch.Tensor, half: bool) 
 def one_fit(root: Path, precision: str) -> Rows:
     from fitting import read_sets, train_small
 
-    from outheads.data.sources.layouts import list_source
     from outheads.engine.runs import Job
+    from outheads.sources.layouts import list_source
 
     torch.set_num_threads(1)
     recipe = Recipe(precision=precision)
@@ -151,47 +146,32 @@ def one_fit(root: Path, precision: str) -> Rows:
     return [{"runs": 1, "bare_seconds": used(bare), "seconds": used(ours)} for _ in range(5)]
 
 
-class Case(NamedTuple):
-    work: Callable[[Path], Rows]
-    earlier: bool = False  # it runs on the earlier commit's code
-    data_on_gpu: bool = False
-
-
-CASES = {
+CASES: dict[str, dict[str, Callable[[Path], Rows]]] = {
     "cpu": {
-        "fastai loop": Case(fastai_loop),
-        "tuned, earlier": Case(partial(study, seeds=5, trials=9), earlier=True),
-        "tuned, float32": Case(partial(study, seeds=5, trials=9, precision="float32")),
-        "tuned": Case(partial(study, seeds=5, trials=9)),
-        "ResNet-18, earlier": Case(resnet_study, earlier=True),
-        "ResNet-18": Case(resnet_study),
-        "one fit, float32": Case(partial(one_fit, precision="float32")),
-        "one fit, bfloat16": Case(partial(one_fit, precision="bfloat16")),
+        "fastai loop": fastai_loop,
+        "tuned, float32": partial(study, seeds=5, trials=9, precision="float32"),
+        "tuned": partial(study, seeds=5, trials=9),
+        "one fit, float32": partial(one_fit, precision="float32"),
+        "one fit, bfloat16": partial(one_fit, precision="bfloat16"),
     },
     "gpu": {
-        "one at a time, earlier": Case(partial(gpu_study, runs=1, n_jobs=1), earlier=True),
-        "one at a time": Case(partial(gpu_study, runs=1, n_jobs=1)),
-        "one at a time, data on the GPU": Case(partial(gpu_study, runs=1, n_jobs=1), data_on_gpu=True),
-        "4 at a time": Case(partial(gpu_study, runs=4, n_jobs=4)),
-        "8 at a time": Case(partial(gpu_study, runs=8, n_jobs=8)),
-        "4 at a time, float16": Case(partial(gpu_study, runs=4, n_jobs=4, precision="float16")),
+        "one at a time": partial(gpu_study, runs=1, n_jobs=1),
+        "4 at a time": partial(gpu_study, runs=4, n_jobs=4),
+        "8 at a time": partial(gpu_study, runs=8, n_jobs=8),
+        "4 at a time, float16": partial(gpu_study, runs=4, n_jobs=4, precision="float16"),
     },
     "scores": {
-        f"{head}, {precision}": Case(partial(scores, head=head, precision=precision))
+        f"{head}, {precision}": partial(scores, head=head, precision=precision)
         for precision in ("float32", "bfloat16")
         for head in ("trained", "ensemble")
     },
 }
 
 
-def launch(kind: str, name: str, root: Path, earlier: str, cores: list[int]) -> subprocess.Popen[str]:
-    case = CASES[kind][name]
+def launch(kind: str, name: str, root: Path, cores: list[int]) -> subprocess.Popen[str]:
     env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    env["OUTHEADS_DATA_ON_GPU"] = str(int(case.data_on_gpu))
     if kind != "gpu":
         env["CUDA_VISIBLE_DEVICES"] = "-1"
-    if case.earlier:
-        env["PYTHONPATH"] = os.pathsep.join([str(Path(earlier).resolve()), env.get("PYTHONPATH", "")])
     command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, __file__, "case", kind, name, str(root)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
 
@@ -226,10 +206,10 @@ def in_turn(names: list[str], start: Callable[..., subprocess.Popen[str]]) -> It
     yield from map(result, names, processes)
 
 
-def main(kind: str, npz: str, earlier: str, *names: str) -> None:
+def main(kind: str, npz: str, *names: str) -> None:
     with TemporaryDirectory() as tmp:
         write_folders(npz, Path(tmp))
-        start = partial(launch, kind, root=Path(tmp), earlier=earlier)
+        start = partial(launch, kind, root=Path(tmp))
         results = (in_turn if kind == "gpu" else side_by_side)(list(names or CASES[kind]), start)
         table = pd.DataFrame([row for rows in results for row in rows])
     print(table.round(3).to_csv(index=False), end="")
@@ -237,6 +217,6 @@ def main(kind: str, npz: str, earlier: str, *names: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "case":
-        print(json.dumps(CASES[sys.argv[2]][sys.argv[3]].work(Path(sys.argv[4]))))
+        print(json.dumps(CASES[sys.argv[2]][sys.argv[3]](Path(sys.argv[4]))))
     else:
         main(*sys.argv[1:])

@@ -15,9 +15,9 @@ from fastai.callback.core import Callback, CancelValidException
 from fastai.learner import Learner
 
 from outheads import head_learner, image_dls
-from outheads.training.best import KeepBest
-from outheads.training.logits import set_logits
-from outheads.training.refine import refine
+from outheads.training.callbacks import KeepBest
+from outheads.training.predictor import set_logits
+from outheads.training.schedules import refine
 
 
 class NoValidation(Callback):

@@ -31,6 +31,7 @@ from outheads import (
     swap_head,
 )
 from outheads.analysis.maps import standardising
+from outheads.training.predictor import temperature_of
 
 RGB = IMAGES[..., None].repeat(3, axis=3)
 
@@ -185,10 +186,10 @@ def test_a_temperature_survives_export_and_not_more_training(dls, tmp_path):
     torch.testing.assert_close(after, (before.log() / calibration.temperature).softmax(0))
     assert calibration.table["log_loss"].idxmin() == "after"
     learn.lr_find(num_it=20, suggest_funcs=None, show_plot=False)
-    assert learn.temperature.value == calibration.temperature
+    assert temperature_of(learn) == calibration.temperature
     with pytest.warns(UserWarning, match="undoes the calibration"):
         learn.fit(1)
-    assert learn.temperature.value == 1
+    assert temperature_of(learn) == 1
 
 
 def test_cost_counts_the_papers_parameters():

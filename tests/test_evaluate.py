@@ -15,18 +15,17 @@ from sklearn.calibration import calibration_curve
 from torch import nn
 
 from outheads import RECIPES, calibrate, evaluate, head_learner, image_dls, mask_dls, mask_report, open_model
-from outheads.analysis.calibration import Temperature
 from outheads.data.demo import write_shapes
 from outheads.evaluation.evaluate import scored_by
 from outheads.evaluation.scored import Scored
 from outheads.evaluation.summary import Evaluation
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
 from outheads.plots import figure_bytes
 from outheads.tasks.base import Task
-from outheads.tasks.classes import Classes
-from outheads.tasks.grades import Grades
+from outheads.tasks.classification import Classes, Grades
+from outheads.tasks.kinds import task_as_json, task_from_json
 from outheads.tasks.metrics import Metric, own_metric
-from outheads.tasks.table import task_as_json, task_from_json
+from outheads.training.predictor import evidence_on, set_temperature
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
 
@@ -214,9 +213,10 @@ def test_our_threshold_comes_from_validation_and_stays_with_the_model(table, tmp
     with pytest.warns(UserWarning, match="Training undoes the threshold"):
         fitted(learn, 1)
     assert evaluate(learn).threshold is None
-    evaluate(learn, sensitivity=0.9).apply(learn).add_cb(Temperature(2.0))
+    evaluate(learn, sensitivity=0.9).apply(learn)
     with pytest.warns(UserWarning, match="Calibration undoes the threshold"):
-        assert evaluate(learn).threshold is None
+        set_temperature(learn, 2.0)
+    assert evaluate(learn).threshold is None
 
 
 def test_breakdown_by_the_tables_columns(table):
@@ -248,6 +248,14 @@ def test_patients_are_scored_as_one(table):
     assert evaluation.scored.evidence == approx(p.reshape(20, 2, 2).mean(1))
     assert evaluation.scored.answers.tolist() == y[::2].tolist()
     assert set(evaluation.scored.columns["tags"]) == {"mixed"}
+
+
+def test_evaluate_predicts_as_a_study_does_and_heeds_callbacks(table):
+    learn = set_temperature(ours(table, recipe="strong"), 2.0)
+    evidence = evidence_on(learn, learn.dls.valid_ds).numpy()
+    assert evaluate(learn).scored.evidence == approx(evidence, abs=1e-6)
+    learn.add_cb(fv.Callback(after_pred=lambda cb: setattr(cb.learn, "pred", cb.pred.flip(1))))
+    assert evaluate(learn).scored.evidence == approx(evidence[:, ::-1], abs=1e-6)
 
 
 def test_ten_crops_are_used(table):

@@ -15,10 +15,10 @@ from PIL import Image
 from outheads import cost, get_head, swap_head
 from outheads.cli import main
 from outheads.data.demo import write_shapes
-from outheads.data.sources import named
 from outheads.engine.arms import Arm, head_name
 from outheads.paper import running
 from outheads.paper.experiments import EXPERIMENTS
+from outheads.sources import named
 
 pytestmark = pytest.mark.filterwarnings("ignore:per_class is")
 ROWS = np.concatenate([np.flatnonzero(k == LABELS)[:6] for k in range(5)])

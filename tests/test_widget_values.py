@@ -21,7 +21,7 @@ from test_choose import chosen, write_table
 
 import outheads as oh
 from outheads.evaluation.scored import Scored, questions
-from outheads.tasks.classes import Classes
+from outheads.tasks.classification import Classes
 from outheads.tasks.multilabel import MultiLabel
 from outheads.widgets import ablation, inspector, outcomes
 from outheads.widgets.parts import still

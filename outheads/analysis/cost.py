@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cost', 'plot_cost']
 
-# %% ../../nbs/api/analysis/07_cost.ipynb #bc27c680
+# %% ../../nbs/api/analysis/07_cost.ipynb #3b962139
 import time
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..data.reading import Size, as_shape
+from ..data.reader import Size, as_shape
 from ..heads.loss import EnsembleLoss
 from ..heads.table import Spec
-from ..models.backbones import Arch, create_model
+from ..models.backbone import Arch, create_model
 from ..models.swap import spec_name, swap_head
 from ..plots import BLUE, panel_row, plain_text
 from ..utils.checks import check_int

@@ -6,9 +6,9 @@
 __all__ = ['Subject', 'Batches', 'model_of', 'split_index', 'labelled_batches', 'class_index', 'Features', 'output_layers',
            'own_copy', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #10774d7b
+# %% ../../nbs/api/analysis/00_features.ipynb #092dc153
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,16 +17,15 @@ from typing import TypeAlias
 
 import torch
 from fastai.data.core import DataLoaders
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..data.examples import SPLITS
 from ..data.loaders import restandardised
-from ..evaluation.scored import class_names
+from ..evaluation.evaluate import class_names, in_order
 from ..heads.base import linear_map
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
+from ..sources.listing import SPLITS
 from ..utils.checks import check_choice, check_int
 
 # %% ../../nbs/api/analysis/00_features.ipynb #18905c69
@@ -49,16 +48,12 @@ def split_index(learn: Learner, split: str) -> int:
         raise ValueError(f"This learner has no {split} data. Choose another split, or pass batches, such as a test_dl.")
     return index
 
-# %% ../../nbs/api/analysis/00_features.ipynb #a25b8f93
+# %% ../../nbs/api/analysis/00_features.ipynb #dcae36a8
 def _batches(learn: Learner, split: str) -> Iterator[Sequence[Tensor]]:
-    dl = learn.dls[split_index(learn, split)]
-    if isinstance(dl, DataLoader):
-        dl = dl.new(shuffle=False, drop_last=False)
-    switch = getattr(getattr(dl, "dataset", None), "set_split_idx", None)
-    with switch(1) if callable(switch) else nullcontext():  # 1 selects the validation transforms
+    with in_order(learn.dls[split_index(learn, split)]) as dl:
         yield from dl
 
-# %% ../../nbs/api/analysis/00_features.ipynb #2abeeca0
+
 def labelled_batches(
     subject: Subject, batches: Batches | None, split: str
 ) -> Generator[tuple[tuple[Tensor, ...], Tensor], None, None]:

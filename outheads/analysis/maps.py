@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Maps', 'head_logits', 'standardising', 'activation_maps', 'plot_maps']
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #27f7dbcf
+# %% ../../nbs/api/analysis/05_maps.ipynb #421c24b8
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from .features import Subject, class_index, model_of, output_layers
 from .votes import NO_VOTE, cast_votes, each_head
 from ..data.loaders import normalizer
-from ..evaluation.scored import class_names
-from ..models.places import place_logits, votes_by_place
+from ..evaluation.evaluate import class_names
 from ..models.probe import hooked, probing, reference
+from ..models.spread import place_logits, votes_by_place
 from ..plots import by_name, short, show_image, tile_rows
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #fcfa75cb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Neurons', 'plot_neurons']
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #977f212b
+# %% ../../nbs/api/analysis/01_neurons.ipynb #cd281b5d
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Self
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from .features import Batches, Features, Subject, cache, class_index, own_copy
-from ..heads.ensemble import EnsembleHead
+from ..heads.paper import EnsembleHead
 from ..plots import panel_row, plot_ablation
 from ..utils.checks import check_int
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #5ba9c831
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #842eed42
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,18 +25,18 @@ from torch import Tensor
 from .features import split_index
 from .maps import standardising
 from .votes import disagreement
-from ..data.formats.scans import UNREADABLE, Scan
-from ..data.formats.slices import network_input, to_slices
-from ..data.formats.writing import write_mask
-from ..data.scans import ScanReader
+from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet
-from ..data.sources.folders import walk
-from ..data.sources.pairs import find_cases
-from ..heads.ensemble import EnsembleHead
+from ..formats.base import UNREADABLE, Scan
+from ..formats.masks import write_mask
+from ..formats.volumes import network_input, to_slices
+from ..heads.paper import EnsembleHead
 from ..models.probe import probing, reference
 from ..plots import plain_text, show_image, tile_rows
-from ..tasks.masks import decide, masks_of
-from ..training.logits import finite, set_logits
+from ..sources.paths import walk
+from ..sources.scans import find_cases
+from ..tasks.segmentation import decide, masks_of
+from ..training.predictor import finite, set_logits
 from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #bc24882a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_VOTE', 'each_head', 'cast_votes', 'disagreement', 'Votes', 'plot_votes']
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #a37c35cf
+# %% ../../nbs/api/analysis/03_votes.ipynb #f7814716
 import math
 from collections.abc import Mapping
 
@@ -17,8 +17,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from .features import Batches, Subject, cache, labelled_batches, model_of
-from ..heads.ensemble import EnsembleHead
-from ..models.places import place_logits, votes_by_place
+from ..heads.paper import EnsembleHead
+from ..models.spread import place_logits, votes_by_place
 from ..plots import add_legend, by_name, panel_row
 
 # %% ../../nbs/api/analysis/03_votes.ipynb #2ad23998

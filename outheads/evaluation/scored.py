@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
-           'class_names', 'Question', 'question_of', 'cell', 'positive_of', 'questions']
+           'Question', 'question_of', 'cell', 'positive_of', 'questions']
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #8f60305f
+# %% ../../nbs/api/evaluation/01_scored.ipynb #7dc3a9a7
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +19,9 @@ from numpy import ndarray
 from PIL import Image
 
 from .intervals import UNDEFINED, Estimate, Jackknife, estimate, leave_outs
-from ..tasks import ranking
 from ..tasks.base import Task
-from ..tasks.classes import Classes
-from ..tasks.metrics import SHARE, Metric
+from ..tasks.classification import Classes
+from ..tasks.metrics import SHARE, Metric, auc, average_precision
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #c89012c7
 OWN_BLOCKS = 40  # a user's metric is called once for each draw, and may be slow
@@ -107,14 +106,7 @@ class Scored:
             deciding_draws=None,
         )
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #f50974f3
-def class_names(learn: object, n_out: int) -> list[str]:
-    "The learner's vocabulary if it has `n_out` entries, and otherwise the indices as text."
-    vocab = getattr(getattr(learn, "dls", None), "vocab", ())
-    names = vocab if len(vocab) == n_out else range(n_out)
-    return [str(name) for name in names]
-
-# %% ../../nbs/api/evaluation/01_scored.ipynb #9d753449
+# %% ../../nbs/api/evaluation/01_scored.ipynb #98f949c5
 SENSITIVITY = Metric("sensitivity", percent=True)
 SPECIFICITY = Metric("specificity", percent=True)
 PPV = Metric("ppv", percent=True, spelling="PPV")
@@ -142,8 +134,8 @@ class Question:
         "Those of `YES_OR_NO`, by name."
         true, given = self.true, self.given
         rarer = min(jackknife.count(true), jackknife.count(~true))
-        areas = ranking.auc(self.scores, true, jackknife.weights)
-        precisions = ranking.average_precision(self.scores, true, jackknife.weights)
+        areas = auc(self.scores, true, jackknife.weights)
+        precisions = average_precision(self.scores, true, jackknife.weights)
         return {
             "sensitivity": jackknife.share(given, true),
             "specificity": jackknife.share(~given, ~true),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Values', 'values_for', 'Evaluation']
 
-# %% ../../nbs/api/evaluation/04_summary.ipynb #913ccae3
+# %% ../../nbs/api/evaluation/04_summary.ipynb #20566557
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,16 +17,16 @@ import pandas as pd
 from fastai.learner import Learner
 from matplotlib.figure import Figure
 
-from ..analysis.deciding import keep_threshold
-from ..data.examples import natural_order
-from ..data.sources.tables import plain_value
 from .figures import Panel, alone, estimates_panel, together
 from .intervals import Estimate
 from .scored import Scored, cell
 from .views import view_of
 from ..plots import html_figure, html_table, html_text
-from ..tasks.classes import Classes
+from ..sources.cells import plain_value
+from ..sources.listing import natural_order
+from ..tasks.classification import Classes
 from ..tasks.metrics import Metric
+from ..training.predictor import keep_threshold
 from ..utils.checks import check_choice
 
 # %% ../../nbs/api/evaluation/04_summary.ipynb #f055d495

@@ -6,7 +6,7 @@
 __all__ = ['WORST', 'AGREEMENT', 'VIEWS', 'View', 'LabelsView', 'confusion', 'most_confused', 'ClassesView', 'NumbersView',
            'MasksView', 'view_of']
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #bef22365
+# %% ../../nbs/api/evaluation/03_views.ipynb #76edc9dc
 import math
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -35,7 +35,7 @@ from outheads.evaluation.scored import (
 )
 from ..plots import short
 from ..tasks.metrics import Metric
-from ..tasks.overlap import foreground_mean, overlaps
+from ..tasks.segmentation import foreground_mean, overlaps
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #d7a9e07b
 WORST = 9

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['head_explorer']
 
-# %% ../../nbs/api/widgets/01_explorer.ipynb #620b46d2
+# %% ../../nbs/api/widgets/01_explorer.ipynb #5897ea88
 import ipywidgets as w
 import torch
 from matplotlib.axes import Axes
@@ -14,8 +14,8 @@ from matplotlib.lines import Line2D
 from torch import Tensor, nn
 
 from ..heads.base import default_options, linear_map
-from ..heads.dense import DenseHead
-from ..heads.rules import RuledHead
+from ..heads.grades import RuledHead
+from ..heads.places import DenseHead
 from ..heads.table import HEADS, make_head
 from ..plots import BLUE, GREY, ORANGE, plot_connections
 from ..utils.checks import check_int

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #b217b98d
+# %% ../../nbs/api/widgets/04_inspector.ipynb #0eb01eaf
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -23,10 +23,9 @@ from ..analysis.maps import Maps, activation_maps, plot_maps
 from ..analysis.maximize import maximize, plot_images
 from ..analysis.votes import NO_VOTE
 from ..data.loaders import ImageLoaders
-from ..evaluation.evaluate import item_ids
-from ..evaluation.scored import class_names
-from ..heads.ensemble import EnsembleHead
-from ..models.places import votes_by_place
+from ..evaluation.evaluate import class_names, item_ids
+from ..heads.paper import EnsembleHead
+from ..models.spread import votes_by_place
 from ..utils.checks import check_int
 from .parts import Panel, Upload, bars, draw, note, picture
 
