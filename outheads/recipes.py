@@ -12,34 +12,7 @@ from typing import Any
 
 from .utils.checks import check_choice, check_float, check_int
 
-# %% ../nbs/api/01_recipes.ipynb #e1fc7189
-def _check_short_side(sides: Any) -> tuple[int, int]:
-    if not (isinstance(sides, tuple | list) and len(sides) == 2):
-        raise ValueError(f"short_side must be a range such as (256, 480), which ten_crop needs; got {sides!r}.")
-    low = check_int("short_side", sides[0], low=224)
-    return low, check_int("short_side's upper end", sides[1], low=low)
-
-# %% ../nbs/api/01_recipes.ipynb #a40413dc
-def _check_fields(recipe: "Recipe") -> None:
-    check_choice("optimizer", recipe.optimizer, ("sgd", "adam", "fastai"))
-    check_choice("schedule", recipe.schedule, ("auto", "plateau", "drops", "cosine", "one_cycle", "refine"))
-    check_choice("stem", recipe.stem, ("auto", "standard", "low_res"))
-    check_choice("stats", recipe.stats, ("auto", "data", "imagenet"))
-    check_choice("precision", recipe.precision, ("auto", "float32", "bfloat16", "float16"))
-    check_float("lr", recipe.lr)
-    check_float("wd", recipe.wd, zero=True)
-    check_float("mixup", recipe.mixup, zero=True)
-    for name in ("shift", "zoom", "jitter", "smoothing", "average"):
-        check_float(name, getattr(recipe, name), zero=True, below=1)
-    check_int("epochs", recipe.epochs)
-    check_int("bs", recipe.bs, low=2)
-    if recipe.size is not None:
-        check_int("size", recipe.size)
-    for name in ("flip", "flip_vertical", "squash", "keep_best", "ten_crop", "trivial", "flip_test", "reflect"):
-        if not isinstance(getattr(recipe, name), bool):
-            raise ValueError(f"{name} must be True or False, got {getattr(recipe, name)!r}.")
-
-# %% ../nbs/api/01_recipes.ipynb #7ce8ab1f
+# %% ../nbs/api/01_recipes.ipynb #022a2f8e
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
@@ -71,9 +44,29 @@ class Recipe:
     reflect: bool = False
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_choice("optimizer", self.optimizer, ("sgd", "adam", "fastai"))
+        check_choice("schedule", self.schedule, ("auto", "plateau", "drops", "cosine", "one_cycle", "refine"))
+        check_choice("stem", self.stem, ("auto", "standard", "low_res"))
+        check_choice("stats", self.stats, ("auto", "data", "imagenet"))
+        check_choice("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
+        check_float("lr", self.lr)
+        check_float("wd", self.wd, zero=True)
+        check_float("mixup", self.mixup, zero=True)
+        for name in ("shift", "zoom", "jitter", "smoothing", "average"):
+            check_float(name, getattr(self, name), zero=True, below=1)
+        check_int("epochs", self.epochs)
+        check_int("bs", self.bs, low=2)
+        if self.size is not None:
+            check_int("size", self.size)
+        for name in ("flip", "flip_vertical", "squash", "keep_best", "ten_crop", "trivial", "flip_test", "reflect"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         if self.short_side is not None or self.ten_crop:
-            object.__setattr__(self, "short_side", _check_short_side(self.short_side))
+            sides = self.short_side
+            if not (isinstance(sides, tuple | list) and len(sides) == 2):
+                raise ValueError(f"short_side must be a range such as (256, 480), which ten_crop needs; got {sides!r}.")
+            low = check_int("short_side", sides[0], low=224)
+            object.__setattr__(self, "short_side", (low, check_int("short_side's upper end", sides[1], low=low)))
 
     @property
     def augmentation(self) -> str:

@@ -23,15 +23,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from outheads import compare, fold, get_head, head_learner, image_dls, open_model, swap_head
-from outheads.analysis.calibration import Temperature
-from outheads.data.images import Reader
-from outheads.data.reading import resizing
+from outheads.data.reader import Framing, Reader
 from outheads.models.backbone import as_backbone
 from outheads.models.expects import IMAGENET_STATS, Expects, from_processor, from_timm
 from outheads.models.nets import low_res_stem
 from outheads.recipes import RECIPES, Recipe
-from outheads.training.refine import refining_rates
+from outheads.training.predictor import set_temperature
 from outheads.training.saved import input_stats, model_card
+from outheads.training.schedules import refining_rates
 from outheads.utils.files import write_tensors
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -124,7 +123,7 @@ def test_a_folders_model_trains_and_then_needs_no_folder(photos, arch, head):
     learn.unfreeze()
     learn.fit(1)
     assert not torch.equal(first, before)
-    learn.add_cb(Temperature(3.0))
+    set_temperature(learn, 3.0)
     write_tensors(Path("model.safetensors"), learn.model.state_dict(), model_card(learn, as_backbone(arch), head))
     learn.export("learner.pkl", pickle_module=pickle)
     assert b"photos" not in Path("learner.pkl").read_bytes()
@@ -160,7 +159,7 @@ def test_loaders_that_were_made_first_are_read_again_as_the_processor_would_with
 def test_images_are_prepared_as_the_library_prepares_them(library):
     expects = from_processor(library()) if callable(library) else from_timm(library)
     assert Expects(**json.loads(json.dumps(asdict(expects)))) == expects
-    reader = Reader(expects.size, **resizing(Recipe(), expects))
+    reader = Reader(**asdict(Framing.of(expects.size, Recipe(), expects)))
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     for image in (photo(0, (100, 150)), photo(1, (30, 20)), photo(2, (32, 32))):
         if callable(library):
@@ -415,7 +414,7 @@ def test_dinov2_from_the_hub_gives_the_librarys_class_token():
         expects, model = backbone.record, backbone.build()
     except OSError:
         pytest.skip("needs the hub, or its cache")
-    reader = Reader(expects.size, **resizing(Recipe(), expects))
+    reader = Reader(**asdict(Framing.of(expects.size, Recipe(), expects)))
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     ours = features(model, (torch.tensor(reader.decode(image))[None] / 255 - mean) / std)
     theirs = hf.AutoModel.from_pretrained(name)(

@@ -21,7 +21,7 @@ from outheads.engine.trainer import Fit, train
 from outheads.models.backbone import as_backbone
 from outheads.recipes import get_recipe
 from outheads.study.single import train_model
-from outheads.training.logits import set_logits
+from outheads.training.predictor import set_logits
 
 EVERYTHING = "strong:jitter=0.3,trivial=True,mixup=0.4,smoothing=0.1,average=0.7,flip_test=True,bs=16"
 SOURCE = {"train": (IMAGES[:60], LABELS[:60]), "test": (IMAGES[60:70], LABELS[60:70])}

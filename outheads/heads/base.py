@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from ..utils.checks import check_int
 
-# %% ../../nbs/api/heads/00_base.ipynb #80ca6810
-def default_options(factory: Callable[..., Any]) -> dict[str, Any]:
+# %% ../../nbs/api/heads/00_base.ipynb #9c326997
+def default_options(factory: Callable[..., object]) -> dict[str, Any]:
     "The keyword-only arguments of `factory`, with their defaults."
     parameters = inspect.signature(factory).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
@@ -36,8 +36,8 @@ def _as_bytes(state: Tensor) -> bytes:
         return np.packbits(values > 0).tobytes()
     return values.round().astype(np.uint8).tobytes()
 
-# %% ../../nbs/api/heads/00_base.ipynb #4a3e6c0d
-def _saved_options(state: Tensor) -> dict[str, Any]:
+# %% ../../nbs/api/heads/00_base.ipynb #32d10c71
+def _saved_options(state: Tensor) -> dict[str, object]:
     sizes = state.float().abs()
     if sizes.min() > sizes.median() / 5:
         with suppress(TypeError, ValueError):
@@ -47,7 +47,7 @@ def _saved_options(state: Tensor) -> dict[str, Any]:
         "different heads. If you are sure of the head, copy that entry from model.state_dict()."
     )
 
-# %% ../../nbs/api/heads/00_base.ipynb #926bd913
+# %% ../../nbs/api/heads/00_base.ipynb #855e2565
 class Configured(nn.Module):
     "A module that saves its kind and options with its weights, and loads only from the same."
 
@@ -70,7 +70,7 @@ class Configured(nn.Module):
         if any(own.get(name) != value for name, value in saved.items()):
             raise RuntimeError(f"The checkpoint is from {saved}, but the model has {own}. Build the model as saved.")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         # torch copies the weights first and looks at extra state last.
         state = state_dict.get(f"{prefix}_extra_state")
         if state is not None:

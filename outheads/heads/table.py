@@ -39,15 +39,15 @@ HEADS: dict[str, type[Head]] = {
 # %% ../../nbs/api/heads/05_table.ipynb #9073fadf
 Spec = str | Callable[[int, int], nn.Module]
 
-# %% ../../nbs/api/heads/05_table.ipynb #71a5ac83
-def _value(text: str) -> Any:
+# %% ../../nbs/api/heads/05_table.ipynb #7c06ca4c
+def _value(text: str) -> float | str | None:
     for kind in (int, float):
         with suppress(ValueError):
             return kind(text)
     return None if text == "None" else text
 
-# %% ../../nbs/api/heads/05_table.ipynb #6ec7b530
-def parse_spec(spec: str, table: Mapping[str, Callable[..., Any]] = HEADS) -> tuple[str, dict[str, Any]]:
+# %% ../../nbs/api/heads/05_table.ipynb #685ae878
+def parse_spec(spec: str, table: Mapping[str, Callable[..., object]] = HEADS) -> tuple[str, dict[str, Any]]:
     "The name in `spec` and its options, with the defaults of `table`'s entry filled in."
     name, _, text = spec.partition(":")
     name = check_choice("head", name.strip(), table)

@@ -54,7 +54,7 @@ from outheads.models.nets import (
 from .pooling import as_classifier, can_pool_richly, pool_richly, timm_pools_richly
 from ..utils.checks import check_choice
 
-# %% ../../nbs/api/models/10_backbone.ipynb #0a8ae13b
+# %% ../../nbs/api/models/10_backbone.ipynb #3041c175
 @dataclass(frozen=True)
 class Backbone:
     "A network to be, from its `source`. Each kind defines `network`, `has_weights`, `version` and `recorded`."
@@ -68,8 +68,6 @@ class Backbone:
 
     built_here = True  # whether outheads may choose its stem and its input
     by_name = False  # whether its name is enough to build it again
-    per_pixel = False  # whether it is known to label each pixel
-    max_size = 224  # the side to which larger images are shrunk, if it expects no size and the user gives none
 
     def network(self) -> nn.Module:
         "The network as its source has it."
@@ -137,6 +135,11 @@ class Backbone:
     def followed(self, size: tuple[int, int] | None = None) -> Expects | None:
         return self.expects()
 
+    @property
+    def max_size(self) -> int:
+        "The side to which larger images are shrunk, if it expects no size and the user gives none."
+        return 224
+
     def stats(self, model: nn.Module) -> Stats | None:
         "How the weights of `model`, which this backbone built, expect images to be standardised, if that is known."
         if not self.pretrained:
@@ -164,6 +167,11 @@ class Backbone:
         if self.by_name:
             return as_classifier(self.network(), known=True)
         return as_classifier(self.network(), example, named=layer is not None)
+
+    @property
+    def per_pixel(self) -> bool:
+        "Whether it is known to label each pixel."
+        return False
 
     def pools_richly(self) -> bool:
         "Whether it is of a family that has rich pooling."

@@ -127,11 +127,13 @@ def _measured(processor: "BaseImageProcessor") -> Stats:
     std = 1 / (white - black)
     return (0.0 - black * std).round(6).tolist(), std.round(6).tolist()
 
-# %% ../../nbs/api/models/08_expects.ipynb #b1258bb4
+# %% ../../nbs/api/models/08_expects.ipynb #1de83f27
 def from_processor(processor: "BaseImageProcessor") -> Expects:
     "What one of transformers' image processors does."
     size, crop, squash = _framing(processor.to_dict())
-    interpolation = "bilinear" if processor.resample in (Image.Resampling.BILINEAR, "bilinear") else "bicubic"
+    interpolation = (
+        "bilinear" if getattr(processor, "resample", None) in (Image.Resampling.BILINEAR, "bilinear") else "bicubic"
+    )
     mean, std = _measured(processor)
     return Expects(size, crop, squash, interpolation, mean, std)
 

@@ -211,7 +211,7 @@ def _processed(folder: Path, *contents: bytes) -> Expects:
     with _quietly():
         return from_processor(AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
 
-# %% ../../nbs/api/models/09_hub.ipynb #fad6a54d
+# %% ../../nbs/api/models/09_hub.ipynb #0224bba8
 @dataclass
 class TransformersModel:
     "One of transformers' networks, as its `config` describes it."
@@ -245,7 +245,7 @@ class TransformersModel:
             config.mask_ratio = 0.0  # it would hide most of each image
         classifies = any(each.endswith("ForImageClassification") for each in self.config.get("architectures") or ())
         mapping = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING if classifies else transformers.MODEL_MAPPING
-        network = mapping.get(type(config), None)
+        network: Any = mapping.get(type(config), None)
         has_half_for_images = f"{kind}_vision_model" in transformers.CONFIG_MAPPING
         takes_images = getattr(network, "main_input_name", None) == "pixel_values" or has_half_for_images
         if not takes_images or getattr(config, "is_encoder_decoder", False):

@@ -182,7 +182,7 @@ def find_sites(model: nn.Module, inputs: Inputs | None, layer: str | None = None
     layers = _last_layers(model, out, calls) if layer is None else [named_module(model, layer, "layer")]
     return [_traced_site(model, each, out, calls) for each in layers]
 
-# %% ../../nbs/api/models/01_outputs.ipynb #82de7472
+# %% ../../nbs/api/models/01_outputs.ipynb #dc5c8dac
 def gives_features(model: nn.Module, inputs: Inputs) -> bool:
     "Whether the tensor that `model` returns holds features, and not logits."
     with suppress(ValueError):
@@ -191,7 +191,9 @@ def gives_features(model: nn.Module, inputs: Inputs) -> bool:
     out, calls = _run(model, inputs)
     cuts = [call.output for call in calls if _is_candidate(call.module) and call.output.requires_grad]
     maps = [cut for cut in cuts if cut.ndim > 2 and cut[0, 0].numel() > 1]
-    if not (maps and out.requires_grad) or (out.ndim == 4 and 2 * out.shape[-2] > inputs[0].shape[-2]):
+    if not (maps and isinstance(out, Tensor) and out.requires_grad):
+        return False
+    if out.ndim == 4 and 2 * out.shape[-2] > inputs[0].shape[-2]:  # not shrunk, so it labels pixels
         return False
     grads = torch.autograd.grad(out, maps, torch.ones_like(out), allow_unused=True)
     return any(grad is not None for grad in grads)

@@ -38,9 +38,9 @@ def probing(model: nn.Module, *, train: bool = False) -> Iterator[None]:
         for m, mode in modes.items():
             m.training = mode
 
-# %% ../../nbs/api/models/00_probe.ipynb #40bb4682
+# %% ../../nbs/api/models/00_probe.ipynb #6fdfaf82
 @contextmanager
-def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+def hooked(modules: Iterable[nn.Module], hook: Callable[..., object]) -> Iterator[None]:
     "Inside, `hook` is a forward hook of all `modules`."
     with ExitStack() as stack:
         for m in modules:

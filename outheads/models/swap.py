@@ -175,7 +175,7 @@ def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool
     model.set_submodule(site.name, slot.to(reference(model)))
     return head
 
-# %% ../../nbs/api/models/11_swap.ipynb #cb0582de
+# %% ../../nbs/api/models/11_swap.ipynb #1f3315fc
 class _WatchDropout(TorchFunctionMode):
     "Collects what every active dropout returns."
 
@@ -183,7 +183,9 @@ class _WatchDropout(TorchFunctionMode):
         super().__init__()
         self.outputs: list[Tensor] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Tensor], types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> Tensor:
         out = func(*args, **(kwargs or {}))
         if func is F.dropout and kwargs["training"] and kwargs["p"] > 0:
             self.outputs.append(out)
