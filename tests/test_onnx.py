@@ -22,15 +22,13 @@ from PIL import Image
 from torch import nn
 
 from outheads import HEADS, head_learner, image_dls, swap_head
-from outheads.analysis.calibration import Temperature
-from outheads.analysis.deciding import keep_threshold
 from outheads.cli import main
-from outheads.data.images import Reader
-from outheads.models.backbones import as_backbone
-from outheads.tasks.thresholds import ByThreshold
-from outheads.training.exporting import to_onnx
-from outheads.training.framing import by_item_transforms, by_reader
-from outheads.training.graphs import GraphImage, runner
+from outheads.data.reader import Reader
+from outheads.models.backbone import as_backbone
+from outheads.tasks.rules import ByThreshold
+from outheads.training.framing import GraphImage, by_item_transforms, by_reader, runner
+from outheads.training.onnx import to_onnx
+from outheads.training.predictor import keep_threshold, set_temperature
 
 RNG = np.random.default_rng(1)
 SIZES = [(16, 16), (5, 40), (33, 20), (18, 18), (301, 207), (1, 1), (16, 57), (250, 11)]
@@ -102,7 +100,7 @@ def exported(learn, images=PHOTOS):
 
 
 def test_temperature_and_threshold_are_inside():
-    learn = trained("ensemble", np.where(GRADES > 0, "é", "b")).add_cb(Temperature(2.5))
+    learn = set_temperature(trained("ensemble", np.where(GRADES > 0, "é", "b")), 2.5)
     probabilities = learn.get_preds(dl=learn.dls.test_dl(PHOTOS))[0]
     threshold = float(probabilities[:, 0].sort().values[2:4].mean())
     notes, decisions = exported(keep_threshold(learn, ByThreshold(threshold, 0)))

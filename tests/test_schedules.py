@@ -16,8 +16,7 @@ from helpers import tiny_net
 from torch.testing import assert_close
 
 from outheads import PlateauCallback, head_learner
-from outheads.training.optimizers import torch_adam, torch_sgd
-from outheads.training.schedules import RecipeSchedule
+from outheads.training.schedules import RecipeSchedule, torch_adam, torch_sgd
 
 
 @pytest.mark.parametrize(

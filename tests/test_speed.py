@@ -1,4 +1,4 @@
-"""What makes a study quick changes its numbers only by rounding: precision, loss scaling, and batches made in bulk."""
+"""What makes a study quick changes its numbers only by rounding: precision and loss scaling."""
 
 import json
 from copy import deepcopy
@@ -10,15 +10,11 @@ import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientClip
 from fastai.torch_core import defaults
-from helpers import IMAGES, LABELS, assert_same_numbers, changed, killed_at_every_checkpoint, quick, snapshot, tiny_net
-from torchvision.transforms import v2
+from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, tiny_net
 
-from outheads import Recipe, image_dls, mask_dls
-from outheads.data import resident
-from outheads.data.demo import write_shapes
+from outheads import Recipe, image_dls
 from outheads.data.loaders import make_loaders
 from outheads.engine.arms import Arm
-from outheads.engine.pipeline import Pipeline
 from outheads.models.backbones import as_backbone
 from outheads.training.precision import native_precision, resolve_precision
 
@@ -33,36 +29,6 @@ def digit_dls(**options):
 def learner(head="trained", cbs=(), **recipe):
     sets = [dl.dataset for dl in digit_dls().loaders]
     return Arm(as_backbone(tiny_net), head, cbs=cbs).learner(sets, Recipe(**recipe), 0)
-
-
-LOADERS = {
-    "several blocks": lambda: digit_dls(size=128, recipe="sgd:zoom=0.2,flip_vertical=true,jitter=0.2"),
-    "masks": lambda: mask_dls("data", bs=8),
-    "balanced": lambda: Pipeline(balance=True).loaders(digit_dls(), 0),
-    "own transforms": lambda: Pipeline(augment=v2.RandomInvert()).loaders(digit_dls(), 0),
-}
-
-
-@pytest.mark.parametrize("case", LOADERS)
-@pytest.mark.parametrize("on_device", [False, True])
-def test_batches_in_bulk_are_the_loaders_own(case, on_device, monkeypatch):
-    write_shapes("data")
-    monkeypatch.setattr(resident, "_has_room", lambda *_: on_device)
-    for ours, theirs in zip(LOADERS[case]().loaders[:2], LOADERS[case]().loaders, strict=False):
-        bulk = resident.Bulk(ours)
-        batches, expected = [*bulk, *bulk], [*theirs, *theirs]
-        torch.testing.assert_close(batches, expected, atol=1e-5, rtol=0)
-        assert list(map(type, batches[0])) == list(map(type, expected[0]))
-
-
-def test_a_studys_fit_ends_as_one_in_fastais_loop_on_the_loaders_does(monkeypatch):
-    quick_one = learner("dropout")
-    quick_one.fit(2)
-    monkeypatch.setattr("outheads.engine.arms.make_lean", lambda learn: None)
-    plain = learner("dropout").remove_cb(resident.InBulk)
-    plain.fit(2)
-    assert not changed(quick_one.model, snapshot(plain.model))
-    assert quick_one.recorder.values == plain.recorder.values
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -147,9 +113,8 @@ def test_an_empty_set_gets_a_loader_on_another_device(request):
     assert make_loaders([train, valid.new_empty()], Recipe()).one_batch()[0].is_meta
 
 
-def test_batches_are_made_on_another_device_without_waiting_for_it(request, monkeypatch):
+def test_batches_are_made_on_another_device_without_waiting_for_it(request):
     sets = [dl.dataset for dl in digit_dls().loaders]
     request.getfixturevalue("elsewhere")
-    monkeypatch.setattr(resident, "_has_room", lambda *_: True)
-    batches = list(resident.Bulk(make_loaders(sets, Recipe(zoom=0.1, jitter=0.1)).train))
+    batches = list(make_loaders(sets, Recipe(zoom=0.1, jitter=0.1)).train)
     assert [(x.is_meta, y.is_meta, len(x)) for x, y in batches] == [(True, True, 32)] * 3

@@ -15,9 +15,9 @@ from sklearn import metrics as sk
 
 from outheads import Study, head_learner, image_dls, open_model
 from outheads.cli import main
-from outheads.data.examples import Example, as_listing
-from outheads.data.sources import layouts
-from outheads.tasks import table as task_table
+from outheads.sources import layouts
+from outheads.sources.listing import Example, as_listing
+from outheads.tasks import kinds
 from outheads.tasks.base import Task
 from outheads.tasks.metrics import Metric
 
@@ -160,8 +160,8 @@ def test_a_new_task_and_a_new_layout_are_a_line_each(monkeypatch):
         if isinstance(source, int):
             return as_listing({"train": [Example(PHOTOS[i], str(COLOURS[i, 0]), str(i)) for i in range(source)]})
 
-    monkeypatch.setattr(task_table, "TASKS", [*task_table.TASKS, Redness])
-    monkeypatch.setitem(layouts.RULE_BOOKS, 2, layouts.RULE_BOOKS[2]._replace(layouts=[*layouts.LAYOUTS, first_photos]))
+    monkeypatch.setattr(kinds, "TASKS", [*kinds.TASKS, Redness])
+    monkeypatch.setattr(layouts, "LAYOUTS", [*layouts.LAYOUTS, first_photos])
     study = quick(150, task="redness", per_class=None, epochs=8, lr=0.02, trials=2, seeds=1, out="study")
     assert study.metric == "error" and study.table["error"].min() < 0.15
     assert Study.open("study").learner(arch=tiny_net).predict(PHOTOS[0])[2].shape == (1,)

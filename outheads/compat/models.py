@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['STORED_READERS', 'current_card']
 
-# %% ../../nbs/api/compat/01_models.ipynb #7781d383
+# %% ../../nbs/api/compat/01_models.ipynb #c8e44ae5
 from dataclasses import fields
 from typing import Any
 
-from ..data.first_release import FirstReader, FirstScanReader
+from .readers import FirstReader, FirstScanReader
 
 # %% ../../nbs/api/compat/01_models.ipynb #ea488bec
 STORED_READERS = (FirstReader, FirstScanReader)

@@ -14,9 +14,14 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-# %% ../../nbs/api/compat/00_pickles.ipynb #07c5b0f3
+# %% ../../nbs/api/compat/00_pickles.ipynb #656491db
 MOVED: dict[str, str] = {
+    "data.colours": "data.augment",
     "data.memory": "data.loaders",
+    "data.rereading": "data.dls",
+    "data.scans": "data.augment",
+    "engine.augmenting": "training.pipeline",
+    "engine.weighting": "training.weighting",
     "heads.dense": "heads.places",
     "heads.ensemble": "heads.paper",
     "heads.linear": "heads.paper",
@@ -26,7 +31,7 @@ MOVED: dict[str, str] = {
     "models.unet": "models.nets",
     "models.wrappers": "models.pooling",
     "scans.loss": "tasks.segmentation",
-    "scans.sets": "data.scans",
+    "scans.sets": "data.augment",
     "tasks.classes": "tasks.classification",
     "tasks.grades": "tasks.classification",
     "tasks.loss": "tasks.segmentation",
@@ -43,8 +48,11 @@ MOVED: dict[str, str] = {
 
 RENAMED: dict[str, str] = {
     "analysis.deciding.WatchThreshold": "compat.standins.OldWatchThreshold",
+    "data.images.Reader": "compat.readers.PickledReader",
     "data.memory.ImageSet": "compat.standins.OldSet",
+    "data.scans.ScanReader": "compat.readers.PickledScanReader",
     "scans.sets.MaskSet": "compat.standins.OldSet",
+    "scans.sets.ScanReader": "compat.readers.PickledScanReader",
     "training.crops.TenCrop": "training.predictor.PredictorCallback",
     "training.extras.FlipTest": "training.predictor.PredictorCallback",
 }

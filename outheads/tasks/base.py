@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MetricName', 'Case', 'by_unit', 'Task', 'refuse_ten_crop', 'Name', 'Names']
 
-# %% ../../nbs/api/tasks/02_base.ipynb #cf2be578
+# %% ../../nbs/api/tasks/02_base.ipynb #f427ff20
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -19,7 +19,7 @@ from fastai.torch_core import TensorCategory, TitledStr, show_title
 from numpy import ndarray
 from torch import Tensor, nn
 
-from ..models.backbones import Backbone
+from ..models.backbone import Backbone
 from ..recipes import Recipe
 from .metrics import COSTS, Metric
 from .rules import Loss

@@ -6,7 +6,7 @@
 __all__ = ['IGNORE', 'packed', 'unpacked', 'decide', 'pixel_counts', 'overlaps', 'foreground_mean', 'dice', 'jaccard',
            'overlap_table', 'MaskLoss', 'Masks', 'masks_of']
 
-# %% ../../nbs/api/tasks/06_segmentation.ipynb #97413f7d
+# %% ../../nbs/api/tasks/06_segmentation.ipynb #89efb157
 import zlib
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -20,9 +20,9 @@ from fastai.torch_core import TensorMask
 from numpy import ndarray
 from torch import Tensor, nn
 
-from ..models.backbones import Backbone, as_backbone
+from ..models.backbone import Backbone, as_backbone
+from ..models.nets import SMALL_UNET
 from ..models.probe import example_inputs, probing
-from ..models.unet import SMALL_UNET
 from ..recipes import Recipe
 from .base import Case, Task, by_unit
 from .metrics import SHARE, Metric

@@ -6,7 +6,7 @@
 __all__ = ['EnsembleLossCallback', 'ruled_heads', 'count_classes', 'settle', 'RuleCallback', 'LabelSmoothing', 'AverageWeights',
            'KeepBest', 'RecipeKeepsBest', 'keep_best_by']
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #12b8776e
+# %% ../../nbs/api/training/01_callbacks.ipynb #69581202
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -23,10 +23,10 @@ from fastai.torch_core import get_model, to_device
 from torch import Tensor, nn
 
 from ..data.loaders import ImageLoaders
-from ..heads.dense import DenseHead
-from ..heads.ensemble import EnsembleHead
+from ..heads.grades import RuledHead
 from ..heads.loss import EnsembleLoss
-from ..heads.rules import RuledHead
+from ..heads.paper import EnsembleHead
+from ..heads.places import DenseHead
 from ..models.adapters import Adapted
 from ..models.outputs import is_head
 from ..models.probe import hooked, probing, reference

@@ -6,7 +6,7 @@
 __all__ = ['OPSET', 'Operand', 'Pair', 'onnx_library', 'Value', 'truncated', 'rounded', 'least', 'greatest', 'GraphImage',
            'runner', 'by_reader', 'for_validation', 'by_item_transforms', 'batch_resizing']
 
-# %% ../../nbs/api/training/09_framing.ipynb #51e093e4
+# %% ../../nbs/api/training/09_framing.ipynb #178e73a9
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ from numpy import ndarray
 from PIL import Image
 from torch import Tensor
 
-from ..data.images import Reader, before_crop
+from ..data.reader import Reader, before_crop
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto

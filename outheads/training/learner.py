@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'first_batch', 'task_of', 'needs_sign', 'head_splitter', 'NewHead', 'install_head', 'set_head',
            'recipe_callbacks', 'head_learner', 'ingredients']
 
-# %% ../../nbs/api/training/06_learner.ipynb #71776402
+# %% ../../nbs/api/training/06_learner.ipynb #8ac8014c
 from dataclasses import dataclass, replace
 from typing import Any
 from warnings import warn
@@ -25,12 +25,13 @@ from fastai.vision.learner import create_head
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..data.images import channel_stats
+from ..data.dls import MatchReader, for_backbone
 from ..data.loaders import DataNormalize, ImageLoaders, MatchStatistics, normalizer, with_stats
-from ..data.rereading import MatchReader, for_backbone
+from ..data.reader import channel_stats
 from ..heads.table import Spec
 from ..models.adapters import Adapted
-from ..models.backbones import Arch, Backbone, Stats, as_backbone
+from ..models.backbone import Arch, Backbone, as_backbone
+from ..models.expects import Stats
 from ..models.outputs import find_sites, is_head, plain_layer
 from ..models.probe import all_or_nothing, example_inputs, reference
 from ..models.swap import get_head, put_head, spec_name

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx']
 
-# %% ../../nbs/api/training/10_onnx.ipynb #7ba71556
+# %% ../../nbs/api/training/10_onnx.ipynb #a4c2a991
 import json
 import logging
 import os
@@ -29,8 +29,8 @@ from torch import Tensor, nn
 from torchvision.transforms.v2.functional import center_crop
 
 from .. import __version__
-from ..data.images import Reader
 from ..data.loaders import ImageLoaders
+from ..data.reader import Reader
 from ..tasks.rules import rule_of
 from outheads.training.framing import (
     OPSET,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predict_images', 'predict_masks']
 
-# %% ../../nbs/api/training/08_predict.ipynb #e8656646
+# %% ../../nbs/api/training/08_predict.ipynb #a1ba59b5
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,15 +17,15 @@ import pandas as pd
 from fastai.learner import Learner
 from numpy import ndarray
 
-from ..data.examples import Example, report
-from ..data.formats.scans import UNREADABLE, Scan
-from ..data.formats.slices import to_slices
-from ..data.formats.writing import mask_suffix, write_mask
-from ..data.sources.folders import find_images, walk
-from ..data.sources.pairs import ScanFiles, find_cases, looks_like_mask
-from ..data.streams import attempts
+from ..data.rows import attempts
+from ..formats.base import UNREADABLE, Scan, ScanFiles
+from ..formats.masks import mask_suffix, write_mask
+from ..formats.volumes import to_slices
+from ..sources.listing import Example, report
 from ..sources.options import Groups
+from ..sources.paths import find_images, walk
 from ..sources.patients import patients_of
+from ..sources.scans import find_cases, looks_like_mask
 from ..tasks.base import Case
 from ..tasks.segmentation import unpacked
 from .predictor import predict_set

@@ -6,7 +6,7 @@
 __all__ = ['missing_activation', 'Predictor', 'PredictorCallback', 'temperature_of', 'add_views', 'NotFinite', 'finite',
            'set_logits', 'predict_set', 'evidence_on', 'WatchThreshold', 'keep_threshold', 'set_temperature']
 
-# %% ../../nbs/api/training/00_predictor.ipynb #1ea19ae8
+# %% ../../nbs/api/training/00_predictor.ipynb #7bf992f6
 import math
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
@@ -27,7 +27,7 @@ from torchvision.transforms.v2.functional import ten_crop
 
 from ..data.loaders import ImageLoaders
 from ..data.sets import ImageSet
-from ..models.mirror import tests_flipped
+from ..models.fold import tests_flipped
 from ..models.probe import probing
 from ..tasks.base import Task
 from ..tasks.rules import ByThreshold, Loss, deciding_by, rule_of

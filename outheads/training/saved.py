@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/07_saved.ipynb #80c7a6a2
+# %% ../../nbs/api/training/07_saved.ipynb #20268dfa
 import os
 from dataclasses import asdict
 from importlib.metadata import version
@@ -18,16 +18,16 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..compat.models import STORED_READERS, current_card
-from ..data.images import Reader
 from ..data.loaders import ImageLoaders, make_loaders, normalizer
-from ..data.scans import ScanReader
+from ..data.reader import Reader
+from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
-from ..models.backbones import Arch, Backbone, Stats, as_backbone, stored_backbone
-from ..models.compact import add_halvings
-from ..models.mirror import tests_flipped
-from ..models.stems import low_res_stem
+from ..models.backbone import Arch, Backbone, as_backbone, stored_backbone
+from ..models.expects import Stats
+from ..models.fold import tests_flipped
+from ..models.nets import add_halvings, low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json

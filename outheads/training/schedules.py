@@ -260,7 +260,7 @@ def refining_rates(learn: Learner, lr: float) -> list[float]:
     share = min(2 * median(sizes), 1) if sizes else 1
     return [*(lr * share for _ in body), lr]
 
-# %% ../../nbs/api/training/02_schedules.ipynb #1b4c58b3
+# %% ../../nbs/api/training/02_schedules.ipynb #6cb3f79e
 def refine(
     learn: Learner,  # From `head_learner` or `set_head`, with a pretrained network
     epochs: int = 4,  # The length of the one cycle
@@ -270,7 +270,8 @@ def refine(
     start_epoch: int = 0,  # As in `fit`
 ) -> None:
     "Fine-tune the whole network, and end with the best validated weights, the start included."
-    learn.unfreeze()
+    if not start_epoch or learn.opt is None or learn.opt.frozen_idx:
+        learn.unfreeze()  # this clears the optimiser's state, which a resumed fit needs
     rates = refining_rates(learn, check_float("lr", lr))
     given = list(L(cbs))
     guards = [cb for cb in [*learn.cbs, *given] if isinstance(cb, KeepBest)]

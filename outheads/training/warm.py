@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain_batches', 'CannotWarmStart', 'trusted_norms', 'KeepStatistics', 'warm_start']
 
-# %% ../../nbs/api/training/05_warm.ipynb #a1db132c
+# %% ../../nbs/api/training/05_warm.ipynb #a0294291
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from ..heads.base import linear_map
-from ..heads.ensemble import EnsembleHead
-from ..heads.linear import TrainedHead
+from ..heads.paper import EnsembleHead, TrainedHead
 from ..models.adapters import Adapted, LinearAdapter
 from ..models.blocks import Scaled
 from ..models.outputs import is_head, is_mean
