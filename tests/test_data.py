@@ -12,8 +12,13 @@ from PIL import Image
 from torch.testing import assert_close
 
 from outheads import head_learner, image_dls
+from outheads.data.corpus import read_folds
 from outheads.data.demo import digits
+from outheads.data.dls import for_backbone
+from outheads.data.reader import Framing
 from outheads.data.splits import Member, Splitting, draw_folds
+from outheads.models.backbone import as_backbone
+from outheads.sources.layouts import list_source
 
 IMAGES, LABELS = digits()
 
@@ -184,6 +189,24 @@ def test_batches_depend_on_the_seed_alone():
 def test_new_files_are_prepared_like_the_training_files():
     dls = image_dls(folders("data", ["a", "b"]), size=6)
     assert_close(dls.test_dl(dls.valid_ds.ids, with_labels=True).one_batch(), dls.valid.one_batch())
+
+
+def test_the_splits_and_the_fingerprint_that_studies_store_never_change():
+    corpus, folds = read_folds(list_source((IMAGES[:100], LABELS[:100])), Framing((8, 8)), Splitting(need_test=True))
+    assert (folds[0].valid[:6], folds[0].test[:6]) == ([0, 2, 12, 18, 26, 30], [4, 5, 8, 9, 13, 16])
+    assert corpus.fingerprint(folds).startswith("171996eda7aa75c2")
+
+
+def test_a_networks_framing_is_read_from_the_source_except_for_rows_that_were_replaced():
+    source, backbone = folders("data", ["a", "b"]), as_backbone("vit_tiny_patch16_224", pretrained=False)
+    dls, direct = image_dls(source, recipe="sgd:size=4"), image_dls(source, size=224)
+    dls.valid_ds.images = torch.full_like(dls.valid_ds.images, 7)
+    framed = for_backbone(dls, backbone)
+    assert torch.equal(framed.train_ds.images, direct.train_ds.images)
+    assert framed.valid_ds.images.shape[2:] == (224, 224) and framed.valid_ds.images.unique().tolist() == [7]
+    Path(dls.train_ds.ids[0]).unlink()
+    with pytest.raises(OSError, match="it is missing. Make the loaders anew"):
+        for_backbone(dls, backbone)
 
 
 def test_floats_a_little_over_one_keep_their_grey_levels():

@@ -152,9 +152,9 @@ def test_another_pipeline_is_another_study():
 
 
 class Margin(nn.Module):
-    def __init__(self, margin):
+    def __init__(self, margin, itself=None):
         super().__init__()
-        self._m, self.itself = margin, [self]
+        self.margin, self.itself = margin, [self]
 
 
 def test_descriptions_tell_settings_apart_and_ignore_use():
@@ -164,7 +164,8 @@ def test_descriptions_tell_settings_apart_and_ignore_use():
         *(nn.CrossEntropyLoss(torch.arange(100.0) + shift) for shift in (1, 2)),
         *(partial(F.cross_entropy, label_smoothing=amount) for amount in (0.1, 0.2)),
         *(v2.RandAugment(magnitude=amount) for amount in (3, 4)),
-        *(Margin(1), Margin(2), lambda x: x + 1, lambda x: x + 2, Transform(lambda x: x + 1), Transform(lambda x: -x)),
+        *(v2.RandomRotation(5, mode) for mode in (v2.InterpolationMode.NEAREST, v2.InterpolationMode.BILINEAR)),
+        *(Margin(1), Margin(2), lambda x: x + 1, F.cross_entropy, Transform(F.relu), Transform(F.sigmoid)),
     ]
     texts = [described(thing) for thing in things]
     assert len(set(texts)) == len(texts) and not any("0x" in text for text in texts)
@@ -176,7 +177,8 @@ def test_descriptions_tell_settings_apart_and_ignore_use():
 @pytest.mark.slow
 def test_a_description_is_the_same_in_another_process():
     code = (
-        "from outheads.engine.described import described\nprint(described(lambda x: [y in {'a', 'b', 'c'} for y in x]))"
+        "from fastai.vision.augment import aug_transforms\nfrom outheads.training.pipeline import described\n"
+        "from functools import partial\nprint(described([*aug_transforms(), lambda x: x, partial(max, of={'a', 'b'})]))"
     )
     assert run_python(code) == run_python(code)
 
