@@ -24,8 +24,8 @@ from torch.testing import assert_close
 from torchvision.models import resnet18
 
 from outheads import compare, head_learner, image_dls, mask_dls, open_model
-from outheads.data.first_release import FirstReader, FirstScanReader
-from outheads.data.scans import ScanReader
+from outheads.compat.readers import FirstReader, FirstScanReader
+from outheads.data.scan_reader import ScanReader
 from outheads.formats.masks import open_mask, write_mask
 from outheads.formats.pictures import load_image
 from outheads.formats.volumes import read_scan
@@ -200,7 +200,7 @@ def test_colour_dicom():
     Path("a.dcm").write_bytes(palette_dicom(index, palette))
     assert_allclose(read("a.dcm") * 255, palette[index], atol=1e-3)
     assert_array_equal(read_scan([Path("a.dcm")]).voxels[:, :, 0] / 257, palette[index.T])
-    assert_array_equal(FirstScanReader.read_files([Path("a.dcm")]).voxels[:, :, 0, 0], index.T)
+    assert_array_equal(FirstScanReader((8, 8), 3, []).read_files([Path("a.dcm")]).voxels[:, :, 0, 0], index.T)
 
 
 def test_dicom_is_found_in_folders_and_tables_with_or_without_a_type():

@@ -15,10 +15,11 @@ from torch.utils.data import TensorDataset
 from torchvision.datasets import ImageFolder
 
 from outheads import image_dls
-from outheads.data.reading import choose_task
+from outheads.data.corpus import choose_task
 from outheads.sources import arrays
 from outheads.sources.layouts import list_source
 from outheads.sources.options import Options
+from outheads.sources.patients import patients_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Left out .* of a type that is not read")
 X = np.zeros((4, 8, 8), np.uint8)
@@ -276,3 +277,18 @@ def test_an_npz_is_measured_before_it_is_read(monkeypatch):
     monkeypatch.setattr(arrays, "MAX_NPZ_BYTES", 300)
     with pytest.raises(ValueError, match="over the limit"):
         read("data.npz")
+
+
+def test_a_patient_is_one_group_across_splits_that_will_be_pooled():
+    root = tree("train/a/p1_x.png train/a/p2_x.png train/b/p3_x.png test/a/p1_y.png")
+    assert [e.group for e in list_source(root, keep_splits=False).examples] == ["p1", "p1", "p2", "p3"]
+    with pytest.warns(UserWarning, match="such as 'p1', seem to be in more than one"):
+        assert [e.group for e in list_source(root).examples] == ["test/p1", "train/p1", "p2", "p3"]
+
+
+def test_the_patients_of_new_images():
+    files = [Path("new", name) for name in ("p7_front.png", "p7_side.png", "loose.png")]
+    assert patients_of(files) == ["p7", "p7", str(files[2])]
+    assert patients_of(files, r"/(\w)") == ["p", "p", "l"]
+    with pytest.raises(ValueError, match="needs to know the patients"):
+        patients_of([Path("a.png"), Path("b.png")])

@@ -10,7 +10,7 @@ from helpers import folders, quick
 
 from outheads import image_dls
 from outheads.cli import main
-from outheads.data.reading import choose_task
+from outheads.data.corpus import choose_task
 from outheads.sources import paths
 from outheads.sources.layouts import list_source
 from outheads.sources.options import Options

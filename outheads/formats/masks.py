@@ -6,7 +6,7 @@
 __all__ = ['COLOUR', 'value_name', 'parse_value', 'Mask', 'as_mask', 'is_jpeg', 'open_mask', 'read_mask', 'class_list',
            'map_values', 'labels_of', 'mask_suffix', 'write_mask']
 
-# %% ../../nbs/api/formats/04_masks.ipynb #646b8e1c
+# %% ../../nbs/api/formats/04_masks.ipynb #b877f03a
 import io
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ from torch import Tensor
 from .base import Scan, ScanFiles, stem, suffix
 from .pictures import check_header, orientation
 from .volumes import VOLUME_TYPES, from_slices, mask_slices, read_scan
-from ..tasks.masks import IGNORE, packed, unpacked
+from ..tasks.segmentation import IGNORE, packed, unpacked
 from ..utils.files import write_bytes
 
 # %% ../../nbs/api/formats/04_masks.ipynb #0aa18f03
@@ -110,7 +110,7 @@ def as_mask(slices: ndarray, palette: dict[int, int], *, jpeg: bool = False) -> 
         raise ValueError(f"its mask has {len(values)} values, and the limit is {IGNORE}; give each class one value")
     return Mask([int(value) for value in values], counts.tolist(), solid.tolist(), packed(index), slices.shape, palette)
 
-# %% ../../nbs/api/formats/04_masks.ipynb #12292f90
+# %% ../../nbs/api/formats/04_masks.ipynb #573ec296
 def is_jpeg(path: Path) -> bool:
     return suffix(path) in (".jpg", ".jpeg", ".jfif")
 
@@ -136,7 +136,7 @@ def open_mask(path: Path) -> Image.Image:
         except (ValueError, Image.UnidentifiedImageError, Image.DecompressionBombError) as error:
             raise ValueError(f"its mask {path} is not one image within the limits: {error}") from error
         turn = orientation(image)
-    if turn in range(2, 9):
+    if turn and turn in range(2, 9):
         image = image.transpose(Image.Transpose[_TURNS[int(turn) - 2]])
     return _thresholded(image) if is_jpeg(path) else image
 

@@ -109,9 +109,9 @@ def _axes(tiff: TiffFile) -> dict[str, int]:
         raise ValueError(SEVERAL_FRAMES)
     return dict(zip(axes, shape, strict=True))
 
-# %% ../../nbs/api/formats/02_pictures.ipynb #9072fc2a
+# %% ../../nbs/api/formats/02_pictures.ipynb #ccb69656
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
-_PLAIN = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.RGB: 3}  # with their numbers of bands
+_PLAIN: dict[int, int] = {PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.RGB: 3}  # and their bands
 
 
 def _is_everyday(series: TiffPageSeries) -> bool:

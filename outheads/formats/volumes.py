@@ -42,13 +42,13 @@ def _nifti_shape(image: "Nifti1Image") -> tuple[int, ...]:
         return image.shape[:3]
     return (*image.shape, 1)[:3] + tuple(channels)
 
-# %% ../../nbs/api/formats/03_volumes.ipynb #c9ae2527
+# %% ../../nbs/api/formats/03_volumes.ipynb #b0ac8c4c
 def _check_length(image: "Nifti1Image", path: Path) -> None:
     n_bytes = math.prod(image.shape) * image.get_data_dtype().itemsize
     if n_bytes < 2**26:
         return
     with medical("nibabel").openers.ImageOpener(path) as file:
-        file.seek(image.dataobj.offset + n_bytes - 1)
+        file.seek(image.dataobj.offset + n_bytes - 1)  # type: ignore[attr-defined]
         if not file.read(1):
             raise ValueError(f"it is cut short of the {n_bytes:,} bytes that its header claims; copy it again")
 

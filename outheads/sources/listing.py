@@ -90,8 +90,8 @@ def as_listing(splits: dict[str, list[Example]], order: Sequence[str] = ()) -> L
     classes = natural_order(str(example.label) for example in splits.get("train", []))
     return Listing(examples, sorted(classes, key=lambda name: rank.get(name, len(rank))), ordered=bool(order))
 
-# %% ../../nbs/api/sources/01_listing.ipynb #d803bb94
-def report(problems: Sequence[str], what: str, *, skip: bool) -> None:
+# %% ../../nbs/api/sources/01_listing.ipynb #f33db560
+def report(problems: Sequence[str], what: str, *, skip: bool | None) -> None:
     "Raise an error that lists `problems`, or with `skip` warn of them."
     lines = "".join(f"\n  {problem}" for problem in problems)
     if problems and skip:

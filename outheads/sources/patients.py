@@ -201,7 +201,10 @@ def _guesses(examples: list[Example]) -> Iterator[tuple[str, list[str | None]]]:
     if any(found := _codes(examples, names)):
         yield "codes in their names", found
 
-# %% ../../nbs/api/sources/03_patients.ipynb #f0a70cfd
+# %% ../../nbs/api/sources/03_patients.ipynb #0f492218
+_IN_SCAN = rf"(?<![a-z]){_any_word('scan')}[-_ ]?\d+"
+
+
 def _in_series(scan: ScanFiles) -> str:
     if chaos := re.search(r"(.*\d)/(T1DUAL/|T2SPIR/)?DICOM_anon", scan.name):
         return chaos[1]
@@ -231,7 +234,7 @@ def _scan_guesses(scans: list[ScanFiles]) -> Iterator[tuple[str, list[str]]]:
     "Ways to tell the patients, the surest first: where they come from, and one for each scan."
     if all(is_dicom(scan.files[0]) for scan in scans):
         yield "the DICOM series", list(map(_in_series, scans))
-    found = [re.search(rf"(?<![a-z]){_any_word('scan')}[-_ ]?\d+", scan.name.lower()) for scan in scans]
+    found = [re.search(_IN_SCAN, scan.name.lower()) for scan in scans]
     if all(found):
         yield "their names", [match[0] for match in found if match]
     folders = list(map(_folders, scans))
