@@ -63,7 +63,7 @@ if TYPE_CHECKING:
     from outheads.widgets.race import training_race
     from outheads.widgets.study import study_explorer
 
-# %% ../nbs/api/99_init.ipynb #cbfb9cb7
+# %% ../nbs/api/99_init.ipynb #b02c6a72
 __version__ = "0.1.0"
 
 _MODULES = {
@@ -99,9 +99,8 @@ _MODULES = {
     "analysis.maximize": "maximize",
     "analysis.cost": "cost",
     "analysis.plots": "plot_class_report plot_cost plot_images plot_maps plot_neurons plot_reliability plot_votes",
-    "study.choose": "choose",
-    "study.compare": "compare",
-    "study.results": "Study",
+    "study.api": "choose compare",
+    "study.study": "Study",
     "study.sweep": "sweep",
     "training.saved": "open_model",
     "training.exporting": "to_onnx",

@@ -5,22 +5,30 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/90_cli.ipynb #22d62170
+# %% ../nbs/api/90_cli.ipynb #f5b454c1
 import hashlib
 import io
 import os
 import re
 import sys
 import warnings
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .paper.experiments import EXPERIMENTS
 from .recipes import RECIPES, get_recipe
+from .sources.options import Options
+from .study.settings import NOT_FOR_CHOOSE, NOT_FOR_COMPARE, NOT_FOR_TRAIN, Settings
+from .utils.arguments import add_flags, options_of
+
+if TYPE_CHECKING:
+    from fastai.learner import Learner
+
+    from outheads.study.study import Study
 
 # %% ../nbs/api/90_cli.ipynb #afcb075a
 def _default_folder(options: dict[str, Any], *also_free: str) -> str:
@@ -28,14 +36,14 @@ def _default_folder(options: dict[str, Any], *also_free: str) -> str:
     fixed = {name: value for name, value in sorted(options.items()) if name not in free}
     return f"outheads-study-{hashlib.sha256(repr(fixed).encode()).hexdigest()[:6]}"
 
-# %% ../nbs/api/90_cli.ipynb #5e6f192b
-def _shown(study: Any, out: str) -> int:
+# %% ../nbs/api/90_cli.ipynb #b8ddca0b
+def _shown(study: "Study", out: str) -> int:
     print(f"\n{study}\n\nThe report, with plots, is {Path(out, 'report.html')}")
     return int((study.runs["status"] != "ok").any())
 
 
 def _compare(**options: Any) -> int:
-    from outheads.study.compare import compare
+    from outheads.study.api import compare
 
     if len(options.get("arch", ())) == 1:
         [options["arch"]] = options["arch"]
@@ -46,9 +54,9 @@ def _compare(**options: Any) -> int:
         options["test"] = options["test"], options.pop("test_masks")
     return _shown(compare(**options), out)
 
-# %% ../nbs/api/90_cli.ipynb #33d8f03d
+# %% ../nbs/api/90_cli.ipynb #e10ce512
 def _choose(**options: Any) -> int:
-    from outheads.study.choose import choose
+    from outheads.study.api import choose
 
     free = () if options.get("fine_tune") else ("metric",)
     out = options.setdefault("out", _default_folder(options | {"command": "choose"}, *free))
@@ -57,12 +65,11 @@ def _choose(**options: Any) -> int:
         print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
 
-# %% ../nbs/api/90_cli.ipynb #4228e9a0
+# %% ../nbs/api/90_cli.ipynb #d2465f4f
 def _check(out: str = "outheads-check.png", **options: Any) -> int:
-    from outheads.analysis.check import check
-    from outheads.pages import figure_bytes
-    from outheads.study.setup import check_outside
-    from outheads.utils.files import write_bytes
+    from outheads.data.check import check
+    from outheads.plots import figure_bytes
+    from outheads.utils.files import check_outside, write_bytes
 
     sheet = Path(out).expanduser()
     if sheet.suffix.lower() != ".png":
@@ -74,9 +81,9 @@ def _check(out: str = "outheads-check.png", **options: Any) -> int:
     print(f"\nA sheet of images, as the network will see them, is {sheet}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #ba1d9b41
+# %% ../nbs/api/90_cli.ipynb #5e545410
 def _train(**options: Any) -> int:
-    from outheads.study.single import train_model
+    from outheads.study.api import train_model
 
     trained = train_model(**options)
     metric = trained.task.metrics[0]
@@ -85,18 +92,49 @@ def _train(**options: Any) -> int:
     return 0
 
 
-def _predict(model: str, images: list[str], head: str | None = None, out: str | None = None, **options: Any) -> int:
-    from outheads.study.predicting import predict_files, stored_learner
+def _stored_learner(model: str, head: str | None) -> "Learner":
+    "The model in a file, or the best one in a study's folder."
+    from outheads.study.study import Study
+    from outheads.training.saved import open_model
 
-    learn = stored_learner(Path(model).expanduser(), head)
-    print(predict_files(learn, images, None if out is None else Path(out).expanduser(), **options), end="")
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return Study.open(path).learner(head)
+    if head is not None:
+        raise ValueError(f"head picks a model from a study's folder, and {path} is not one. Leave head out.")
+    return open_model(path)
+
+
+def _predict(model: str, images: list[str], head: str | None = None, out: str | None = None, **options: Any) -> int:
+    from outheads.training.predict import predict_images, predict_masks
+    from outheads.utils.files import check_new_file, csv_text, write_text
+
+    learn, path = _stored_learner(model, head), None if out is None else Path(out).expanduser()
+    if learn.dls.train_ds.task.writes == "masks":
+        if others := options.keys() - {"skip_broken"}:
+            raise ValueError(f"This model makes a mask for each scan, so leave out {' and '.join(sorted(others))}.")
+        if path is None:
+            raise ValueError("This model makes masks. Name a new folder for them with --out.")
+        print(f"Wrote {len(predict_masks(learn, images, path, **options))} mask(s) into {path}")
+    elif path is None:
+        print(csv_text(predict_images(learn, images, **options)), end="")
+    else:
+        check_new_file(path)
+        write_text(path, csv_text(predict_images(learn, images, **options)))
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #feee85cc
+# %% ../nbs/api/90_cli.ipynb #31464bbd
 def _onnx(model: str, out: str, head: str | None = None) -> int:
-    from outheads.study.predicting import write_onnx
+    from outheads.training.onnx import to_onnx
+    from outheads.utils.files import check_new_file
 
-    print(write_onnx(Path(model).expanduser(), Path(out).expanduser(), head), end="")
+    path = Path(out).expanduser()
+    check_new_file(path)
+    learn = _stored_learner(model, head)
+    to_onnx(learn, path)
+    bands = learn.dls.valid_ds.reader.channels
+    colours = " They are RGB, so convert a grey image first." if bands == 3 else ""
+    print(f"Wrote {path}. Its input, 'image', is uint8 of any height and width, by {bands} band(s).{colours}")
     return 0
 
 # %% ../nbs/api/90_cli.ipynb #d6a51f76
@@ -124,126 +162,38 @@ def _recipes(name: str | None) -> int:
             print(f"{field} = {value}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #28e99075
+# %% ../nbs/api/90_cli.ipynb #8c5f1f6f
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
-_ARCHS = "small (default), compact, unet, a name from torchvision, timm or Hugging Face, or a folder"
-_METRICS = "such as accuracy, balanced_accuracy, auc, macro_f1, kappa or log_loss (default: the task's)"
 
 
-def _classes(text: str) -> dict[str, str] | list[str]:
-    if "=" not in text:
-        return [name.strip() for name in text.split(",")]
-    pairs = [item.partition("=") for item in text.split(",")]
-    if not all(name.strip() for *_, name in pairs):
-        raise ArgumentTypeError("write it as 0=background,255=liver")
-    return {value.strip(): name.strip() for value, _, name in pairs}
-
-# %% ../nbs/api/90_cli.ipynb #1b17b12b
-def _masks_flag(add: Callable[..., Any]) -> None:
-    add("--masks", metavar="DIR", help="to segment: the folder of masks, which may be SOURCE itself")
+def _check_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
+    parser.add_argument("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
+    wanted = {*options_of(Options), "test", "size", "recipe", "masks", "memory"}
+    add_flags(parser, Settings, without=options_of(Settings).keys() - wanted)
 
 
-def _data_flags(add: Callable[..., Any]) -> None:
-    add(
-        "--classes",
-        type=_classes,
-        metavar="LIST",
-        help="grades in order: none,mild; or masks' values: 0=background,1=liver",
-    )
-    add("--task", metavar="NAME", help="classes, grades, multilabel or regression (default: as the labels suggest)")
-    add("--images", metavar="DIR", help="the folder of a table's images, or of a named set")
-    add("--file-col", metavar="NAME", help="the table's column of file names (default: found)")
-    add("--label-col", metavar="NAME", help="its column of classes (default: found)")
-    add("--split-col", metavar="NAME", help="its column of train, valid and test (default: found)")
-    add("--no-split-col", dest="split_col", action="store_false", help="ignore that column, and split afresh")
-    add("--groups", metavar="NAME|REGEX", help="the patient's column, or a pattern in each path; no patient is split")
-    add("--no-groups", dest="groups", action="store_false", help="ignore a patient column")
-    add("--per-patient", action="store_true", help="score each patient's images together, as one")
-    add("--skip-broken", action="store_true", help="leave out unreadable images and rows")
-    add(
-        "--memory",
-        type=float,
-        metavar="GIB",
-        help="for decoded images in each process; more are streamed (default: 2; choose: 1)",
-    )
+def _choose_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
+    add_flags(parser, Settings, without=NOT_FOR_CHOOSE)
 
-# %% ../nbs/api/90_cli.ipynb #16f66630
-def _model_flags(add: Callable[..., Any]) -> None:
-    add("--size", type=int, metavar="PIXELS", help="default: what suits the network and the images")
-    add("--flip", action=BooleanOptionalAction, help="--no-flip for digits and text (default: the recipe's)")
-    add("--sensitivity", type=float, metavar="SHARE", help="for two classes: set a threshold that reaches this")
-    add("--positive", metavar="CLASS", help="the class that it is for (default: the second)")
-    add("--bs", type=int, metavar="N", help="images in a batch (default: the recipe's)")
-    add("--precision", metavar="TYPE", help="float32, bfloat16 or float16 (default: the device's quickest)")
-    add("--progress", action=BooleanOptionalAction, help="show a progress bar (default)")
 
-# %% ../nbs/api/90_cli.ipynb #987bbee3
-def _training_flags(add: Callable[..., Any]) -> None:
-    _data_flags(add)
-    _masks_flag(add)
-    _model_flags(add)
-    add("--pretrained", action=BooleanOptionalAction, help="default: if the architecture has weights")
-    add("--warm-start", action=BooleanOptionalAction, help="fit the head first (default: if pretrained)")
-    add("--recipe", metavar="NAME", help="see `outheads recipes`; override with NAME:bs=16,zoom=0.1")
-    add("--class-weights", metavar="WEIGHTS", help="in the loss: balanced, or like cat=3,dog=1 (default: none)")
-    add("--balance", action=BooleanOptionalAction, help="draw every class equally often (default: no)")
-    add("--lr", type=float, help="default: the recipe's")
-    add("--wd", type=float, help="default: the recipe's")
-    add("--per-class", type=int, metavar="N", help="training images a class (default: all)")
-    add("--epochs", type=int, metavar="N", help="default: the recipe's")
+def _compare_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
+    add_flags(parser, Settings, without=NOT_FOR_COMPARE)
+    parser.add_argument("--test-masks", metavar="DIR", help="the test images' masks, if those are in another folder")
 
-# %% ../nbs/api/90_cli.ipynb #60828132
-def _check_flags(add: Callable[..., Any]) -> None:
-    add("source", metavar="SOURCE", help=_SOURCES)
-    add("--test", metavar="SOURCE", help="test images, in place of the source's own")
-    add("--size", type=int, metavar="PIXELS", help="default: the images' own, up to 224")
-    add("--recipe", metavar="NAME", help="see `outheads recipes`")
-    add("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
-    _masks_flag(add)
-    _data_flags(add)
 
-# %% ../nbs/api/90_cli.ipynb #4d3d15fb
-def _choose_flags(add: Callable[..., Any]) -> None:
-    add("source", metavar="SOURCE", help=_SOURCES)
-    add("--test", metavar="SOURCE", help="test images, in place of the source's own")
-    add("--metric", help=f"what to choose by, {_METRICS}")
-    add("--arch", nargs="+", metavar="NAME", help="the backbones to try (default: DINOv2-small and ResNet-50)")
-    add("--heads", nargs="+", metavar="SPEC", help="default: the plain one, and those that suit the task and metric")
-    add("--fine-tune", action=BooleanOptionalAction, help="let fine-tuning compete (default: no)")
-    add("--folds", type=int, metavar="K", help="cross-validate (default: 5 ways, if no images are set aside)")
-    add("--out", metavar="DIR", help="the study's folder (default: outheads-study-*), where features are kept too")
-    add("--n-jobs", type=int, metavar="N", help="fine-tuning runs at once")
-    _data_flags(add)
-    _model_flags(add)
+def _train_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
+    parser.add_argument("--head", metavar="SPEC", help="default: trained")
+    parser.add_argument("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
+    add_flags(parser, Settings, without=NOT_FOR_TRAIN)
 
-# %% ../nbs/api/90_cli.ipynb #d23b66bb
-def _compare_flags(add: Callable[..., Any]) -> None:
-    add("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
-    add("--test", metavar="SOURCE", help="test images, in place of the source's own")
-    add("--test-masks", metavar="DIR", help="their masks, if those are in another folder")
-    add("--folds", type=int, metavar="K", help="cross-validate, in place of one held-out test set")
-    add("--heads", nargs="+", metavar="SPEC", help="such as random sparse:q=0.99 fastai (default: the paper's)")
-    add("--baseline", metavar="SPEC", help="default: trained")
-    add("--arch", nargs="+", metavar="NAME", help=f"one or several: {_ARCHS}")
-    add("--frozen", nargs="?", const=True, choices=["both"], help="fit heads to frozen features; both: and fine-tune")
-    add("--metric", help=_METRICS)
-    add("--seeds", type=int, metavar="N", help="final runs for each head (default: 5, or 2 in each fold)")
-    add("--trials", type=int, metavar="N", help="tuning trials for each head (default: 9); 0 for none")
-    add("--out", metavar="DIR", help="the study's folder (default: outheads-study-*); repeat a command to carry on")
-    add("--n-jobs", type=int, metavar="N", help="runs at once (default: one a core, or one a GPU)")
-    _training_flags(add)
-
-# %% ../nbs/api/90_cli.ipynb #bad5888d
-def _train_flags(add: Callable[..., Any]) -> None:
-    add("source", metavar="SOURCE", help=_SOURCES)
-    add("--head", metavar="SPEC", help="default: trained")
-    add("--arch", metavar="NAME", help=_ARCHS)
-    add("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
-    add("--seed", type=int, metavar="N", help="default: 0")
-    _training_flags(add)
-
-# %% ../nbs/api/90_cli.ipynb #344ab23f
-def _predict_flags(add: Callable[..., Any]) -> None:
+# %% ../nbs/api/90_cli.ipynb #97d3a478
+def _predict_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a file from train, or a study's folder")
     add("images", nargs="+", metavar="IMAGES", help="files or folders")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
@@ -252,14 +202,16 @@ def _predict_flags(add: Callable[..., Any]) -> None:
     add("--groups", metavar="REGEX", help="a pattern that finds the patient in each path (default: found)")
     add("--skip-broken", action="store_true", help="leave out unreadable images")
 
-# %% ../nbs/api/90_cli.ipynb #7b4c144d
-def _onnx_flags(add: Callable[..., Any]) -> None:
+# %% ../nbs/api/90_cli.ipynb #2a88f53a
+def _onnx_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("model", metavar="MODEL", help="a file from train, or a study's folder")
     add("out", metavar="OUT", help="the new file, such as model.onnx")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
 
-# %% ../nbs/api/90_cli.ipynb #a2ebbfdb
-def _paper_flags(add: Callable[..., Any]) -> None:
+# %% ../nbs/api/90_cli.ipynb #03104010
+def _paper_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("name", nargs="?", default=None, metavar="NAME")
     add("--full", action="store_true", help="at the paper's scale, for a GPU (default: reduced, for a CPU)")
     add("--source", help="data to use in place of the paper's set; for chaos and sliver, your copy of CHAOS")
@@ -275,12 +227,13 @@ def _paper_flags(add: Callable[..., Any]) -> None:
     add("--out", metavar="DIR", help="default: outheads-study-NAME; repeat a command to carry on")
     add("--n-jobs", type=int, metavar="N", help="runs at once")
 
-# %% ../nbs/api/90_cli.ipynb #edfd938f
-def _recipes_flags(add: Callable[..., Any]) -> None:
+# %% ../nbs/api/90_cli.ipynb #b20cdf49
+def _recipes_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("name", nargs="?", default=None, metavar="NAME")
 
-# %% ../nbs/api/90_cli.ipynb #da9c1ad6
-_COMMANDS: dict[str, tuple[Callable[..., int], Callable[..., None], str]] = {
+# %% ../nbs/api/90_cli.ipynb #44e5c3b5
+_COMMANDS: dict[str, tuple[Callable[..., int], Callable[[ArgumentParser], None], str]] = {
     "check": (_check, _check_flags, "Show what outheads understands of your data, before any training."),
     "choose": (_choose, _choose_flags, "Find the best pretrained model for your images, and score it."),
     "compare": (_compare, _compare_flags, "Tune and train several heads, and say whether any beats a plain one."),
@@ -296,10 +249,10 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(prog="outheads", description="Swap a network's output layer, and see whether it helped.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (run, add_flags, about) in _COMMANDS.items():
+    for name, (run, declare, about) in _COMMANDS.items():
         command = commands.add_parser(name, help=about, description=about, argument_default=SUPPRESS)
         command.set_defaults(run=run, usage=command.format_usage)
-        add_flags(command.add_argument)
+        declare(command)
     return parser
 
 # %% ../nbs/api/90_cli.ipynb #b04f1e95

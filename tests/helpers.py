@@ -16,8 +16,8 @@ from torch import nn
 
 from outheads import compare
 from outheads.data.demo import digits
-from outheads.engine import pool
-from outheads.engine.store import Store
+from outheads.study import trained
+from outheads.study.store import Store
 
 IMAGES, LABELS = digits()
 
@@ -80,7 +80,7 @@ def killed_at_every_checkpoint(call, **kwargs):
         if outcome.run.status == "running":
             raise KeyboardInterrupt
 
-    with patch.object(Store, "save", save_and_stop), patch.object(pool, "CHECKPOINT_SECONDS", 0):
+    with patch.object(Store, "save", save_and_stop), patch.object(trained, "CHECKPOINT_SECONDS", 0):
         for kills in count():
             with suppress(KeyboardInterrupt):
                 study = call(out="killed", **kwargs)

@@ -18,10 +18,9 @@ from torchvision.transforms import v2
 import outheads as oh
 from outheads.cli import main
 from outheads.data.demo import write_shapes
-from outheads.data.resident import Bulk
-from outheads.engine.arms import Arm
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
 from outheads.models.swap import VARIANTS
+from outheads.study.trainer import Trainee
 
 pytestmark = pytest.mark.accelerator
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -267,11 +266,9 @@ def test_the_command_line_and_a_sweep():
 
 
 @pytest.mark.parametrize("recipe", ["sgd", "sgd:zoom=0.2,flip_vertical=true"])
-def test_batches_on_the_device_are_the_cpus(recipe, monkeypatch):
-    monkeypatch.setenv("OUTHEADS_DATA_ON_GPU", "1")
-    bulk = Bulk(oh.image_dls(SOURCE, recipe=recipe, progress=False).train)
-    ours = [(x.cpu(), y.cpu()) for _ in range(2) for x, y in bulk]
-    assert (bulk.resident is not None) == torch.cuda.is_available()
+def test_batches_on_the_device_are_the_cpus(recipe):
+    loader = oh.image_dls(SOURCE, recipe=recipe, progress=False).train
+    ours = [(x.cpu(), y.cpu()) for _ in range(2) for x, y in loader]
     with on_the_cpu():
         loader = oh.image_dls(SOURCE, recipe=recipe, progress=False).train
         torch.testing.assert_close(ours, [*loader, *loader], atol=1e-4, rtol=0, check_device=False)
@@ -282,7 +279,7 @@ def test_batches_on_the_device_are_the_cpus(recipe, monkeypatch):
 @pytest.mark.parametrize("head", ["trained", "ensemble"])
 def test_no_step_waits_for_the_gpu(precision, head):
     sets = [dl.dataset for dl in digit_dls(size=16).loaders]
-    learn = Arm(as_backbone("small"), head).learner(sets, oh.Recipe(precision=precision, zoom=0.1), 0)
+    learn = Trainee(as_backbone("small"), head).learner(sets, oh.Recipe(precision=precision, zoom=0.1), 0)
     with learn.no_bar(), learn.no_logging():
         usual = learn.one_batch
 

@@ -17,9 +17,7 @@ from torch import nn
 
 from outheads import Study, choose, compare, evaluate, open_model
 from outheads.cli import main
-from outheads.data import images
-from outheads.engine import features
-from outheads.study.decision import _Choosing
+from outheads.study import decide, embedding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 
@@ -118,9 +116,9 @@ def test_from_a_table_to_a_model_and_then_by_another_metric_without_opening_an_i
         evaluate(learn, split="test")
 
     with (
-        patch.object(images, "load_image", side_effect=AssertionError("decoded")),
-        patch.object(features, "_embed", side_effect=AssertionError("embedded")),
-        patch("outheads.study.compare.write_report"),  # which shows the worst errors
+        patch.object(Image, "open", side_effect=AssertionError("decoded")),
+        patch.object(embedding, "_embed", side_effect=AssertionError("embedded")),
+        patch("outheads.study.api.write_report"),  # which shows the worst errors
     ):
         second = chosen(source, metric="balanced_accuracy", **options)
     assert (second.metric, set(second.table["head"])) == (
@@ -174,16 +172,16 @@ def test_a_threshold_is_set_on_held_out_predictions_and_goes_with_the_model():
 
 
 def test_fine_tuning_competes_and_a_winner_is_trained_again_on_everything():
-    def fine_tuned(self, folds):
-        return self._plan.trained[0]
+    def the_leader(results, holder, arms, folds):
+        return decide.leader(results, arms, folds)
 
     warm = quick(TRAIN, heads=["trained"], seeds=1, arch=lambda: tiny_net(8)).learner().model
-    with patch.object(_Choosing, "_choose", fine_tuned):
+    with patch.object(decide, "_challenged", the_leader):
         study = chosen(TRAIN, test=TEST, arch=warm, heads=["trained"], fine_tune=True, out="study")
         assert study.table["frozen"].tolist() == [True, False]
         assert (study.best.fold, len(study.learner().dls.train_ds)) == (-1, 90)
         assert "trained again" in study.verdict
-    assert study._choose([0]) == study.baseline, "it has no clear lead over the frozen head"
+    assert decide.pick(study.results, [0]).arm == study.baseline, "it has no clear lead over the frozen head"
 
 
 def test_backbones_that_are_trained_each_get_runs_of_their_own():
@@ -224,7 +222,7 @@ def test_mistakes_are_named_before_a_backbone_is_fetched(mistake, message):
 
 def test_a_long_study_from_scratch_points_to_choose(capsys):
     for size, points in [(8, False), (64, True)]:
-        with patch("outheads.study.compare._run_arms", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        with patch("outheads.study.api.run_plan", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             compare((IMAGES[:900], LABELS[:900]), heads=["trained"], size=size, n_jobs=1)
         assert ("choose(source)" in capsys.readouterr().err) == points
 

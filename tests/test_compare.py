@@ -17,12 +17,13 @@ from torch import nn
 from torchvision.models import resnet18
 
 from outheads import RECIPES, Recipe, Study, image_dls, sweep
-from outheads.engine.arms import Arm
-from outheads.engine.plan import Final, Plan, Search
-from outheads.engine.runs import Job, Run, Status
-from outheads.engine.trainer import Fit, train
-from outheads.models.backbones import as_backbone
-from outheads.tasks.classes import Classes
+from outheads.models.backbone import as_backbone
+from outheads.study.plan import Final, Plan
+from outheads.study.runs import Job, Run, Status
+from outheads.study.search import Search
+from outheads.study.trained import TrainedArm
+from outheads.study.trainer import Fit, Trainee, train
+from outheads.tasks.classification import Classes
 
 
 def sets_of(n, size=None):
@@ -40,8 +41,10 @@ def test_the_table_sums_up_the_runs():
     rivals = study.table[1:]
     np.testing.assert_allclose(rivals["difference"], (scores[1:] - scores[0]).mean(1), atol=1e-9)
     # It is wider than SciPy's paired t interval over the test images alone, which leaves out the seeds and the rivals.
-    labels = study._manifest.test[0].labels
-    right = np.reshape([study._store.evidence(job).argmax(1) == labels for job in study._finals.values()], (4, 3, -1))
+    labels = study.results.manifest.test[0].labels
+    right = np.reshape(
+        [study.results.store.evidence(job).argmax(1) == labels for job in study.results.finals.values()], (4, 3, -1)
+    )
     by_images = np.array(
         [np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)]
     )
@@ -100,13 +103,14 @@ def test_scrambled_test_labels_change_no_choice():
 
 def test_the_order_in_which_runs_finish_does_not_matter():
     heads, outcomes = ("trained", "ensemble:alpha=1.0"), []
-    plan = Plan(Search.default(12, Recipe()).including(heads), Classes.metric("accuracy"), heads, 2, 2, Recipe())
+    arms = tuple(TrainedArm(name=head, head=head, arch="", label="", framing={}, recipe=Recipe()) for head in heads)
+    plan = Plan(arms, Search.default(12, Recipe()).including(heads), Classes.metric("accuracy"), seeds=2, folds=2)
     for seed in range(3):
         rng, results = np.random.default_rng(seed), {}
         while jobs := plan.ready(results):
             job = jobs[rng.integers(len(jobs))]
             results[job.key] = Run(job, Status.OK, valid={"accuracy": int(job.key, 16) % 3})  # many ties
-        outcomes.append((set(results), list(plan.finals(results))))
+        outcomes.append((set(results), plan.finals(results)))
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 
@@ -114,16 +118,19 @@ def test_grouped_folds_tune_inside_each_fold_and_test_every_image_once():
     source = (IMAGES[:300], LABELS[:300], np.arange(300) // 5)
     study = quick(source, folds=3, trials=2, per_class=None, epochs=2, seeds=1, metric="kappa", heads=["trained"])
     assert study.trials.query("chosen")["fold"].tolist() == [0, 1, 2]
-    assert sorted(name for fold in study._manifest.test for name in fold.ids) == sorted(
+    assert sorted(name for fold in study.results.manifest.test for name in fold.ids) == sorted(
         f"images[{i}]" for i in range(300)
     )
-    for sets in study._bench.folds:
+    for sets in study.arms[0].folds:
         patients = [{int(name[7:-1]) // 5 for name in ds.ids} for ds in sets]
         assert sum(map(len, patients)) == len(set.union(*patients)) == 60
     guesses = np.concatenate(
-        [study._store.evidence(study._finals[Final("trained", "tuned", 0, k)]).argmax(1) for k in range(3)]
+        [
+            study.results.store.evidence(study.results.finals[Final("trained", "tuned", 0, k)]).argmax(1)
+            for k in range(3)
+        ]
     )
-    labels = np.concatenate([fold.labels for fold in study._manifest.test])
+    labels = np.concatenate([fold.labels for fold in study.results.manifest.test])
     assert study.table["kappa"].iloc[-1] == pytest.approx(cohen_kappa_score(labels, guesses, weights="quadratic"))
 
 
@@ -144,7 +151,7 @@ def test_training_images_have_first_call_on_the_memory():
 
 
 def test_no_fit_is_given_test_labels():
-    sets, arm = [*sets_of(100), sets_of(150)[1]], Arm(as_backbone("small"), "trained")
+    sets, arm = [*sets_of(100), sets_of(150)[1]], Trainee(as_backbone("small"), "trained")
     trial, final = (Fit.of(Job("trained", 0.1, 0, 1, final=each), arm, sets, Recipe()) for each in (False, True))
     assert len(trial.sets) == 2 and final.sets[2].targets is None
     assert {(case.label, case.truth) for case in final.sets[2].cases} == {(None, None)}
@@ -163,7 +170,7 @@ def test_leaks_into_the_test_set_are_refused():
 
 @pytest.mark.parametrize("arch", ["resnet18", resnet18(num_classes=10)], ids=["name", "module"])
 def test_the_fastai_baseline_has_the_same_body(arch):
-    arms = [Arm(as_backbone(arch, pretrained=False), head) for head in ("trained", "fastai")]
+    arms = [Trainee(as_backbone(arch, pretrained=False), head) for head in ("trained", "fastai")]
     plain, stock = (arm.learner(sets_of(100), Recipe(), 0).model for arm in arms)
     assert torch.equal(plain.conv1.weight, stock.conv1.weight) and stock.fc[2].in_features == 1024
 
@@ -188,7 +195,7 @@ def test_runs_without_a_score_are_reported_and_the_rest_go_on():
 
 def test_a_pretrained_run_is_fastais_fine_tune():
     sets, recipe = sets_of(200), replace(RECIPES["finetune"], epochs=2)
-    arm = Arm(as_backbone(tiny_net(), pretrained=True), "sparse:q=0.9", warm_start=True)
+    arm = Trainee(as_backbone(tiny_net(), pretrained=True), "sparse:q=0.9", warm_start=True)
     learn = arm.learner(sets, recipe, 0)
     learn.fine_tune(2)
     assert not changed(
@@ -206,7 +213,7 @@ def test_sweeps(over):
 
 @pytest.mark.parametrize("recipe", ["sgd", "adam"])
 def test_a_studys_faster_learner_takes_the_steps_of_torch_optim(recipe):
-    learn = Arm(as_backbone("small"), "trained").learner(sets_of(100, size=16), RECIPES[recipe], 0)
+    learn = Trainee(as_backbone("small"), "trained").learner(sets_of(100, size=16), RECIPES[recipe], 0)
     plain = deepcopy(learn.model).to(memory_format=torch.contiguous_format)
     kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True) if recipe == "sgd" else torch.optim.Adam
     oracle, (x, y) = kind(plain.parameters(), lr=learn.lr), learn.dls.one_batch()

@@ -17,11 +17,12 @@ from sklearn import metrics as sk
 from torch import nn
 
 from outheads import Study, evaluate, head_learner, image_dls
-from outheads.analysis.intervals import estimate, leave_outs
 from outheads.cli import main
-from outheads.engine import plan
-from outheads.study.stats import Scores, differences
-from outheads.tasks.classes import Classes
+from outheads.evaluation.intervals import estimate, leave_outs
+from outheads.study import search
+from outheads.study.stats import Difference, Scores, differences
+from outheads.study.verdict import advice
+from outheads.tasks.classification import Classes
 
 ODD = IMAGES[:400], np.array(["even", "odd"])[LABELS[:400] % 2]
 
@@ -66,7 +67,7 @@ def test_a_tie_keeps_the_plain_head_and_says_how_much_there_is_to_gain():
 
 
 def test_a_clear_winner_is_chosen_with_the_options_that_it_had(monkeypatch):
-    monkeypatch.setattr(plan, "spec_of_trial", lambda head, trial: head.replace("1.0", "2.0"))
+    monkeypatch.setattr(search, "spec_of_trial", lambda head, trial: head.replace("1.0", "2.0"))
     study = quick(heads=["ensemble"], baseline=blind, epochs=9, trials=3, recipe="digits")
     best, tuned = study.best, study.runs.query("setting == 'tuned' and head != 'blind'")
     row = study.table.iloc[-1]
@@ -112,11 +113,8 @@ def test_folds_give_a_verdict_with_one_seed_and_a_prediction_for_every_image():
 
 def test_cross_validation_is_advised_where_it_would_settle_the_question():
     study = quick(heads=["1to1"], trials=2, seeds=3)
-    d = study._rivals["1to1"]
-    study._differences["tuned"]["1to1"] = type(d)(0.06, 0.04**2, 59, 0.01**2, 8, 3, shared=0.009**2)
-    assert study._advice() == [
-        "If the lead of 1to1 is real, folds=5 may show it, by testing all 300 images and not 60."
-    ]
+    study.results.differences["tuned"]["1to1"] = Difference(0.06, 0.04**2, 59, 0.01**2, 8, 3, shared=0.009**2)
+    assert advice(study) == ["If the lead of 1to1 is real, folds=5 may show it, by testing all 300 images and not 60."]
 
 
 def brier_loss(y, p):

@@ -21,6 +21,7 @@ UNFINISHED = {
     "masks-cut-1": released.masks_study,
     "folds-2": released.folds_study,
     "dense-3": released.dense_study,
+    "tuned-cut-3": released.tuned_study,
 }
 
 
@@ -49,11 +50,11 @@ def test_every_public_name_argument_and_flag_is_still_there():
 
 
 def test_what_the_guides_have_imported_still_imports():
-    import outheads.data.arrays
+    from outheads.data.demo import digits
     from outheads.plots import plot_ablation
     from outheads.recipes import RECIPES
 
-    assert outheads.data.arrays.digits()[0].shape == (1797, 8, 8)
+    assert digits()[0].shape == (1797, 8, 8)
     assert callable(plot_ablation) and "sgd" in RECIPES
 
 
@@ -65,7 +66,14 @@ def test_an_unfinished_study_opens_whole(name):
     assert 2 in study.curves.groupby(["head", "setting", "seed", "fold"]).size().tolist(), "the fit that was cut off"
 
 
-@pytest.mark.parametrize("name", UNFINISHED)
+def test_a_study_whose_source_is_now_read_otherwise_says_why_it_cannot_carry_on():
+    folder = Path(shutil.copytree(STORED / "folds-1", "study"))
+    with pytest.raises(ValueError, match="cannot carry on: it stored no splits.*choose another out"):
+        released.folds_study(out=folder)
+    assert (folder / "study.json").read_bytes() == (STORED / "folds-1/study.json").read_bytes()
+
+
+@pytest.mark.parametrize("name", [name for name in UNFINISHED if name != "folds-1"])
 def test_an_unfinished_study_resumes_by_its_original_call(name):
     folder = Path(shutil.copytree(STORED / name, "study"))
     finished = {path: path.read_bytes() for path in folder.glob("runs/*")}
@@ -121,3 +129,19 @@ def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
     then = expected("heads-3")[head]
     assert_predicts(open_model(STORED / f"{head}-model-3.safetensors", arch=released.narrow_net), then)
     assert_predicts(load_learner(STORED / f"{head}-learner-3.pkl"), then)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
+@pytest.mark.parametrize(
+    ("name", "call", "arch"),
+    [("rich-3", released.rich_study, None), ("threshold-3", released.threshold_study, released.narrow_net)],
+)
+def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name, call, arch):
+    then, stored = expected(name), Study.open(STORED / name)
+    assert (stored.verdict.splitlines()[0], stored.methods) == (then["verdict"], then["methods"])
+    assert_predicts(open_model(STORED / name / "model.safetensors", arch=arch), then["predictions"])
+    for study in stored, call(out=shutil.copytree(STORED / name, "resumed")), call():
+        assert (study.best, study.best.pool) == (then["best"], then["pool"])
+        assert list(study.score) == pytest.approx(then["score"])
+        assert study.predictions["predicted"].tolist() == then["predicted"]
+        assert_predicts(study.learner(arch=arch), then["predictions"])

@@ -27,9 +27,8 @@ from released import cut_study
 from torch import nn
 
 from outheads import RECIPES, Recipe, Study, compare
-from outheads.engine import plan, pool
-from outheads.engine.store import Store, locked
-from outheads.study import request, setup
+from outheads.study import prepare, search, settings, trained
+from outheads.study.store import Store, locked
 
 STORED = Path(__file__).with_name("stored")
 TUNED = {"heads": ["dropout"], "trials": 4, "epochs": 4}
@@ -51,6 +50,7 @@ def _one_thread():
         {"recipe": "adam"},
         {"recipe": Recipe(schedule="plateau", lr=1e-30), "epochs": 19, "heads": ["ensemble"]},
         {"recipe": "finetune", "pretrained": True},
+        {"recipe": "refine", "pretrained": True},
         {"recipe": replace(RECIPES["finetune"], optimizer="sgd")},
     ],
 )
@@ -88,8 +88,10 @@ def test_a_callback_with_a_state_dict_survives_a_kill(options):
     whole = quick(cbs=Average(), **options)
     assert whole.runs["log_loss"][0] != quick(**options).runs["log_loss"][0]
     assert_same_numbers(killed_at_every_checkpoint(quick, cbs=Average(), **options), whole)
-    with pytest.raises(ValueError, match=r"callbacks was \['Average'\] and is now \[\]"):
+    with pytest.raises(ValueError, match="begun with cbs"):
         quick(out="killed", **options)
+    with pytest.raises(ValueError, match=r"cbs was \['Average'\] and is now \['Callback'\]"):
+        quick(out="killed", cbs=Callback(), **options)
 
 
 class Diary(Callback):
@@ -109,7 +111,7 @@ class Diary(Callback):
 @pytest.mark.parametrize("n_jobs", [1, 2])
 @pytest.mark.slow
 def test_a_fit_keeps_its_learner_between_checkpoints(n_jobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trained, "CHECKPOINT_SECONDS", 0)
     quick(cbs=Diary(tmp_path / "diary"), heads=["trained"], seeds=1, epochs=4, n_jobs=n_jobs, out="study")
     tokens, learners, checkpoints = zip(*map(str.split, Path("diary").read_text().splitlines()), strict=True)
     assert len(set(tokens)) == len(set(learners)) == 1 and checkpoints == ("0", "1", "1", "1")
@@ -125,8 +127,8 @@ def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
     before = Store(Path("study")).runs()
     # As a later release might have it:
     monkeypatch.setitem(RECIPES, "sgd", Recipe(lr=0.3, bs=8, zoom=0.2))
-    monkeypatch.setitem(request.DEFAULTS, "arch", "resnet18")
-    monkeypatch.setattr(setup, "read_and_split", None)
+    monkeypatch.setattr(settings, "PAPER_HEADS", ("random",))
+    monkeypatch.setattr(prepare, "read_folds", None)
     for arguments in (given, {}):
         assert_same_numbers(compare(source, out="study", n_jobs=1, **arguments), first)
     assert Store(Path("study")).runs() == before
@@ -134,7 +136,7 @@ def test_what_a_call_leaves_out_comes_from_the_study(monkeypatch):
 
 def test_what_a_study_cannot_store_is_asked_for_by_name():
     quick(test=(IMAGES[300:350], LABELS[300:350]), out="study", seeds=1, epochs=1)
-    with pytest.raises(ValueError, match="begun with source and test, which it does not store"):
+    with pytest.raises(ValueError, match="begun with source and test and arch, which it does not store"):
         compare(out="study")
 
 
@@ -159,7 +161,7 @@ def test_a_damaged_run_is_done_again(pattern, damage):
     assert not damage or any(f"run {path.stem} is damaged" in str(each.message) for each in caught)
     expected = [run["log_loss"] for run in json.loads((STORED / "expected/cut-1.json").read_text())["finished"]]
     assert study.runs["log_loss"].tolist() == pytest.approx(expected, abs=0.03)
-    assert all(Store(Path("study")).has_model(job) for job in study._deciding().values())
+    assert all(Store(Path("study")).has_model(job) for job in study.results.deciding.values())
 
 
 def test_a_named_recipe_stays_what_it_was(monkeypatch):
@@ -179,7 +181,7 @@ def test_the_same_call_carries_on_after_a_failed_write(error, monkeypatch):
             raise error
         real(descriptor)
 
-    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trained, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", sometimes)
     for breaks in range(30):  # noqa: B007
         try:
@@ -237,6 +239,10 @@ def test_other_data_settings_or_files_in_the_folder_are_refused():
     before = {path: path.read_bytes() for path in Path("study").rglob("*.*")}
     with pytest.raises(ValueError, match="epochs was 3 and is now 4"):
         quick(out="study", epochs=4)
+    with pytest.raises(ValueError, match=r"size was \(8, 8\) and is now \(9, 9\)"):
+        quick(out="study", size=9)
+    with pytest.raises(ValueError, match="there were 300 examples and are now 310"):
+        quick((IMAGES[:310], LABELS[:310]), out="study")
     with pytest.raises(ValueError, match="the images, labels or split differ"):
         quick((255 - IMAGES[:300], LABELS[:300]), out="study")
     with pytest.raises(ValueError, match="the network of trained has changed"):
@@ -267,7 +273,7 @@ def mortal(flag, *, once):
 def test_a_dask_cluster_with_a_worker_that_dies(tmp_path, monkeypatch):
     saved, save = [], Store.save
     monkeypatch.setattr(Store, "save", lambda store, outcome: saved.append(outcome.run.status) or save(store, outcome))
-    monkeypatch.setattr(pool, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trained, "CHECKPOINT_SECONDS", 0)
     heads = [mortal(tmp_path / "died", once=True)]
     cluster = LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, Client(cluster), parallel_config(backend="dask"):
@@ -285,7 +291,7 @@ def test_a_run_that_always_kills_its_process_fails_alone_and_is_retried(tmp_path
 
 
 def test_a_stored_study_opens_whole_and_carries_on(monkeypatch):
-    monkeypatch.setattr(plan, "rates_and_decays", lambda recipe, n: [(0.123, 0.0)] * n)  # as a later release might
+    monkeypatch.setattr(search, "rates_and_decays", lambda recipe, n: [(0.123, 0.0)] * n)  # as a later release might
     shutil.copytree(STORED / "study-1", "study")
     study, expected = Study.open("study"), json.loads((STORED / "expected.json").read_text())
     assert study.runs["accuracy"].tolist() == expected["accuracy"] and len(study.trials) == 12

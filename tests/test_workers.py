@@ -1,4 +1,4 @@
-"""Workers end with their parent, keep to their device, and are not left idle; folders may lack locks."""
+"""Workers end with their parent and keep to their device; folders may lack locks."""
 
 import errno
 import os
@@ -14,11 +14,11 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.torch_core import defaults
-from helpers import IMAGES, LABELS, quick, tiny_net
+from helpers import quick
 
-from outheads import files, sweep
-from outheads.engine import workers
-from outheads.engine.store import Store, locked
+from outheads.study import workers
+from outheads.study.store import Store, locked
+from outheads.utils import files
 
 
 @pytest.mark.slow
@@ -88,21 +88,11 @@ def test_turning_the_gpu_off_reaches_a_worker(gpus_taken, monkeypatch):
 
 @pytest.fixture
 def here(monkeypatch):
-    """Any number of workers runs in this process. Lists the folder of each fit that begins, and of each that ends."""
-    events, submit, save = [], workers.Workers.submit, Store.save
+    """Any number of workers runs in this process. Lists the crew of each fit that begins."""
+    events, submit = [], workers.Workers.submit
     monkeypatch.setattr(workers, "Processes", workers.Workers)
     monkeypatch.setattr(workers.Workers, "submit", lambda crew, work: events.append(crew) or submit(crew, work))
-    monkeypatch.setattr(Store, "save", lambda store, outcome: events.append("ended") or save(store, outcome))
     return events
-
-
-def test_a_sweep_fills_its_workers_from_several_values(here):
-    options = {"heads": ["trained"], "arch": tiny_net, "epochs": 1, "seeds": 1, "progress": False}
-    source, over = (IMAGES[:200], LABELS[:200]), {"lr": [0.01, 0.03, 0.1, 0.3]}
-    together = sweep(source, over=over, n_jobs=3, **options)
-    assert here.index("ended") == 3
-    alone = [quick(source, per_class=None, lr=lr, **options).runs["log_loss"][0] for lr in over["lr"]]
-    assert together.runs["log_loss"].tolist() == alone
 
 
 class Greedy(Callback):

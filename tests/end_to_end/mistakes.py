@@ -18,7 +18,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import outheads as oh
-from outheads.engine.workers import Workers
+from outheads.study.workers import Workers
 
 DIGITS = IMAGES[:100], LABELS[:100]
 COLOURED = np.stack([DIGITS[0]] * 3, axis=-1)
