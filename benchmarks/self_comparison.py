@@ -15,7 +15,8 @@ import pandas as pd
 from fitting import train_small
 
 from outheads import RECIPES
-from outheads.data.reading import read_corpus
+from outheads.data.corpus import Corpus
+from outheads.data.reader import Framing
 from outheads.data.splits import Splitting, draw_folds
 from outheads.engine.runs import Job
 from outheads.evaluation.intervals import leave_outs
@@ -29,7 +30,7 @@ RECIPE = RECIPES["sgd_plain"]
 
 def predictions(listing: Listing, folds: int | None, seeds: int) -> list[tuple[np.ndarray, np.ndarray]]:
     "For each fold, the probabilities `(seeds, images, classes)` and the labels."
-    corpus, found = read_corpus(listing, (32, 32), RECIPE), []
+    corpus, found = Corpus.read(listing, Framing.of((32, 32), RECIPE)), []
     splitting = Splitting(per_class=20, folds=folds, need_test=True, valid_pct=0.02)
     for sets in corpus.sets(draw_folds(corpus.members(), splitting)):
         jobs = [Job("trained", RECIPE.lr, RECIPE.wd, 10, seed, final=True) for seed in range(seeds)]

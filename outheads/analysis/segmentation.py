@@ -62,9 +62,9 @@ def _head_logits(learn: Learner, slices: Tensor) -> Iterator[Tensor]:
             out = finite(model(((x - mean) / std).to(reference(model))))
         yield from out if ensembles else out[:, None]
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #901afb99
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #77db1b7c
 def _overlays(
-    images: Tensor, masks: Mapping[str, Sequence[ArrayLike]], doubts: Sequence[ArrayLike], classes: list[str]
+    images: Tensor, masks: Mapping[str, Sequence[ArrayLike]], doubts: Sequence[ndarray], classes: list[str]
 ) -> Figure:
     "A row of `images` under each set of `masks`, and one under the `doubts` if there are any."
     names = list(masks)
@@ -80,7 +80,7 @@ def _overlays(
                 mask = np.asarray(masks[name][i]).clip(max=len(classes))
                 ax.imshow(colours[mask], interpolation="nearest")
             else:
-                top = float(np.max(doubts))
+                top = max(float(doubt.max()) for doubt in doubts)
                 ax.imshow(doubts[i], cmap="inferno", alpha=0.7, vmin=0, vmax=top, extent=ax.images[0].get_extent())
     handles = [Patch(color=colours[k], label=plain_text(classes[k])) for k in range(1, min(len(classes), 11))]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
