@@ -14,7 +14,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-# %% ../../nbs/api/compat/00_pickles.ipynb #656491db
+# %% ../../nbs/api/compat/00_pickles.ipynb #78068eaa
 MOVED: dict[str, str] = {
     "data.colours": "data.augment",
     "data.memory": "data.loaders",
@@ -47,6 +47,7 @@ MOVED: dict[str, str] = {
 }
 
 RENAMED: dict[str, str] = {
+    "analysis.calibration.Temperature": "compat.standins.OldTemperature",
     "analysis.deciding.WatchThreshold": "compat.standins.OldWatchThreshold",
     "data.images.Reader": "compat.readers.PickledReader",
     "data.memory.ImageSet": "compat.standins.OldSet",
