@@ -79,7 +79,7 @@ def test_folds_keep_together_the_patients_who_share_a_picture():
     study = quick(
         (IMAGES[rows], LABELS[rows] % 2, patients), folds=3, per_class=None, heads=["trained"], seeds=1, epochs=1
     )
-    for sets in study._bench.folds:
+    for sets in study.arms[0].folds:
         home = {group: k for k, ds in enumerate(sets) for group in ds.groups}
         assert home["0"] == home["7"] and home["12"] == home["20"]
 

@@ -35,7 +35,7 @@ from torchvision.transforms import v2
 
 from outheads import Recipe, head_learner, image_dls, swap_head
 from outheads.cli import main
-from outheads.engine.arms import Arm
+from outheads.study.trainer import Trainee
 from outheads.models.backbone import as_backbone
 from outheads.training.pipeline import OwnAugmentation, Pipeline, described
 
@@ -50,7 +50,7 @@ def sets():
 
 
 def learner(sets, head="trained", seed=0, **given):
-    return Arm(as_backbone(tiny_net), head, pipeline=Pipeline(**given)).learner(sets, Recipe(), seed)
+    return Trainee(as_backbone(tiny_net), head, pipeline=Pipeline(**given)).learner(sets, Recipe(), seed)
 
 
 def batches(learn):
@@ -144,7 +144,7 @@ def test_another_pipeline_is_another_study():
     call = partial(small, out="study", heads=["trained"], epochs=1)
     study = call(loss=FocalLossFlat(), class_weights="balanced")
     assert_same_numbers(study, call(loss=FocalLossFlat()))
-    with pytest.raises(ValueError, match="begun with loss=FocalLossFlat"):
+    with pytest.raises(ValueError, match="begun with loss, which it does not store"):
         call()
     for other in ({"loss": FocalLossFlat(gamma=3)}, {"class_weights": [1, 2, 3]}, {"augment": []}):
         with pytest.raises(ValueError, match="another study: pipeline"):

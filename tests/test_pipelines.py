@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from torchvision.transforms import functional as TF
 
 from outheads import RECIPES, head_learner, image_dls, open_model
-from outheads.study.predicting import predict_images
-from outheads.study.single import train_model
+from outheads.study.api import train_model
+from outheads.training.predict import predict_images
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FirstReader', 'FirstScanReader', 'PickledReader', 'PickledScanReader']
 
-# %% ../../nbs/api/compat/03_readers.ipynb #836b20e4
+# %% ../../nbs/api/compat/03_readers.ipynb #f584d612
 import io
 from os import PathLike
 from pathlib import Path
@@ -20,24 +20,24 @@ from ..data.reader import Reader
 from ..data.scan_reader import ScanReader
 from ..formats.base import Scan, medical, suffix
 from ..formats.dicom import is_dicom, read_dicom
-from ..formats.pictures import load_image, pillow_pixels
+from ..formats.pictures import AnyImage, load_image, pillow_pixels
 from ..formats.volumes import image_scan, read_scan
 
-# %% ../../nbs/api/compat/03_readers.ipynb #eeac20f6
-def _load(item: object) -> Tensor:
+# %% ../../nbs/api/compat/03_readers.ipynb #b04386c8
+def _load(item: AnyImage) -> Tensor:
     if callable(item):
         item = item()
     if isinstance(item, bytes | str | PathLike):
         with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as file:
             return load_image(file)
     image = load_image(item)
-    if len(image) == 4 and image.dtype == torch.uint8 and np.shape(item)[2] == 4:
+    if len(image) == 4 and image.dtype == torch.uint8 and np.asarray(item).shape[2] == 4:
         image = load_image(pillow_pixels(Image.fromarray(np.asarray(item))))
     if len(image) not in (1, 3):
         raise ValueError(f"it has {len(image)} bands, and this model takes grey or RGB images")
     return image
 
-# %% ../../nbs/api/compat/03_readers.ipynb #fb5d31e0
+# %% ../../nbs/api/compat/03_readers.ipynb #2a0e288e
 def _value_range(image: ndarray) -> tuple[float, float]:
     low, high = float(image.min()), float(image.max())
     if low < 0:
@@ -51,7 +51,7 @@ class FirstReader(Reader):
     name = "images-1"
     ranges: dict[str, tuple[float, float]]  # type: ignore[assignment]
 
-    def load(self, item: object) -> Tensor:
+    def load(self, item: AnyImage) -> Tensor:
         return _load(item)
 
     def scaled(self, image: ndarray) -> ndarray:
@@ -60,7 +60,7 @@ class FirstReader(Reader):
         low, high = self.ranges.get(f"torch.{image.dtype}") or _value_range(image)
         return ((torch.tensor(image) - low) * (255 / (high - low))).round().clamp(0, 255).byte().numpy()
 
-# %% ../../nbs/api/compat/03_readers.ipynb #546f760e
+# %% ../../nbs/api/compat/03_readers.ipynb #791f05ef
 def _check_nifti(path: Path) -> None:
     try:
         header = medical("nibabel").load(path).header
@@ -82,7 +82,7 @@ class FirstScanReader(ScanReader):
             _check_nifti(files[0])
         return read_scan(files, _load)
 
-    def read_image(self, item: object) -> Scan:
+    def read_image(self, item: AnyImage) -> Scan:
         return image_scan(item, _load)
 
 # %% ../../nbs/api/compat/03_readers.ipynb #6a086451

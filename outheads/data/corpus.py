@@ -102,7 +102,7 @@ def _outputs(task: Task, label: str | None) -> tuple[str, ...] | None:
     counts = task.counts(torch.as_tensor(task.target(label))[None])
     return tuple(name for name, count in zip(task.names, counts, strict=True) if count)
 
-# %% ../../nbs/api/data/08_corpus.ipynb #6003b0e3
+# %% ../../nbs/api/data/08_corpus.ipynb #800b4a61
 @dataclass(eq=False, repr=False)
 class Corpus:
     "The examples of a source with their ids, groups, pixels and targets, and notes about them."
@@ -178,7 +178,7 @@ class Corpus:
             for i, e in enumerate(self.examples)
         ]
 
-    def check(self, folds: Sequence[Fold], skip_broken: bool | None = None) -> None:
+    def check(self, folds: Sequence[Fold]) -> None:
         "Refuse broken images, and warn of copies whose labels differ or that `folds` part."
         problems = [each for i in used(folds) if isinstance(each := self.decoded[i], str)]
         report(problems, "images", skip=bool(self.how.options.skip_broken))
@@ -210,7 +210,7 @@ class Corpus:
             sets.append(ImageSet(task, reader, cases, rows, targets, split_idx=0 if training else 1))
         return sets
 
-    def sets(self, folds: Sequence[Fold], skip_broken: bool | None = None) -> list[list[ImageSet]]:
+    def sets(self, folds: Sequence[Fold]) -> list[list[ImageSet]]:
         "For each of `folds`, the training set, the validation set and, if it has one, the test set."
         self.check(folds)
         self.keep(folds)

@@ -6,7 +6,7 @@
 __all__ = ['BatchDL', 'ImageLoaders', 'DataNormalize', 'normalizer', 'make_loaders', 'with_stats', 'restandardised',
            'MatchStatistics']
 
-# %% ../../nbs/api/data/09_loaders.ipynb #baae019a
+# %% ../../nbs/api/data/09_loaders.ipynb #2513ce79
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
@@ -25,6 +25,7 @@ from fasttransform import Pipeline, Transform
 from torch import Tensor
 
 from .sets import ImageSet
+from ..formats.pictures import AnyImage
 from ..models.expects import IMAGENET_STATS, Stats
 from ..recipes import Recipe
 from ..utils.checks import check_int
@@ -38,7 +39,7 @@ class BatchDL(TfmdDL):
             return super().create_batches(samps)
         return (self.dataset[chunk] for chunk in self.chunkify(samps))
 
-# %% ../../nbs/api/data/09_loaders.ipynb #8584a8a8
+# %% ../../nbs/api/data/09_loaders.ipynb #c799f278
 class ImageLoaders(DataLoaders):
     "`DataLoaders` over `ImageSet`s."
 
@@ -52,7 +53,7 @@ class ImageLoaders(DataLoaders):
         return pd.DataFrame(counts, index=list(self.train_ds.task.names))
 
     def test_dl(
-        self, test_items: Iterable[object], rm_type_tfms: int | None = None, with_labels: bool = False, **kwargs: Any
+        self, test_items: Iterable[AnyImage], rm_type_tfms: int | None = None, with_labels: bool = False, **kwargs: Any
     ) -> TfmdDL:
         "A loader of paths, PIL images or arrays. `with_labels` reads each file's class from its folder."
         if isinstance(test_items, str | PathLike):

@@ -6,7 +6,7 @@
 __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_crop', 'Framing', 'summarise', 'fit_scale',
            'apply_scale', 'borrowed_scale', 'channels_for', 'channel_stats', 'Scaled', 'Reader']
 
-# %% ../../nbs/api/data/02_reader.ipynb #ad6e3299
+# %% ../../nbs/api/data/02_reader.ipynb #78bbcca2
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ from torchvision.transforms.v2.functional import center_crop, resize
 from .augment import FlipZoom, Jitter, ShiftFlip, Trivial, scale_crop
 from .rows import Row, load
 from ..formats.base import MAX_PIXELS
-from ..formats.pictures import load_image
+from ..formats.pictures import AnyImage, load_image
 from ..models.expects import Expects, Stats
 from ..recipes import Recipe
 from ..utils.checks import check_int
@@ -194,7 +194,7 @@ def channel_stats(batches: Iterable[Tensor], *, scale: float = 1.0) -> Stats:
     mean, square = sums / count
     return mean.tolist(), (square - mean**2).clamp(min=1e-6).sqrt().tolist()
 
-# %% ../../nbs/api/data/02_reader.ipynb #cc04d120
+# %% ../../nbs/api/data/02_reader.ipynb #12723d1e
 class Scaled(ndarray):
     "Marks a row whose values are on the reader's scale already."
 
@@ -228,18 +228,18 @@ class Reader(Framing):
                 by_depth.setdefault(f"torch.{summary.dtype}", []).append(summary)
         return replace(self, ranges={depth: fit_scale(each) for depth, each in by_depth.items()})
 
-    def load(self, item: object) -> Tensor:
+    def load(self, item: AnyImage) -> Tensor:
         "A file, a PIL image or an array, at its own size and depth."
         return load_image(item)
 
     def shrunk(self, image: Tensor, *, whole: bool = False) -> ndarray:
         return (self.whole(image) if whole else self.framed(image)).contiguous().numpy()
 
-    def row(self, item: object, *, whole: bool = False) -> ndarray:
+    def row(self, item: AnyImage, *, whole: bool = False) -> ndarray:
         "A file, a PIL image or an array, as a row at its own depth."
         return self.shrunk(self.load(item), whole=whole)
 
-    def decode(self, item: object) -> ndarray:
+    def decode(self, item: AnyImage) -> ndarray:
         "The row of `item`, which must have the bands that the training images had."
         row = self.row(item)
         if self.channels not in (len(row), channels_for(row)):

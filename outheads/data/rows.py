@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['S', 'T', 'MEMORY_GIB', 'Row', 'threaded', 'attempts', 'Streamed', 'load', 'read_rows', 'Pixels', 'share_memory']
 
-# %% ../../nbs/api/data/01_rows.ipynb #9736d9d9
+# %% ../../nbs/api/data/01_rows.ipynb #0b57e271
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +19,7 @@ from numpy import ndarray
 from PIL import Image
 
 from ..formats.base import UNREADABLE
+from ..formats.pictures import AnyImage
 from ..sources.listing import Example, report
 from ..utils.notices import progress_bar
 
@@ -58,7 +59,7 @@ def attempts(decode: Callable[[Example], T], examples: Sequence[Example], progre
     results = threaded(attempt, examples)
     yield from progress_bar(results, "reading", len(examples), unit="image", delay=3, leave=False, disable=not progress)
 
-# %% ../../nbs/api/data/01_rows.ipynb #37cc4e1c
+# %% ../../nbs/api/data/01_rows.ipynb #7c9d33ee
 def _checksum(row: ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(row).data)
 
@@ -67,12 +68,12 @@ def _checksum(row: ndarray) -> int:
 class Streamed:
     "A row that is decoded whenever it is called."
 
-    source: object
-    decode: Callable[[object], ndarray]
+    source: AnyImage
+    decode: Callable[[AnyImage], ndarray]
     checksum: int | None = None
 
     @classmethod
-    def of(cls, source: object, decode: Callable[[object], ndarray], row: ndarray) -> "Streamed":
+    def of(cls, source: AnyImage, decode: Callable[[AnyImage], ndarray], row: ndarray) -> "Streamed":
         "What stands in for the `row` that `decode` made of `source`."
         return cls(source, decode, _checksum(row) if isinstance(source, str | PathLike) else None)
 
@@ -97,8 +98,8 @@ def load(rows: Sequence[Row]) -> Iterator[ndarray]:
         return threaded(lambda row: row() if callable(row) else row, rows)
     return iter(rows)  # type: ignore[arg-type]
 
-# %% ../../nbs/api/data/01_rows.ipynb #6f112356
-def read_rows(examples: Sequence[Example], decode: Callable[[object], ndarray]) -> list[Row]:
+# %% ../../nbs/api/data/01_rows.ipynb #8d78cbe1
+def read_rows(examples: Sequence[Example], decode: Callable[[AnyImage], ndarray]) -> list[Row]:
     "A row for each of `examples`; those beyond the default memory are streamed."
     rows: list[Row] = []
     problems, room = [], MEMORY_GIB * 2**30

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScanReader']
 
-# %% ../../nbs/api/data/03_scan_reader.ipynb #30b0bccc
+# %% ../../nbs/api/data/03_scan_reader.ipynb #41349fb7
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -23,11 +23,12 @@ from .augment import MoveTogether
 from .reader import channel_stats
 from .rows import Row, load
 from ..formats.base import Scan
+from ..formats.pictures import AnyImage
 from ..formats.volumes import image_scan, network_input, read_scan
 from ..models.expects import Stats
 from ..recipes import Recipe
 
-# %% ../../nbs/api/data/03_scan_reader.ipynb #573d5a6b
+# %% ../../nbs/api/data/03_scan_reader.ipynb #f7ca27a0
 @dataclass
 class ScanReader:
     "Takes scans to batches of slices in 0-1. `values` has the mask value of each class."
@@ -50,10 +51,10 @@ class ScanReader:
         "The scan in one file, or in a DICOM series."
         return read_scan(files)
 
-    def read_image(self, item: object) -> Scan:
+    def read_image(self, item: AnyImage) -> Scan:
         return image_scan(item)
 
-    def read(self, item: object) -> Scan:
+    def read(self, item: AnyImage) -> Scan:
         "The scan in a file, a PIL image or an array."
         if isinstance(item, str | os.PathLike):
             return self.read_files([Path(item).expanduser()])
@@ -65,7 +66,7 @@ class ScanReader:
             raise ValueError(f"it has {x.shape[1]} channel(s), and the model takes {self.channels}")
         return x.expand(-1, self.channels, -1, -1)
 
-    def decode(self, item: object) -> ndarray:
+    def decode(self, item: AnyImage) -> ndarray:
         slices = self.slices(self.read(item))
         if len(slices) > 1:
             raise ValueError("predict and test_dl take single images; for a volume, use segment")

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Served', 'target_of', 'ImageSet']
 
-# %% ../../nbs/api/data/04_sets.ipynb #e35275ba
+# %% ../../nbs/api/data/04_sets.ipynb #56834c48
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,13 +21,14 @@ from numpy import ndarray
 from torch import Tensor
 
 from .reader import Reader, Scaled
-from .rows import Row, load, read_rows
+from .rows import Row, Streamed, load, read_rows
 from .scan_reader import ScanReader
+from ..formats.pictures import AnyImage
 from ..models.expects import Stats
 from ..sources.listing import Example
 from ..tasks.base import Case, Task
 
-# %% ../../nbs/api/data/04_sets.ipynb #445e52e9
+# %% ../../nbs/api/data/04_sets.ipynb #70c03da4
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Served(Example):
     "One row of a set."
@@ -37,14 +38,14 @@ class Served(Example):
     reader: Reader | ScanReader
 
 
-def _as_image(row: Row, reader: Reader | ScanReader) -> object:
+def _as_image(row: Row, reader: Reader | ScanReader) -> AnyImage:
     "`row` as an image that can be read again, so a deep one is not scaled."
-    if callable(row):
-        return getattr(row, "source", None)
+    if isinstance(row, Streamed):
+        return row.source
     return reader.pixels(row) if row.dtype == np.uint8 else torch.from_numpy(row)
 
-# %% ../../nbs/api/data/04_sets.ipynb #9b6e3619
-def _example(item: object, position: int) -> Example:
+# %% ../../nbs/api/data/04_sets.ipynb #a0716cfb
+def _example(item: Example | AnyImage, position: int) -> Example:
     if isinstance(item, Example):
         return item
     if isinstance(item, str | PathLike):
@@ -59,7 +60,7 @@ def target_of(example: Example, task: Task) -> ndarray:
     except ValueError as error:
         raise ValueError(f"The image {example.id} {error}.") from None
 
-# %% ../../nbs/api/data/04_sets.ipynb #a23ab346
+# %% ../../nbs/api/data/04_sets.ipynb #2dd175f5
 @dataclass(eq=False, repr=False)
 class ImageSet:
     "The images of one split, with their targets if those are known."
@@ -147,13 +148,13 @@ class ImageSet:
             items.append(Served(image, case.label, name, case.group, row=row, target=target, reader=self.reader))
         return items
 
-    def decode(self, sample: Sequence[Tensor], full: bool = True) -> tuple[object, ...]:
+    def decode(self, sample: Sequence[Tensor], full: bool = True) -> tuple[Any, ...]:
         return self.reader.shown(sample[0]), *map(self.task.shown, sample[1:])
 
     def new_empty(self) -> Self:
         return replace(self, cases=[], rows=[], targets=None)
 
-    def with_items(self, items: Sequence[object], with_labels: bool) -> Self:
+    def with_items(self, items: Sequence[Example | AnyImage], with_labels: bool) -> Self:
         "New images, through the reader that the training images went through."
         examples = [_example(item, i) for i, item in enumerate(items)]
         cases = [Case(example.id, label=example.label if with_labels else None) for example in examples]
