@@ -43,8 +43,8 @@ def score(metric: str, labels: Any, predicted: Any) -> float:
 
 def logistic(study: oh.Study, metric: str) -> float:
     "scikit-learn on the features that the study chose, tuned for the same metric and weighted if that helps it."
-    bench, job = study._frozen, study._given_job
-    features, fold = bench.embeddings[job.arch].features(job.pool), bench.folds[0]
+    bench = study.results.plan.arm(study.best.arm).bench
+    features, fold = bench.embedding.features(study.best.pool), bench.folds[0]
     weights = "balanced" if metric == "balanced_accuracy" else None
     search = LogisticRegressionCV(scoring=SCORERS[metric], class_weight=weights, max_iter=1000)
     model = make_pipeline(StandardScaler(), search).fit(features[fold.fit.rows], fold.fit.ds.labels)

@@ -19,7 +19,7 @@ import torch
 from peak import peak_bytes
 
 import outheads as oh
-from outheads.engine.features import Embedding
+from outheads.study.embedding import Embedding
 
 RESULTS = Path(__file__).with_name("results")
 

@@ -18,10 +18,10 @@ from joblib import Parallel, delayed
 from outheads import Recipe
 from outheads.data.demo import digits
 from outheads.data.sets import ImageSet
-from outheads.engine.plan import TUNING_SEED, rates_and_decays
-from outheads.engine.runs import Job, Outcome
 from outheads.evaluation.intervals import leave_outs
 from outheads.sources.layouts import list_source
+from outheads.study.runs import Job, Outcome
+from outheads.study.search import TUNING_SEED, rates_and_decays
 from outheads.study.stats import Scores, differences
 from outheads.tasks.classification import Classes
 

@@ -18,9 +18,9 @@ from joblib import Parallel, delayed
 from torch import Tensor
 
 from outheads import EnsembleHead, RandomHead, Recipe
-from outheads.engine.runs import Job
 from outheads.sources.layouts import list_source
 from outheads.sources.listing import Listing
+from outheads.study.runs import Job
 
 SETS = {  # the source, the image size, the share for validation, and training images a class
     "cifar10": ("cifar10.npz", 32, 0.8, 50),

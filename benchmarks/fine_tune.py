@@ -21,16 +21,16 @@ from joblib import Parallel, delayed
 
 from outheads import Recipe, compare
 from outheads.data.sets import ImageSet
-from outheads.engine.arms import Arm
 from outheads.models.backbone import as_backbone
 from outheads.recipes import choose_recipe, suggest_recipe
 from outheads.sources.layouts import list_source
+from outheads.study.trainer import Trainee
 
 ARCH, SIZE, SEEDS = "resnet18.a1_in1k", 128, 3
 
 
 def stock(sets: list[ImageSet], recipe: Recipe, name: str, seed: int) -> dict[str, Any]:
-    dls = Arm(as_backbone(ARCH), "trained").learner(sets, recipe, seed).dls
+    dls = Trainee(as_backbone(ARCH), "trained").learner(sets, recipe, seed).dls
     learn = vision_learner(dls, ARCH)
     learn.model.to(memory_format=torch.channels_last)
     cbs = [Callback(before_train=lambda cb: cb.model[0].eval())] if "kept" in name else []

@@ -12,12 +12,11 @@ from outheads.data.corpus import Corpus, choose_size
 from outheads.data.reader import Framing
 from outheads.data.sets import ImageSet
 from outheads.data.splits import Splitting, draw_folds
-from outheads.engine.arms import Arm
-from outheads.engine.runs import Job, Outcome
-from outheads.engine.trainer import Fit, train
 from outheads.heads.table import Spec
 from outheads.models.backbone import as_backbone
 from outheads.sources.listing import Listing
+from outheads.study.runs import Job, Outcome
+from outheads.study.trainer import Fit, Trainee, train
 
 
 def read_sets(listing: Listing, size: int | None, recipe: Recipe, **splitting: Any) -> list[ImageSet]:
@@ -28,7 +27,7 @@ def read_sets(listing: Listing, size: int | None, recipe: Recipe, **splitting: A
 
 def train_small(job: Job, sets: list[ImageSet], recipe: Recipe, head: Spec | None = None) -> Outcome:
     "Train the small network from scratch. `head` is for one that `job` can only name."
-    return train(Fit.of(job, Arm(as_backbone("small"), head or job.spec), sets, recipe))
+    return train(Fit.of(job, Trainee(as_backbone("small"), head or job.spec), sets, recipe))
 
 
 def _never_validate(callback: Callback) -> None:

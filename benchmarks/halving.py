@@ -12,9 +12,9 @@ from fitting import read_sets, train_small
 from joblib import Parallel, delayed
 
 from outheads import Recipe
-from outheads.engine.plan import TUNING_SEED, rates_and_decays, rungs
-from outheads.engine.runs import Job
 from outheads.sources.layouts import list_source
+from outheads.study.runs import Job
+from outheads.study.search import TUNING_SEED, rates_and_decays, rungs
 
 if __name__ == "__main__":
     listing, recipe = list_source(sys.argv[1]), Recipe()

@@ -18,10 +18,10 @@ from outheads import RECIPES
 from outheads.data.corpus import Corpus
 from outheads.data.reader import Framing
 from outheads.data.splits import Splitting, draw_folds
-from outheads.engine.runs import Job
 from outheads.evaluation.intervals import leave_outs
 from outheads.sources.layouts import list_source
 from outheads.sources.listing import Listing
+from outheads.study.runs import Job
 from outheads.study.stats import Scores, differences
 from outheads.tasks.classification import Classes
 

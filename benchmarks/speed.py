@@ -134,8 +134,8 @@ def bare_fit(x: torch.Tensor, y: torch.Tensor, valid: torch.Tensor, half: bool) 
 def one_fit(root: Path, precision: str) -> Rows:
     from fitting import read_sets, train_small
 
-    from outheads.engine.runs import Job
     from outheads.sources.layouts import list_source
+    from outheads.study.runs import Job
 
     torch.set_num_threads(1)
     recipe = Recipe(precision=precision)

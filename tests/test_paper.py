@@ -15,10 +15,10 @@ from PIL import Image
 from outheads import cost, get_head, swap_head
 from outheads.cli import main
 from outheads.data.demo import write_shapes
-from outheads.engine.arms import Arm, head_name
 from outheads.paper import running
 from outheads.paper.experiments import EXPERIMENTS
 from outheads.sources import named
+from outheads.study.trainer import Trainee, head_name
 
 pytestmark = pytest.mark.filterwarnings("ignore:per_class is")
 ROWS = np.concatenate([np.flatnonzero(k == LABELS)[:6] for k in range(5)])
@@ -51,12 +51,12 @@ def test_a_full_scale_experiment_takes_a_step(name):
 def test_at_full_scale_every_training_image_is_trained_on_and_no_test_image(name, monkeypatch):
     fits = []
 
-    def watched(arm, sets, recipe, *args, **kwargs):
+    def watched(trainee, sets, recipe, *args, **kwargs):
         fits.append((set(sets[0].ids), set(sets[1].ids), recipe.schedule))
-        return learner(arm, sets, recipe, *args, **kwargs)
+        return learner(trainee, sets, recipe, *args, **kwargs)
 
-    learner = Arm.learner
-    monkeypatch.setattr(Arm, "learner", watched)
+    learner = Trainee.learner
+    monkeypatch.setattr(Trainee, "learner", watched)
     changes = TINY | {"heads": ["trained"], "arch": tiny_net, "bs": 4}
     if name == "chaos":
         changes |= {"source": write_shapes("ct", patients=5, slices=1), "arch": "unet:width=4,depth=1"}

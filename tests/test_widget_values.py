@@ -21,8 +21,10 @@ from test_choose import chosen, write_table
 
 import outheads as oh
 from outheads.evaluation.scored import Scored, questions
+from outheads.study import pool
 from outheads.tasks.classification import Classes
 from outheads.tasks.multilabel import MultiLabel
+from outheads.utils.notices import progress_bar
 from outheads.widgets import ablation, inspector, outcomes
 from outheads.widgets.parts import still
 
@@ -212,7 +214,8 @@ def test_each_label_is_a_question():
     assert (second.yes, second.true.tolist(), second.given.tolist()) == ("b", [True, True], [False, True])
 
 
-def test_a_finished_study_shows_no_bar(capsys):
+def test_a_finished_study_shows_no_bar(capsys, monkeypatch):
+    monkeypatch.setattr(pool, "progress_bar", lambda **options: progress_bar(**options | {"delay": 0}))
     for expected in (True, False):
         quick(heads=["trained"], trials=2, seeds=1, epochs=1, out="study", progress=True)
         assert ("epoch/s" in (said := capsys.readouterr().err) or "?epoch" in said) == expected

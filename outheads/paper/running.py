@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_on_everything', 'departures', 'run_experiment']
 
-# %% ../../nbs/api/paper/01_running.ipynb #07ae5237
+# %% ../../nbs/api/paper/01_running.ipynb #45d8d12e
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +17,16 @@ from matplotlib.figure import Figure
 from ..analysis.cost import cost
 from ..analysis.imbalance import class_report
 from ..analysis.maximize import maximize, plot_images
-from ..engine.plan import Plan
-from ..engine.pool import Bench, run_plan
-from ..engine.runs import Status
-from ..engine.store import Store, locked
-from ..engine.workers import count_workers, hire
 from .experiments import CLASS_REPORT, EXPERIMENTS, FIGURES, PARAMETERS
-from ..study.compare import compare
-from ..study.refit import joined
-from ..study.results import Study
+from ..study.api import compare
+from ..study.pool import run_plan
+from ..study.runs import Status
+from ..study.search import Search
+from ..study.store import Store, locked
+from ..study.study import Study
 from ..study.sweep import sweep
+from ..study.trained import TrainedArm, joined
+from ..study.workers import count_workers
 from ..utils.checks import check_choice
 from ..utils.files import csv_text, write_text
 
@@ -75,27 +75,24 @@ def _pictures(study: Study, progress: bool) -> Figure:
     classes = buntings or learn.dls.vocab[:2]
     return plot_images({name: maximize(learn, name, heads=10, progress=progress) for name in classes})
 
-# %% ../../nbs/api/paper/01_running.ipynb #c18cfd47
-def _whole(study: Study) -> tuple[Plan, Bench]:
-    plan, bench = study._plan, study._bench
-    assert bench is not None
-    recipe = plan.recipe
-    if recipe.plateau(recipe.epochs):
-        recipe = replace(recipe, schedule="drops")
-    folds = [[joined(train, valid), test, test] for train, valid, test in bench.folds]
-    untuned = replace(plan.search, settings=[], rungs=[], specs={arm: [] for arm in plan.arms}, spared=())
-    return replace(plan, recipe=recipe, search=untuned), replace(bench, folds=folds)
+# %% ../../nbs/api/paper/01_running.ipynb #d1ffeff9
+def _on_everything(arm: TrainedArm) -> TrainedArm:
+    recipe = replace(arm.recipe, schedule="drops") if arm.recipe.plateau(arm.recipe.epochs) else arm.recipe
+    folds = [[joined(train, valid), test, test] for train, valid, test in arm.folds]
+    return replace(arm, recipe=recipe, folds=folds)
 
-# %% ../../nbs/api/paper/01_running.ipynb #adfc0814
+
 def train_on_everything(study: Study, out: Path, *, n_jobs: int | None = None, progress: bool = True) -> pd.DataFrame:
     "The test scores of each head, seed and fold of `study`, trained on all its training images. `out` keeps the runs."
-    plan, bench = _whole(study)
+    arms = tuple(_on_everything(arm) for arm in study.arms if isinstance(arm, TrainedArm))
+    untuned = Search.default(0, arms[0].recipe).including([arm.head for arm in arms])
+    plan = replace(study.results.plan, arms=arms, search=untuned)
     store = Store(out)
     with locked(out):
         store.create()
-        run_plan(plan, bench, hire(count_workers(n_jobs), store), progress=progress)
+        run_plan(plan, store, count_workers(n_jobs), progress=progress)
     runs, rows = store.runs(), []
-    for final, job in plan.finals(runs):
+    for final, job in plan.finals(runs).items():
         assert job is not None
         run = runs[job.key]
         place = {"head": final.arm, "setting": "all images", "seed": final.seed, "fold": final.fold}

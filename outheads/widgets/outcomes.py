@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'MOST', 'Matrix', 'Gallery', 'study_explorer']
 
-# %% ../../nbs/api/widgets/05_outcomes.ipynb #da5c8e48
+# %% ../../nbs/api/widgets/05_outcomes.ipynb #f37df046
 import base64
 import io
 import os
@@ -28,7 +28,7 @@ from ..evaluation.intervals import Jackknife
 from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, positive_of, questions
 from ..evaluation.views import confusion, most_confused
 from ..plots import BLUE, GREY, ORANGE, html_table
-from ..study.results import Study
+from ..study.study import Study
 from .parts import Panel, draw, note, picture, reveal, styled
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #0716d394

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_race']
 
-# %% ../../nbs/api/widgets/02_race.ipynb #66df98ff
+# %% ../../nbs/api/widgets/02_race.ipynb #e455dde4
 import atexit
 import os
 import subprocess
@@ -22,13 +22,13 @@ import psutil
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from ..engine.store import fingerprint
 from ..heads.table import HEADS
 from ..models.swap import VARIANTS
 from ..plots import plot_curves
 from ..study.report import as_html
-from ..study.results import Study
+from ..study.study import Study
 from ..utils.checks import check_int
+from ..utils.files import fingerprint
 from .parts import Panel, draw, note, picture, styled
 
 # %% ../../nbs/api/widgets/02_race.ipynb #eaea7135
