@@ -147,7 +147,7 @@ def test_another_pipeline_is_another_study():
     with pytest.raises(ValueError, match="begun with loss, which it does not store"):
         call()
     for other in ({"loss": FocalLossFlat(gamma=3)}, {"class_weights": [1, 2, 3]}, {"augment": []}):
-        with pytest.raises(ValueError, match="another study: pipeline"):
+        with pytest.raises(ValueError, match=f"another study: {next(iter(other))} was"):
             call(**{"loss": FocalLossFlat()} | other)
 
 

@@ -59,7 +59,7 @@ def attempts(decode: Callable[[Example], T], examples: Sequence[Example], progre
     results = threaded(attempt, examples)
     yield from progress_bar(results, "reading", len(examples), unit="image", delay=3, leave=False, disable=not progress)
 
-# %% ../../nbs/api/data/01_rows.ipynb #7c9d33ee
+# %% ../../nbs/api/data/01_rows.ipynb #15e10538
 def _checksum(row: ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(row).data)
 
@@ -84,7 +84,7 @@ class Streamed:
                 raise ValueError("it has changed since it was first read")
         except UNREADABLE as error:
             cure = "A streamed set must stay as it is; load it again."
-            raise OSError(f"Cannot read {self.source} any more: {error}. {cure}") from error
+            raise OSError(f"Cannot read {self.source!s} any more: {error}. {cure}") from error
         return row
 
 # %% ../../nbs/api/data/01_rows.ipynb #02d91e63
