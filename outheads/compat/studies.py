@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'upgraded_study', 'stored_framing', 'check_redrawn']
 
-# %% ../../nbs/api/compat/03_studies.ipynb #9c579096
+# %% ../../nbs/api/compat/03_studies.ipynb #a2751f96
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torchvision
 from torch import nn
 
 from ..data.reader import Framing
 from ..data.rows import load
 from ..data.sets import ImageSet
 from ..heads.table import HEADS
-from ..models.backbone import Backbone, is_known
+from ..models.backbone import Backbone, Named, is_known
 from ..models.expects import Expects
 from ..models.hub import Home
+from ..models.pooling import is_transformers
 from ..models.swap import VARIANTS
 from ..recipes import Recipe
 from ..utils.files import fingerprint
@@ -122,24 +122,23 @@ def upgraded_study(data: Data) -> Data:
         data = _from_format_1(data)
     return _from_format_3(data) if data["format"] <= 3 else data
 
-# %% ../../nbs/api/compat/03_studies.ipynb #7adec1d8
+# %% ../../nbs/api/compat/03_studies.ipynb #7ec3f562
 def _followed(backbone: Backbone, size: tuple[int, int], rule: str) -> Expects | None:
-    found = backbone.record if backbone.pretrained else backbone.expects()
+    source, found = backbone.source, backbone.record
     if found is None or rule == "none":
         return None
-    source = backbone.source
-    is_described = isinstance(source, Home)
-    parts = [] if isinstance(source, str | Home) else list(backbone.fresh().build().modules())
-    timms = any(getattr(part, "pretrained_cfg", None) for part in parts)
-    timms |= isinstance(source, str) and source not in torchvision.models.list_models()
-    hubs = any(type(part).__module__.startswith("transformers.") for part in parts)
-    hubs |= is_described and not backbone.name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
-    if isinstance(source, nn.Module) and not (timms or hubs):  # torchvision's modules were not recognised
-        return None
+    timms = isinstance(source, Home) or (isinstance(backbone, Named) and backbone.timm_record() is not None)
+    hubs = isinstance(source, Home) and not backbone.name.startswith(("hf-hub:", "hf_hub:", "local-dir:"))
+    torchvisions = getattr(getattr(source, "func", source), "__module__", "").startswith("torchvision")
+    if isinstance(source, nn.Module) or not (backbone.by_name or torchvisions):
+        with torch.random.fork_rng(devices=[]):
+            parts = list(replace(backbone, pretrained=False).network().modules())
+        timms, hubs = any(hasattr(part, "pretrained_cfg") for part in parts), any(map(is_transformers, parts))
+        if not (timms or hubs):  # torchvision's modules were not recognised
+            return None
     if rule == "frozen":
         return replace(found, crop=1.0)
-    insists = found.fixed or hubs or backbone.options or ((timms or is_described) and found.size == size)
-    return found if insists else None
+    return found if found.fixed or hubs or backbone.options or (timms and found.size == size) else None
 
 
 def stored_framing(framing: Mapping[str, Any], backbone: Backbone, recipe: Recipe) -> Framing:
