@@ -15,12 +15,11 @@ from torch.testing import assert_close
 
 from outheads import fold, head_learner, image_dls, mask_dls, open_model, swap_head
 from outheads.data.demo import write_shapes
-from outheads.engine.arms import Arm
-from outheads.engine.runs import Job
-from outheads.engine.trainer import Fit, train
 from outheads.models.backbone import as_backbone
 from outheads.recipes import get_recipe
-from outheads.study.single import train_model
+from outheads.study.api import train_model
+from outheads.study.runs import Job
+from outheads.study.trainer import Fit, Trainee, train
 from outheads.training.predictor import set_logits
 
 EVERYTHING = "strong:jitter=0.3,trivial=True,mixup=0.4,smoothing=0.1,average=0.7,flip_test=True,bs=16"
@@ -62,7 +61,7 @@ def test_a_cosine_fit_is_torchs_loop_step_for_step(pooled, smoothing):
 def test_a_fit_with_every_extra_resumes_exactly():
     recipe = get_recipe(EVERYTHING)
     sets = [dl.dataset for dl in image_dls(SOURCE, progress=False).loaders]
-    fit = Fit.of(Job("dense", 0.1, 1e-3, 4, final=True), Arm(as_backbone(tiny_net), "dense"), sets, recipe)
+    fit = Fit.of(Job("dense", 0.1, 1e-3, 4, final=True), Trainee(as_backbone(tiny_net), "dense"), sets, recipe)
     checkpoints = []
     whole = train(fit, save=checkpoints.append, every=0)
     assert len(checkpoints) == 3

@@ -54,7 +54,7 @@ from outheads.models.nets import (
 from .pooling import as_classifier, can_pool_richly, pool_richly, timm_pools_richly
 from ..utils.checks import check_choice
 
-# %% ../../nbs/api/models/10_backbone.ipynb #3041c175
+# %% ../../nbs/api/models/10_backbone.ipynb #0ffdc7ef
 @dataclass(frozen=True)
 class Backbone:
     "A network to be, from its `source`. Each kind defines `network`, `has_weights`, `version` and `recorded`."
@@ -64,7 +64,6 @@ class Backbone:
     edits: tuple[Callable[[nn.Module], None], ...] = ()  # they change the network once it is built
     pool: str = "own"
     checkpoint: str | None = None
-    legacy: bool = False
 
     built_here = True  # whether outheads may choose its stem and its input
     by_name = False  # whether its name is enough to build it again
@@ -131,9 +130,6 @@ class Backbone:
     def expects(self) -> Expects | None:
         "The size and framing that it gets, if it has a record. A size that the user gives comes first, unless `fixed`."
         return self.record and replace(self.record, crop=1.0)
-
-    def followed(self, size: tuple[int, int] | None = None) -> Expects | None:
-        return self.expects()
 
     @property
     def max_size(self) -> int:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Stats = tuple[Sequence[float], Sequence[float]]  # each channel's mean and standard deviation
 IMAGENET_STATS: Stats = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
-# %% ../../nbs/api/models/08_expects.ipynb #f2b65525
+# %% ../../nbs/api/models/08_expects.ipynb #bb9e0cb7
 @dataclass(frozen=True)
 class Expects:
     "How a network wants its images. `Expects(**asdict(expects))` survives JSON."
@@ -42,7 +42,6 @@ class Expects:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     fixed: bool = False  # it runs at no other size
-    origin = None
 
     def __post_init__(self) -> None:
         for name in ("size", "mean", "std"):
