@@ -1,6 +1,7 @@
 """Fine-tuning that does not end below its start."""
 
 import json
+import shutil
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from helpers import (
     tiny_net,
 )
 
-from outheads import KeepBest, head_learner, image_dls, refine
+from outheads import KeepBest, Study, head_learner, image_dls, refine
 from outheads.tasks.metrics import Metric
 
 
@@ -95,10 +96,10 @@ def test_a_study_keeps_the_best_by_its_deciding_metric(body):
     assert study.runs["valid_accuracy"][0] == study.curves["valid_accuracy"].min() < 0.7
 
 
-def test_a_study_from_before_the_guard_carries_on_without_it(body):
-    call = partial(quick, arch=body, heads=["trained"], epochs=1, lr=0.5)
-    call(recipe="finetune", seeds=1, out="study")
+def test_a_study_from_before_the_guard_opens_without_it():
+    shutil.copytree(Path(__file__).with_name("stored") / "tuned-cut-3", "study")
+    assert Study.open("study").results.manifest.settings.training.keep_best
     manifest = json.loads(Path("study/study.json").read_text())
-    del manifest["settings"]["keep_best"], manifest["settings"]["pipeline"]
+    del manifest["settings"]["keep_best"]
     Path("study/study.json").write_text(json.dumps(manifest))
-    assert_same_numbers(call(out="study"), call(recipe="finetune"))
+    assert not Study.open("study").results.manifest.settings.training.keep_best

@@ -1,6 +1,5 @@
 """What makes a study quick changes its numbers only by rounding: precision and loss scaling."""
 
-import json
 from copy import deepcopy
 from pathlib import Path
 
@@ -12,10 +11,10 @@ from fastai.callback.training import GradientClip
 from fastai.torch_core import defaults
 from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, tiny_net
 
-from outheads import Recipe, image_dls
+from outheads import Recipe, Study, image_dls
 from outheads.data.loaders import make_loaders
-from outheads.engine.arms import Arm
-from outheads.models.backbones import as_backbone
+from outheads.models.backbone import as_backbone
+from outheads.study.trainer import Trainee
 from outheads.training.precision import native_precision, resolve_precision
 
 pytestmark = pytest.mark.filterwarnings("ignore:This cpu device is not known")
@@ -28,7 +27,7 @@ def digit_dls(**options):
 
 def learner(head="trained", cbs=(), **recipe):
     sets = [dl.dataset for dl in digit_dls().loaders]
-    return Arm(as_backbone(tiny_net), head, cbs=cbs).learner(sets, Recipe(**recipe), 0)
+    return Trainee(as_backbone(tiny_net), head, cbs=cbs).learner(sets, Recipe(**recipe), 0)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -73,22 +72,24 @@ def test_resuming_is_exact_in_16_bits(precision):
 
 
 def stored_precision():
-    return json.loads(Path("study/study.json").read_text())["settings"]["precision"]
+    return Study.open("study").results.manifest.settings.training.precision
 
 
-def test_a_study_keeps_its_precision_and_an_older_one_gets_float32(monkeypatch):
+def test_a_study_keeps_its_precision(monkeypatch):
     options = {"heads": ["trained"], "epochs": 1, "out": "study"}
     monkeypatch.delenv("OUTHEADS_PRECISION", raising=False)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     quick(seeds=1, **options)
     assert stored_precision() == "float32"
-    manifest = json.loads(Path("study/study.json").read_text())
-    del manifest["settings"]["precision"]
-    Path("study/study.json").write_text(json.dumps(manifest))
     monkeypatch.setenv("OUTHEADS_PRECISION", "bfloat16")
     assert len(quick(seeds=2, **options).runs) == 2 and stored_precision() == "float32"
     with pytest.raises(ValueError, match="precision was 'float32' and is now 'bfloat16'"):
         quick(precision="bfloat16", **options)
+
+
+def test_a_study_from_before_precision_was_stored_has_float32():
+    study = Study.open(Path(__file__).with_name("stored") / "study-1")
+    assert study.results.manifest.settings.training.precision == "float32"
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((6, 0), "float32"), ((7, 5), "float16"), ((8, 9), "bfloat16")])

@@ -48,7 +48,7 @@ def test_every_paper_head_learns_the_task_and_is_scored_as_scikit_learn_would(ta
     quick((PHOTOS, LABELS[task]), out="study", **options)
     study, (metric, good) = Study.open("study"), GOOD[task]
     assert (study.runs[metric] > good).all(), study.runs[["head", metric, "error"]]
-    rows = [int(name[7:-1]) for name in study._manifest.test[0].ids]
+    rows = [int(name[7:-1]) for name in study.results.manifest.test[0].ids]
     learn = study.learner("ensemble", arch=tiny_net)
     p, truth = learn.get_preds(dl=learn.dls.test_dl(PHOTOS[rows]))[0].numpy(), LABELS[task][rows]
     if task == "grades":
@@ -92,7 +92,7 @@ def test_a_regression_study_resumes_with_the_scale_of_each_folds_training_labels
     options = {"source": (PHOTOS, LABELS["regression"]), "folds": 2, "per_class": None, "seeds": 1, "epochs": 2}
     study = quick(**options)
     assert killed_at_every_checkpoint(quick, **options).runs["mae"].equals(study.runs["mae"])
-    for train, _, test in study._bench.folds:
+    for train, _, test in study.arms[0].folds:
         assert test.task.mean == pytest.approx(train.labels.double().mean().item())
 
 
@@ -119,7 +119,7 @@ def test_a_patients_images_are_scored_as_one(capsys):
     patients, labels = np.arange(160) // 4, np.arange(160) // 80
     options = {"per_patient": True, "per_class": None, "seeds": 1, "heads": ["trained"]}
     study = quick((PHOTOS[order], labels, patients), **options)
-    learn, [test] = study.learner(), study._manifest.test
+    learn, [test] = study.learner(), study.results.manifest.test
     p, y = learn.get_preds(2)
     means = pd.DataFrame(p.numpy()).assign(y=y.numpy()).groupby(learn.dls[2].dataset.groups).mean()
     assert len(test.ids) == len(means) == 8

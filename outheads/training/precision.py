@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['native_precision', 'auto_precision', 'resolve_precision', 'autocast', 'precise_parts', 'mixed_forward',
-           'MixedForward', 'ScaleLoss', 'ScaledStep', 'scaling_callbacks', 'former_precision']
+           'MixedForward', 'ScaleLoss', 'ScaledStep', 'scaling_callbacks']
 
 # %% ../../nbs/api/training/03_precision.ipynb #b7325d6c
 import os
@@ -162,7 +162,3 @@ class ScaledStep(Callback):
 
 def scaling_callbacks(precision: str, device: torch.device) -> list[Callback]:
     return [ScaleLoss(device), ScaledStep()] if precision == "float16" else []
-
-# %% ../../nbs/api/training/03_precision.ipynb #3aa40b97
-def former_precision(device: torch.device) -> str:
-    return "bfloat16" if device.type == "cuda" and native_precision(device) == "bfloat16" else "float32"

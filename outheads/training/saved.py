@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/07_saved.ipynb #20268dfa
+# %% ../../nbs/api/training/07_saved.ipynb #eade6c53
 import os
 from dataclasses import asdict
 from importlib.metadata import version
@@ -33,7 +33,7 @@ from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
 from .callbacks import EnsembleLossCallback
 from .learner import head_splitter, ingredients, needs_sign
-from .predictor import add_views, set_temperature, temperature_of
+from .predictor import Predictor, add_views, set_temperature, temperature_of
 from ..utils.files import read_tensors
 
 # %% ../../nbs/api/training/07_saved.ipynb #37047ec6
@@ -139,11 +139,11 @@ def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: 
         )
         raise ValueError(f"The weights in {path} do not fit the network that was built for them. {cure}") from error
 
-# %% ../../nbs/api/training/07_saved.ipynb #73d378eb
+# %% ../../nbs/api/training/07_saved.ipynb #6aa36321
 def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
     task = task_from_json(card["task"])
     with torch.no_grad():
-        decisions = task.loss().decodes(model(black))
+        _, decisions = Predictor(model, task.loss())(black)
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
