@@ -36,6 +36,7 @@ class TableRenderer(BasicMarkdownRenderer):
         # A dataclass that a notebook defines has no source to read, but its exported copy has.
         source = getattr(outheads, self.nm, self.sym) if is_dataclass(self.sym) else self.sym
         comments = docments(source, args_kwargs=True) if self.sig else {}
+        comments |= {name: each.metadata["help"] for name, each in getattr(self.sym, "options", {}).items()}
         if not any(comments.values()):
             return super()._repr_markdown_()
         arguments = [p for p in self.sig.parameters.values() if p.name != "self"]
@@ -44,4 +45,5 @@ class TableRenderer(BasicMarkdownRenderer):
             rows.append(row("Returns", comments["return"], self.sig.return_annotation))
         untyped = Signature([p.replace(annotation=Parameter.empty) for p in arguments])
         self.dm = f"{self.nm}{untyped}"  # what nbdev prints as the signature
+        self.docs = self.docs.partition("\n\n- `")[0]  # the options are in the table
         return super()._repr_markdown_() + TABLE.format(rows="\n".join(rows))

@@ -46,22 +46,25 @@ website:
           - section: Tasks
             contents: api/tasks/*.ipynb
           - section: Sources
-            contents: api/data/sources/*.ipynb
+            contents: api/sources/*.ipynb
           - section: Formats
-            contents: api/data/formats/*.ipynb
+            contents: api/formats/*.ipynb
           - section: Data
             contents: api/data/*.ipynb
           - section: Training
             contents: api/training/*.ipynb
+          - section: Evaluation
+            contents: api/evaluation/*.ipynb
           - section: Analysis
             contents: api/analysis/*.ipynb
-          - section: The engine
-            contents: api/engine/*.ipynb
           - section: Studies
             contents: api/study/*.ipynb
           - section: The paper
             contents: api/paper/*.ipynb
           - section: Widgets
             contents: api/widgets/*.ipynb
+          - section: Stored files of earlier releases
+            contents: api/compat/*.ipynb
           - section: Helpers
-            contents: [api/00_checks.ipynb, api/02_plots.ipynb, api/03_files.ipynb, api/04_pages.ipynb, api/98_legacy.ipynb]
+            contents: api/utils/*.ipynb
+          - api/02_plots.ipynb
