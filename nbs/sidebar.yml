@@ -45,10 +45,10 @@ website:
             contents: api/models/*.ipynb
           - section: Tasks
             contents: api/tasks/*.ipynb
-          - section: Sources
-            contents: api/sources/*.ipynb
           - section: Formats
             contents: api/formats/*.ipynb
+          - section: Sources
+            contents: api/sources/*.ipynb
           - section: Data
             contents: api/data/*.ipynb
           - section: Training

@@ -9,118 +9,97 @@ __all__ = []
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/99_init.ipynb #e6dc0087
+# %% ../nbs/api/99_init.ipynb #390b8c5a
 if TYPE_CHECKING:
-    from outheads.analysis.calibration import calibrate
-    from outheads.analysis.check import check
-    from outheads.analysis.classes import class_report
-    from outheads.analysis.cost import cost
-    from outheads.analysis.evaluation import evaluate
-    from outheads.analysis.maps import activation_maps
-    from outheads.analysis.maximize import maximize
-    from outheads.analysis.neurons import Neurons
-    from outheads.analysis.plots import (
-        plot_class_report,
-        plot_cost,
-        plot_images,
-        plot_maps,
-        plot_neurons,
-        plot_reliability,
-        plot_votes,
-    )
+    from outheads.analysis.calibration import calibrate, plot_reliability
+    from outheads.analysis.cost import cost, plot_cost
+    from outheads.analysis.imbalance import class_report, plot_class_report
+    from outheads.analysis.maps import activation_maps, plot_maps
+    from outheads.analysis.maximize import maximize, plot_images
+    from outheads.analysis.neurons import Neurons, plot_neurons
     from outheads.analysis.segmentation import mask_report, plot_masks, segment
-    from outheads.analysis.votes import Votes
+    from outheads.analysis.votes import Votes, plot_votes
     from outheads.data.dls import image_dls, mask_dls
+    from outheads.data.preview import check
+    from outheads.evaluation.evaluate import evaluate
     from outheads.heads.base import Head
-    from outheads.heads.dense import DenseHead
-    from outheads.heads.ensemble import EnsembleHead, OneToOneHead
-    from outheads.heads.linear import RandomHead, ScaledHead, SparseHead, TrainedHead
+    from outheads.heads.grades import AdjustedHead, AdjustedOrdinalHead, ExpectedHead, OrdinalHead
     from outheads.heads.loss import EnsembleLoss
+    from outheads.heads.paper import EnsembleHead, OneToOneHead, RandomHead, ScaledHead, SparseHead, TrainedHead
+    from outheads.heads.places import DenseHead
     from outheads.heads.rivals import CosineHead, DropConnectHead, DropoutHead, ETFHead, NoiseHead
-    from outheads.heads.rules import AdjustedHead, AdjustedOrdinalHead, ExpectedHead, OrdinalHead
     from outheads.heads.table import HEADS, make_head
     from outheads.models.blocks import drop_block, fix_block, scale_block, scale_network
     from outheads.models.fold import fold
     from outheads.models.swap import get_head, swap_head
     from outheads.recipes import RECIPES, Recipe
-    from outheads.study.choose import choose
-    from outheads.study.compare import compare
-    from outheads.study.results import Study
+    from outheads.study.api import choose, compare
+    from outheads.study.study import Study
     from outheads.study.sweep import sweep
-    from outheads.tasks.loss import MaskLoss
-    from outheads.training.best import KeepBest
-    from outheads.training.ensemble import EnsembleLossCallback
-    from outheads.training.exporting import to_onnx
-    from outheads.training.install import set_head
-    from outheads.training.learner import head_learner
-    from outheads.training.refine import refine
-    from outheads.training.rules import RuleCallback, settle
+    from outheads.tasks.segmentation import MaskLoss
+    from outheads.training.callbacks import EnsembleLossCallback, KeepBest, RuleCallback, settle
+    from outheads.training.learner import head_learner, set_head
+    from outheads.training.onnx import to_onnx
     from outheads.training.saved import open_model
-    from outheads.training.schedules import PlateauCallback
+    from outheads.training.schedules import PlateauCallback, refine
     from outheads.widgets.ablation import ablation_explorer
     from outheads.widgets.explorer import head_explorer
     from outheads.widgets.inspector import ensemble_inspector
+    from outheads.widgets.outcomes import study_explorer
     from outheads.widgets.race import training_race
-    from outheads.widgets.study import study_explorer
 
-# %% ../nbs/api/99_init.ipynb #b02c6a72
+# %% ../nbs/api/99_init.ipynb #4db83796
 __version__ = "0.1.0"
 
 _MODULES = {
     "recipes": "RECIPES Recipe",
     "heads.base": "Head",
-    "heads.linear": "TrainedHead ScaledHead RandomHead SparseHead",
-    "heads.dense": "DenseHead",
-    "heads.ensemble": "OneToOneHead EnsembleHead",
+    "heads.paper": "TrainedHead ScaledHead RandomHead SparseHead OneToOneHead EnsembleHead",
+    "heads.places": "DenseHead",
     "heads.rivals": "DropoutHead DropConnectHead NoiseHead CosineHead ETFHead",
-    "heads.rules": "AdjustedHead OrdinalHead ExpectedHead AdjustedOrdinalHead",
+    "heads.grades": "AdjustedHead OrdinalHead ExpectedHead AdjustedOrdinalHead",
     "heads.table": "HEADS make_head",
     "heads.loss": "EnsembleLoss",
     "models.swap": "swap_head get_head",
     "models.blocks": "fix_block scale_block scale_network drop_block",
     "models.fold": "fold",
     "data.dls": "image_dls mask_dls",
-    "tasks.loss": "MaskLoss",
+    "tasks.segmentation": "MaskLoss",
     "analysis.segmentation": "mask_report plot_masks segment",
-    "training.ensemble": "EnsembleLossCallback",
-    "training.best": "KeepBest",
-    "training.refine": "refine",
-    "training.schedules": "PlateauCallback",
-    "training.rules": "RuleCallback settle",
-    "training.install": "set_head",
-    "training.learner": "head_learner",
-    "analysis.check": "check",
-    "analysis.neurons": "Neurons",
-    "analysis.classes": "class_report",
-    "analysis.votes": "Votes",
-    "analysis.calibration": "calibrate",
-    "analysis.evaluation": "evaluate",
-    "analysis.maps": "activation_maps",
-    "analysis.maximize": "maximize",
-    "analysis.cost": "cost",
-    "analysis.plots": "plot_class_report plot_cost plot_images plot_maps plot_neurons plot_reliability plot_votes",
+    "training.callbacks": "EnsembleLossCallback KeepBest RuleCallback settle",
+    "training.schedules": "refine PlateauCallback",
+    "training.learner": "set_head head_learner",
+    "data.preview": "check",
+    "analysis.neurons": "Neurons plot_neurons",
+    "analysis.imbalance": "class_report plot_class_report",
+    "analysis.votes": "Votes plot_votes",
+    "analysis.calibration": "calibrate plot_reliability",
+    "evaluation.evaluate": "evaluate",
+    "analysis.maps": "activation_maps plot_maps",
+    "analysis.maximize": "maximize plot_images",
+    "analysis.cost": "cost plot_cost",
     "study.api": "choose compare",
     "study.study": "Study",
     "study.sweep": "sweep",
     "training.saved": "open_model",
-    "training.exporting": "to_onnx",
+    "training.onnx": "to_onnx",
     "widgets.explorer": "head_explorer",
     "widgets.race": "training_race",
     "widgets.ablation": "ablation_explorer",
     "widgets.inspector": "ensemble_inspector",
-    "widgets.study": "study_explorer",
+    "widgets.outcomes": "study_explorer",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)
 
-# %% ../nbs/api/99_init.ipynb #16e9cd8b
-__import__("outheads.legacy", fromlist=["install"]).install()  # the old paths that exported learners refer to
+# %% ../nbs/api/99_init.ipynb #7de3284c
+import_module("outheads.compat.pickles").install()  # the old paths that exported learners refer to
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'outheads' has no attribute {name!r}")
-    return getattr(__import__(f"outheads.{_HOMES[name]}", fromlist=[name]), name)
+    return getattr(import_module(f"outheads.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -65,9 +65,9 @@ def _choose(**options: Any) -> int:
         print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
 
-# %% ../nbs/api/90_cli.ipynb #d2465f4f
+# %% ../nbs/api/90_cli.ipynb #ccf75898
 def _check(out: str = "outheads-check.png", **options: Any) -> int:
-    from outheads.data.check import check
+    from outheads.data.preview import check
     from outheads.plots import figure_bytes
     from outheads.utils.files import check_outside, write_bytes
 

@@ -29,8 +29,8 @@ from outheads.data.scan_reader import ScanReader
 from outheads.formats.masks import open_mask, write_mask
 from outheads.formats.pictures import load_image
 from outheads.formats.volumes import read_scan
-from outheads.study.predicting import predict_images
-from outheads.study.single import train_model
+from outheads.study.api import train_model
+from outheads.training.predict import predict_images
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:There is no validation set")
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from outheads import check, head_learner, image_dls
-from outheads.study.predicting import predict_images
+from outheads.training.predict import predict_images
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

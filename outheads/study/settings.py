@@ -23,10 +23,10 @@ if TYPE_CHECKING:  # the shell reads these declarations, and must not wait for t
     from outheads.heads.table import Spec
     from outheads.models.backbone import Arch
 
-# %% ../../nbs/api/study/00_settings.ipynb #1b2fab3b
+# %% ../../nbs/api/study/00_settings.ipynb #1bd48146
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    "What the caller said; and, once that is [resolved](13_prepare.ipynb), all that decides a study's numbers."
+    "What the caller said; and, once that is [resolved](15_prepare.ipynb), all that decides a study's numbers."
 
     source: Source = None
     masks: str | os.PathLike[str] | None = option("To segment: the folder of masks, which may be the source", "DIR")
