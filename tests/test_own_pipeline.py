@@ -35,8 +35,8 @@ from torchvision.transforms import v2
 
 from outheads import Recipe, head_learner, image_dls, swap_head
 from outheads.cli import main
-from outheads.study.trainer import Trainee
 from outheads.models.backbone import as_backbone
+from outheads.study.trainer import Trainee
 from outheads.training.pipeline import OwnAugmentation, Pipeline, described
 
 NAMES = np.select([LABELS[:160] == 9, LABELS[:160] < 3], ["nine", "low"], "other")

@@ -22,6 +22,7 @@ UNFINISHED = {
     "folds-2": released.folds_study,
     "dense-3": released.dense_study,
     "tuned-cut-3": released.tuned_study,
+    "tuned-cut-4": released.tuned_study,
 }
 
 

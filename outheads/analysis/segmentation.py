@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #842eed42
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #0c4a5c30
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet
 from ..formats.base import UNREADABLE, Scan
 from ..formats.masks import write_mask
+from ..formats.pictures import AnyImage
 from ..formats.volumes import network_input, to_slices
 from ..heads.paper import EnsembleHead
 from ..models.probe import probing, reference
@@ -132,8 +133,8 @@ class Segmentation:
         images = network_input(self._scan, None)[rows]
         return _overlays(images, {"prediction": list(self.mask[rows])}, doubts, self.classes)
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #079af969
-def _one_scan(item: object, reader: ScanReader) -> Scan:
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #5658ef89
+def _one_scan(item: AnyImage | Scan, reader: ScanReader) -> Scan:
     if isinstance(item, Scan):
         return item
     if not (isinstance(item, str | os.PathLike) and (folder := Path(item).expanduser()).is_dir()):
@@ -143,10 +144,10 @@ def _one_scan(item: object, reader: ScanReader) -> Scan:
         raise ValueError(problems[0] if problems else f"it holds {len(found)} scans; give one")
     return reader.read_files(found[0].files)
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #5bb935d3
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #e2c8a5a5
 def segment(
     learn: Learner,  # Trained on `mask_dls`, or opened from a file
-    scan: object,  # An image, a volume's file, or the folder of a DICOM series
+    scan: AnyImage | Scan,  # An image, a volume's file, or the folder of a DICOM series
 ) -> Segmentation:
     "The mask that `learn` predicts for one `scan`."
     task, reader = masks_of(getattr(learn, "dls", None)), learn.dls.train_ds.reader

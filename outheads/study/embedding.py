@@ -57,7 +57,7 @@ def _embed(learn: Learner, ds: ImageSet, precision: str) -> Tensor:
                 batches.append(finite(model(x.as_subclass(Tensor)).flatten(1)))
     return torch.cat(batches)
 
-# %% ../../nbs/api/study/09_embedding.ipynb #6ad6e982
+# %% ../../nbs/api/study/09_embedding.ipynb #51302109
 PART = 128  # images
 
 
@@ -108,7 +108,7 @@ class Embedding:
             tensors, self.notes = read_tensors(path)
             return tensors["features"]
         ds = self.everything
-        part = replace(ds, cases=ds.cases[rows], rows=ds.rows[rows], targets=ds.labels[rows].numpy())
+        part = replace(ds, cases=ds.cases[rows], rows=ds.rows[rows], targets=np.asarray(ds.targets)[rows])
         learn, self.notes = self._embedder
         features = _embed(learn, part, self.precision)
         write_tensors(path, {"features": features}, self.notes)

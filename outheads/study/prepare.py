@@ -52,7 +52,7 @@ from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.files import fingerprint
 from ..utils.notices import collected_warnings
 
-# %% ../../nbs/api/study/15_prepare.ipynb #9543cb7a
+# %% ../../nbs/api/study/15_prepare.ipynb #999eb224
 @dataclass(frozen=True)
 class Ingredients:
     "Resolved settings, and what their names stand for."
@@ -124,7 +124,8 @@ def _with_recipe(settings: Settings, suggested: Recipe, pretrained: bool, head: 
     recipe = choose_recipe(settings.recipe, suggested, pretrained=pretrained, head=head, **changes)
     recipe = replace(recipe, size=None, precision=study_precision(recipe.precision))  # the arms have the size
     name = settings.recipe if isinstance(settings.recipe, str) else settings.recipe_name
-    return replace(settings, recipe=recipe, recipe_name=name, **dict.fromkeys(changes))
+    folded: dict[str, Any] = dict.fromkeys(changes)
+    return replace(settings, recipe=recipe, recipe_name=name, **folded)
 
 # %% ../../nbs/api/study/15_prepare.ipynb #efb5452d
 def storable(found: Ingredients) -> Settings:

@@ -25,7 +25,7 @@ from .trainer import Judging
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
 
-# %% ../../nbs/api/study/17_results.ipynb #c80385fc
+# %% ../../nbs/api/study/17_results.ipynb #3572fc3b
 class Results:
     "The runs of the study that `manifest` describes. `metric` is the user's own, where its function is at hand."
 
@@ -94,7 +94,7 @@ class Results:
         self, arms: Sequence[Arm], setting: str, folds: Sequence[int], metric: Metric, split: str
     ) -> dict[str, stats.Difference]:
         "Each of `arms` against the first, by name."
-        whole = {}
+        whole: dict[str, stats.Scores] = {}
         for arm in arms:
             if len(seeds := self.whole_seeds(arm, setting, folds)) == self.plan.seeds:
                 scores = self._scores(seeds, metric, split)._replace(exact=arm.frozen and not metric.is_cost)

@@ -86,7 +86,7 @@ def _speed_up(learn: Learner, backbone: Backbone, recipe: Recipe) -> None:
     if precision != "float32":
         learn.add_cb(MixedForward(precision))
 
-# %% ../../nbs/api/study/05_trainer.ipynb #9176afd8
+# %% ../../nbs/api/study/05_trainer.ipynb #11045909
 @dataclass(frozen=True)
 class Trainee:
     "A head on a backbone, to be trained from scratch or fine-tuned."
@@ -120,11 +120,11 @@ class Trainee:
         warm = self.warm_start and self.head != "fastai"
         if warm and shape_only:
             ds = sets[0]
-            few = make_loaders([replace(ds, rows=ds.rows[:4], targets=ds.labels[:4].numpy())], recipe)
+            few = make_loaders([replace(ds, rows=ds.rows[:4], targets=np.asarray(ds.targets)[:4])], recipe)
 
         # A pretrained network's warm start is left to the default, which falls back on a cold one.
         warm_start = None if warm and self.backbone.pretrained else warm
-        given = self.pipeline.learner_arguments(dls) | {"cbs": deepcopy(list(self.cbs))}
+        given: dict[str, Any] = self.pipeline.learner_arguments(dls) | {"cbs": deepcopy(list(self.cbs))}
         learn = head_learner(few, *ingredients(self.backbone, self.head), warm_start=warm_start, **given)
         if few is not dls:
             learn.dls = dls if learn.dls is few else with_stats(dls, input_stats(learn))

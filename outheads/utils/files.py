@@ -95,13 +95,14 @@ def csv_text(table: pd.DataFrame) -> str:
     "`table` as CSV in which text stays text."
     return table.map(_as_text).rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
 
-# %% ../../nbs/api/utils/02_files.ipynb #8604be29
+# %% ../../nbs/api/utils/02_files.ipynb #01fc6395
 def check_outside(out: Path, sources: Iterable[object]) -> None:
     "Refuse an `out` inside any of `sources` that is a folder."
     for given in sources:
         for source in given if isinstance(given, tuple) else [given]:
-            is_path = isinstance(source, str | os.PathLike)
-            if is_path and out.resolve().is_relative_to(Path(source).expanduser().resolve()):
+            if not isinstance(source, str | os.PathLike):
+                continue
+            if out.resolve().is_relative_to(Path(source).expanduser().resolve()):
                 raise ValueError(f"out ({out}) is inside the data folder {source}. Choose a place outside it.")
 
 # %% ../../nbs/api/utils/02_files.ipynb #02438cc7
