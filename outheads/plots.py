@@ -7,11 +7,12 @@ __all__ = ['BLUE', 'ORANGE', 'GREY', 'T', 'plain_text', 'short', 'by_name', 'pan
            'plot_connections', 'plot_intervals', 'plot_curves', 'plot_ablation', 'plot_lines', 'plot_grids',
            'html_text', 'html_table', 'figure_bytes', 'html_figure']
 
-# %% ../nbs/api/02_plots.ipynb #30f7d351
+# %% ../nbs/api/02_plots.ipynb #eaaddec7
 import base64
 import io
 import math
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from html import escape
 from typing import TypeVar
@@ -223,10 +224,15 @@ def html_text(text: str) -> str:
 def html_table(table: pd.DataFrame) -> str:
     return f'<div style="overflow-x: auto">{table.to_html(index=False, border=0)}</div>'
 
-# %% ../nbs/api/02_plots.ipynb #91dcecf3
+# %% ../nbs/api/02_plots.ipynb #d6395b7b
 def figure_bytes(figure: Figure, kind: str = "png") -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format=kind, dpi=90)
+    if kind == "svg":
+        with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "outheads"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
+            figure.savefig(file, format=kind, dpi=90, metadata={"Date": None})
+    else:
+        figure.savefig(file, format=kind, dpi=90)
     return file.getvalue()
 
 

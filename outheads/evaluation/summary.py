@@ -64,7 +64,7 @@ def _levels(values: pd.Series) -> dict[str, np.ndarray]:
         levels = {name: np.flatnonzero(text == name) for name in natural_order(text[~missing])}
     return levels | ({"(missing)": np.flatnonzero(missing)} if missing.any() else {})
 
-# %% ../../nbs/api/evaluation/04_summary.ipynb #7914d961
+# %% ../../nbs/api/evaluation/04_summary.ipynb #8bebbb0f
 class Evaluation:
     "What `evaluate` returns."
 
@@ -111,16 +111,24 @@ class Evaluation:
             first = f"{count:,} {split} examples, with 95% intervals that take them to be independent."
         return [first, *self.view.notes()]
 
-    def tables(self) -> dict[str, pd.DataFrame]:
+    def tables(
+        self,
+        *,
+        private: bool = True,  # Whether to include `private_tables`
+    ) -> dict[str, pd.DataFrame]:
         "Tables of text by their titles, to be printed without their index."
         rows = [(metric.title, cell(metric, Estimate(*self.table.loc[metric.name]))) for metric in self.metrics]
         tables = {"Scores": pd.DataFrame(rows, columns=["metric", "value (95% interval)"])} | self.view.tables()
+        return tables | self.private_tables() if private else tables
+
+    def private_tables(self) -> dict[str, pd.DataFrame]:
+        "The tables that name files, patients or scans: the worst errors."
         worst = self.view.worst()
-        if len(worst):
-            folder = os.path.commonprefix(list(self.scored.ids)).rpartition(os.sep)[0] + os.sep
-            worst.insert(0, "example", [self.scored.ids[row].removeprefix(folder) for row in worst.index])
-            tables[self.view.worst_title] = worst.reset_index(drop=True)
-        return tables
+        if not len(worst):
+            return {}
+        folder = os.path.commonprefix(list(self.scored.ids)).rpartition(os.sep)[0] + os.sep
+        worst.insert(0, "example", [self.scored.ids[row].removeprefix(folder) for row in worst.index])
+        return {self.view.worst_title: worst.reset_index(drop=True)}
 
     def table_by(
         self,
@@ -135,17 +143,30 @@ class Evaluation:
         titles = [metric.title for metric in self.view.main_metrics()]
         return pd.DataFrame(rows, columns=[found.index.names[0], "count", "patients", *titles])
 
-    def _panels(self) -> dict[str, Panel]:
+    def _panels(self, private: bool) -> dict[str, Panel]:
         scores = [(name, Estimate(*row)) for name, row in self.table.iterrows()]
-        return (self.view.panels() | self.view.pictures()) or {"Scores": estimates_panel(scores, "score")}
+        panels = self.view.panels() or {"Scores": estimates_panel(scores, "score")}
+        return panels | self.view.pictures() if private else panels
 
-    def figures(self) -> dict[str, Figure]:
+    def figures(
+        self,
+        *,
+        private: bool = True,  # Whether to include `private_figures`
+    ) -> dict[str, Figure]:
         "Small figures by their titles."
-        return {title: alone(panel) for title, panel in self._panels().items()}
+        return {title: alone(panel) for title, panel in self._panels(private).items()}
 
-    def plot(self) -> Figure:
+    def private_figures(self) -> dict[str, Figure]:
+        "The figures that show your images and their names: the worst errors."
+        return {title: alone(panel) for title, panel in self.view.pictures().items()}
+
+    def plot(
+        self,
+        *,
+        private: bool = True,  # As in `figures`
+    ) -> Figure:
         "All the figures as one."
-        return together(self._panels())
+        return together(self._panels(private))
 
     @property
     def threshold(self) -> float | None:
