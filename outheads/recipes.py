@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['RECIPES', 'Recipe', 'get_recipe', 'suggest_recipe', 'choose_recipe']
 
-# %% ../nbs/api/01_recipes.ipynb #656de0d5
+# %% ../nbs/api/01_recipes.ipynb #a02c766b
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from .utils.checks import check_choice, check_float, check_int
 
-# %% ../nbs/api/01_recipes.ipynb #022a2f8e
+# %% ../nbs/api/01_recipes.ipynb #960b4e86
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     "How to train. Vary one with `dataclasses.replace`."
 
     optimizer: str = "sgd"
     lr: float = 0.1
-    wd: float = 1e-4
+    wd: float | Literal["auto"] = 1e-4
     schedule: str = "auto"
     epochs: int = 40
     bs: int = 32
@@ -50,7 +50,8 @@ class Recipe:
         check_choice("stats", self.stats, ("auto", "data", "imagenet"))
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
         check_float("lr", self.lr)
-        check_float("wd", self.wd, zero=True)
+        if self.wd != "auto":
+            check_float("wd", self.wd, zero=True)
         check_float("mixup", self.mixup, zero=True)
         for name in ("shift", "zoom", "jitter", "smoothing", "average"):
             check_float(name, getattr(self, name), zero=True, below=1)
@@ -90,11 +91,15 @@ class Recipe:
         "This recipe with those of `changes` that are not `None`."
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
+    def decay(self, n_images: float) -> float:
+        "The weight decay for a training set of `n_images`."
+        return float(f"{6 / max(n_images, 500):.2g}") if self.wd == "auto" else self.wd
+
     def plateau(self, epochs: int) -> bool:
         "Whether a fit of `epochs` uses the plateau schedule."
         return self.schedule == "plateau" or (self.schedule == "auto" and epochs >= 90)
 
-# %% ../nbs/api/01_recipes.ipynb #af3f3499
+# %% ../nbs/api/01_recipes.ipynb #79c7f4ba
 _PAPER = Recipe(schedule="plateau", epochs=200)
 _PHOTOS = replace(_PAPER, size=224, shift=0.0, squash=True, short_side=(256, 480), ten_crop=True, stem="standard")
 
@@ -105,7 +110,7 @@ RECIPES = {
     "finetune": Recipe(optimizer="fastai", lr=2e-3, wd=0.01, schedule="one_cycle", epochs=4),
     "refine": Recipe(optimizer="fastai", lr=1e-3, wd=0.01, schedule="refine", epochs=4, keep_best=True),
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
-    "strong": Recipe(schedule="cosine", lr=0.025, wd=0.012, epochs=45, bs=16, reflect=True, flip_test=True),
+    "strong": Recipe(schedule="cosine", lr=0.025, wd="auto", epochs=45, bs=16, reflect=True, flip_test=True),
     "digits": Recipe(flip=False),
     "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
     "cifar10": replace(_PAPER, size=32),

@@ -54,7 +54,7 @@ from outheads.models.nets import (
 from .pooling import as_classifier, can_pool_richly, pool_richly, timm_pools_richly
 from ..utils.checks import check_choice
 
-# %% ../../nbs/api/models/10_backbone.ipynb #0ffdc7ef
+# %% ../../nbs/api/models/10_backbone.ipynb #d1bbafac
 @dataclass(frozen=True)
 class Backbone:
     "A network to be, from its `source`. Each kind defines `network`, `has_weights`, `version` and `recorded`."
@@ -85,21 +85,36 @@ class Backbone:
         raise NotImplementedError
 
     @property
+    def bare_name(self) -> str:
+        return str(self.source) if self.by_name else getattr(self.source, "__name__", type(self.source).__name__)
+
+    def with_options(self, name: str, weights: str | None) -> str:
+        given = {"weights": weights, "pool": None if self.pool == "own" else self.pool}
+        text = ",".join(f"{option}={value}" for option, value in given.items() if value)
+        return f"{name}:{text}" if text else name
+
+    @property
     def options(self) -> str:
         "Its options, as they follow its name."
-        given = {"weights": self.checkpoint, "pool": None if self.pool == "own" else self.pool}
-        text = ",".join(f"{name}={value}" for name, value in given.items() if value)
-        return f":{text}" if text else ""
+        return self.with_options("", self.checkpoint)
 
     @property
     def name(self) -> str:
-        bare = str(self.source) if self.by_name else getattr(self.source, "__name__", type(self.source).__name__)
-        return bare + self.options
+        "What finds it again on this machine. It may hold a path."
+        return self.bare_name + self.options
+
+    @cached_property
+    def public_name(self) -> str:
+        "A name without any file or folder in it. Weights from a file go by their hash."
+        return self.with_options(self.bare_name, self.checkpoint_hash())
 
     @property
     def stored_name(self) -> str | None:
-        "What builds it again, if a name is enough."
-        return self.name if self.by_name else None
+        "What builds it again without its weights, if a name is enough."
+        return self.public_name if self.by_name else None
+
+    def checkpoint_hash(self) -> str | None:
+        return file_hash(Path(self.checkpoint)) if self.checkpoint and self.pretrained else None
 
     def blueprint(self) -> Config | None:
         "What a model file needs beyond the name, to build it with nothing else at hand."
@@ -111,9 +126,7 @@ class Backbone:
 
     def identity(self) -> str:
         "A string that changes when the weights or the pooling do."
-        if self.checkpoint and self.pretrained:
-            return f"{self.name}@{file_hash(Path(self.checkpoint))}"
-        return f"{self.name}@{self.version()}"
+        return f"{self.name}@{self.checkpoint_hash() or self.version()}"
 
     def fresh(self) -> Self:
         "This backbone, such that what is built from it can be trained without changing anything of the user's."
@@ -407,7 +420,7 @@ class Own(FromFunction):
     def suits_channels_last(self, model: nn.Module) -> bool:
         return True
 
-# %% ../../nbs/api/models/10_backbone.ipynb #55f1c2dd
+# %% ../../nbs/api/models/10_backbone.ipynb #249b3e50
 class Published(Backbone):
     "A network of transformers or timm, described by a `config.json`."
 
@@ -415,8 +428,15 @@ class Published(Backbone):
     by_name = True
 
     @property
-    def name(self) -> str:
-        return self.source.name + self.options
+    def bare_name(self) -> str:
+        return self.source.name
+
+    @cached_property
+    def public_name(self) -> str:
+        if isinstance(self.source, Hub):
+            return self.with_options(self.bare_name, self.checkpoint_hash())
+        weights = (self.checkpoint_hash() or self.version()) if self.pretrained else None
+        return self.with_options(library_of(self.source).kind, weights)
 
     def blueprint(self) -> Config:
         return library_of(self.source).blueprint()

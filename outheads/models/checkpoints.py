@@ -16,15 +16,19 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/api/models/07_checkpoints.ipynb #7a9bb12d
+# %% ../../nbs/api/models/07_checkpoints.ipynb #27ff58c4
 CHECKPOINT_TYPES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 Weights = dict[str, Tensor]
 
 
-def read_checkpoint(path: Path) -> Weights:
-    "The weights in `path`."
+def _check_exists(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint {path}. Check the path.")
+
+
+def read_checkpoint(path: Path) -> Weights:
+    "The weights in `path`."
+    _check_exists(path)
     found: object
     try:
         if path.suffix == ".safetensors":
@@ -77,10 +81,11 @@ def load_checkpoint(model: nn.Module, path: Path) -> None:
     fitting = {name: value for name, value in weights.items() if name in wanted and value.shape == wanted[name].shape}
     model.load_state_dict(fitting, strict=False)
 
-# %% ../../nbs/api/models/07_checkpoints.ipynb #cfd8eac8
+# %% ../../nbs/api/models/07_checkpoints.ipynb #9ca18ebf
 def file_hash(*paths: Path) -> str:
     total = hashlib.sha256()
     for path in paths:
+        _check_exists(path)
         with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()[:16]

@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'first_batch', 'task_of', 'needs_sign', 'head_splitter', 'NewHead', 'install_head', 'set_head',
            'recipe_callbacks', 'head_learner', 'ingredients']
 
-# %% ../../nbs/api/training/06_learner.ipynb #8ac8014c
+# %% ../../nbs/api/training/06_learner.ipynb #11936392
 from dataclasses import dataclass, replace
 from typing import Any
 from warnings import warn
@@ -32,6 +32,7 @@ from ..heads.table import Spec
 from ..models.adapters import Adapted
 from ..models.backbone import Arch, Backbone, as_backbone
 from ..models.expects import Stats
+from ..models.hub import forget_paths
 from ..models.outputs import find_sites, is_head, plain_layer
 from ..models.probe import all_or_nothing, example_inputs, reference
 from ..models.swap import get_head, put_head, spec_name
@@ -101,7 +102,7 @@ def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
     groups = body[:middle], body[middle:end], [*body[end:], *new]
     return [group for group in groups if group]
 
-# %% ../../nbs/api/training/06_learner.ipynb #2c0129bf
+# %% ../../nbs/api/training/06_learner.ipynb #ab06abfb
 @dataclass(frozen=True)
 class NewHead:
     "The arguments of `set_head`."
@@ -140,6 +141,7 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
             model.to(getattr(learn.dls, "device", None))
             warm.warm_start(model, learn.dls, _loss_of_logits(learn, task), kept=held)
 
+    forget_paths(model)
     learn.remove_cbs([EnsembleLossCallback, RuleCallback, warm.KeepStatistics]).add_cb(EnsembleLossCallback())
     add_views(learn)
     if ruled_heads(model):
@@ -274,10 +276,10 @@ def recipe_callbacks(recipe: Recipe) -> list[Callback]:
         callbacks.append(AverageWeights(recipe.average))
     return callbacks
 
-# %% ../../nbs/api/training/06_learner.ipynb #2e8539af
-def _recipe_kwargs(recipe: Recipe, asked: bool, given: dict[str, Any]) -> dict[str, Any]:
+# %% ../../nbs/api/training/06_learner.ipynb #a3172e37
+def _recipe_kwargs(recipe: Recipe, n_images: int, asked: bool, given: dict[str, Any]) -> dict[str, Any]:
     "The `Learner`'s arguments: those `given`, and the rest from `recipe`."
-    settings = {"lr": recipe.lr, "wd": recipe.wd, "wd_bn_bias": recipe.optimizer != "fastai"}
+    settings = {"lr": recipe.lr, "wd": recipe.decay(n_images), "wd_bn_bias": recipe.optimizer != "fastai"}
     if "opt_func" in given and not asked:
         settings = {}  # the default recipe's rate and decay suit only its own optimiser
     elif given.get("wd_bn_bias") is False and recipe.optimizer != "fastai" and "opt_func" not in given:
@@ -285,7 +287,7 @@ def _recipe_kwargs(recipe: Recipe, asked: bool, given: dict[str, Any]) -> dict[s
     defaults = {"opt_func": OPTIMIZERS[recipe.optimizer], "splitter": head_splitter, **settings}
     return defaults | given | {"cbs": [*recipe_callbacks(recipe), *L(given.get("cbs"))]}
 
-# %% ../../nbs/api/training/06_learner.ipynb #a1881511
+# %% ../../nbs/api/training/06_learner.ipynb #2db50742
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
@@ -321,7 +323,8 @@ def head_learner(
             f"fit at this recipe's rate, {recipe.lr}, would undo the pretraining. Try recipe='finetune'.", stacklevel=2
         )
 
-    learn = Learner(dls, model, **_recipe_kwargs(recipe, asked_for is not None, learner_kwargs))
+    n_images = getattr(dls.train, "n", None) or len(dls.train) * getattr(dls.train, "batch_size", 1)
+    learn = Learner(dls, model, **_recipe_kwargs(recipe, n_images, asked_for is not None, learner_kwargs))
     if dls is not given:
         learn.add_cb(MatchReader(dls))
     with all_or_nothing(model):
