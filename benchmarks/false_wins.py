@@ -8,13 +8,16 @@ heads are equal over the population, so every call is false. Otherwise one head 
 """
 
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 from scipy.stats import norm
 
-from outheads.evaluation.intervals import estimate, leave_outs
+from outheads.evaluation.intervals import Jackknife, leave_outs
+from outheads.evaluation.scored import Scored
+from outheads.evaluation.summary import Evaluation
 from outheads.study.stats import Scores, differences
 from outheads.tasks.classification import Classes
 
@@ -29,7 +32,8 @@ class Design:
     patients: int = 500
     images_each: int = 1
     seed_sd: float = 0.04
-    erratic: int | None = None  # the head whose runs differ by `seed_sd` 0.25; 0 is the baseline
+    erratic: int | None = None  # the head whose runs differ by `erratic_sd`; 0 is the baseline
+    erratic_sd: float = 0.25
     tuning_sd: float = 0.0  # of the lasting effect of the settings that a head is tuned to, in each fold
     metric: str = "accuracy"
     rare: float = 0.5  # the share of the second class
@@ -41,7 +45,7 @@ def margins(design: Design, rng: np.random.Generator) -> tuple[np.ndarray, np.nd
     "Each run's lead for the right answer `(heads, seeds, images)`, and each head's true accuracy."
     heads, n = design.heads, design.patients * design.images_each
     fold = np.arange(n) * design.folds // n
-    run_sd = np.where(np.arange(heads) == design.erratic, 0.25, design.seed_sd)[:, None, None]
+    run_sd = np.where(np.arange(heads) == design.erratic, design.erratic_sd, design.seed_sd)[:, None, None]
     accuracy = np.full((heads, 1, 1), norm.cdf(0.6 / np.sqrt(FIXED_VARIANCE + design.seed_sd**2)))
     accuracy[1] += design.gain / 100
     spread = np.sqrt(FIXED_VARIANCE + run_sd**2)
@@ -71,15 +75,15 @@ def simulate(design: Design) -> dict[str, float]:
     rng, metric, n = np.random.default_rng(0), Classes.metric(design.metric), design.patients * design.images_each
     weights = leave_outs(np.arange(n) // design.images_each)
     folds = np.eye(design.folds)[np.arange(n) * design.folds // n].T * design.folds / n
-    rows = []
+    both, rows = np.vstack([weights, folds]), []
     for _ in range(design.studies):
         labels = draw_labels(design, rng)
         lead, truth = margins(design, rng)
-        both = np.vstack([weights, folds])
-        scored = np.array(
-            [[metric.function(p, labels, both) for p in probabilities(each, labels, design)] for each in lead]
-        )
-        arms = {head: Scores(*np.split(each, [len(weights)], axis=1)) for head, each in enumerate(scored)}
+        if design.metric == "accuracy":  # all runs in one product
+            scored = (lead > 0) @ both.T
+        else:
+            scored = [[metric.function(p, labels, both) for p in probabilities(each, labels, design)] for each in lead]
+        arms = {head: Scores(*np.split(np.array(each), [len(weights)], axis=1)) for head, each in enumerate(scored)}
         found = differences(arms, 0, metric, n_groups=design.patients)
         true_gaps = truth - truth[0] if design.metric == "accuracy" else 0 * truth
         missed = any(abs(d.mean - true_gaps[head]) > d.margin() for head, d in found.items())
@@ -90,13 +94,21 @@ def simulate(design: Design) -> dict[str, float]:
 
 def coverage(design: Design) -> float:
     "How often the interval of one model's own score covers that model's mean score over many test sets."
-    design, rng = replace(design, heads=2, seeds=1, seed_sd=0, erratic=None, tuning_sd=0), np.random.default_rng(1)
-    metric, found = Classes.metric(design.metric), []
-    weights = leave_outs(np.arange(design.patients * design.images_each) // design.images_each)
+    return _coverage(replace(design, heads=2, seeds=1, folds=1, seed_sd=0, erratic=None, tuning_sd=0, gain=0))
+
+
+@cache
+def _coverage(design: Design) -> float:
+    rng, found = np.random.default_rng(1), []
+    patients = np.arange(design.patients * design.images_each) // design.images_each
+    task = Classes(tuple("01234" if design.metric == "kappa" else "01"))
+    jackknife = Jackknife(patients)
     for _ in range(design.studies):
         labels = draw_labels(design, rng)
         p = probabilities(margins(design, rng)[0][0, 0], labels, design)
-        found.append(estimate(metric.function(p, labels, weights), metric.bounds))
+        scored = Scored(task, p, labels, patients, patients, pd.DataFrame())
+        vars(scored).update(patients=patients, jackknife=jackknife)  # the same every time
+        found.append(Evaluation(scored).score(design.metric))
     values, lows, highs = np.transpose(found)
     return np.mean((lows <= values.mean()) & (values.mean() <= highs))
 
@@ -104,6 +116,7 @@ def coverage(design: Design) -> float:
 DESIGNS = {
     "equal heads": Design(studies=5000),
     "a gain of 5": Design(gain=5, studies=5000),
+    "a gain of 5, three seeds": Design(gain=5, seeds=3),
     "a gain of 2": Design(gain=2),
     "a gain of 5, 120 images": Design(gain=5, patients=120),
     "a gain of 5, 5 folds of 120 images": Design(gain=5, patients=600, folds=5, seeds=2),
@@ -115,8 +128,13 @@ DESIGNS = {
     "noisy runs, three seeds": Design(seed_sd=0.2, seeds=3),
     "an erratic rival": Design(erratic=2),
     "an erratic rival, three seeds": Design(erratic=2, seeds=3),
+    "an erratic rival, two seeds": Design(erratic=2, seeds=2),
+    "an erratic rival, four seeds": Design(erratic=2, seeds=4),
+    "a less erratic rival, three seeds": Design(erratic=2, erratic_sd=0.15, seeds=3),
+    "two heads, one erratic, three seeds": Design(heads=2, erratic=1, seeds=3),
     "an erratic rival, and a gain of 5": Design(erratic=2, gain=5),
     "an erratic baseline": Design(erratic=0),
+    "an erratic baseline, three seeds": Design(erratic=0, seeds=3),
     "20 patients of 25 images": Design(patients=20, images_each=25),
     "balanced accuracy, 3% rare": Design(metric="balanced_accuracy", rare=0.03, studies=1000),
     "kappa": Design(metric="kappa", studies=1000),

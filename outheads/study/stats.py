@@ -20,7 +20,7 @@ from scipy import optimize, special, stats
 from ..evaluation.intervals import degrees_of_freedom, pulls
 from ..tasks.metrics import Metric
 
-# %% ../../nbs/api/study/16_stats.ipynb #ca79cde5
+# %% ../../nbs/api/study/16_stats.ipynb #cdfeed5e
 @lru_cache(4096)
 def _dunnett(n_rivals: int, df: float, level: float) -> float:
     shared, weights = special.roots_hermitenorm(64)
@@ -37,10 +37,10 @@ def _dunnett(n_rivals: int, df: float, level: float) -> float:
 def quantile(n_rivals: int, df: float, level: float = 0.95) -> float:
     "How many standard errors all `n_rivals` differences stay within, with probability `level`."
     if n_rivals == 1:
-        return float(stats.t.ppf(0.5 + level / 2, df))
+        return float(special.stdtrit(df, 0.5 + level / 2))
     return _dunnett(n_rivals, float(f"{min(df, 1000):.2g}"), level)
 
-# %% ../../nbs/api/study/16_stats.ipynb #efb9f365
+# %% ../../nbs/api/study/16_stats.ipynb #8970eb51
 @dataclass(frozen=True)
 class Difference:
     "A head's mean score minus the baseline's, with the two parts of its error."
@@ -52,7 +52,7 @@ class Difference:
     run_df: float
     n_runs: int  # of each head
     n_rivals: int = 1
-    erratic: bool = False
+    erratic: bool = False  # one of the two is not shown to be steady
     shared: float = 0.0  # the part of `run_variance` that more test patients would shrink too
     least: float = 0.0  # no margin is smaller
     limit: float = math.inf  # no difference is larger
@@ -102,20 +102,30 @@ def _pooled(lucks: list[ndarray], df: int) -> float:
     residuals = np.array(lucks) - np.mean(lucks, axis=0)
     return float(np.sum(residuals**2)) / ((len(lucks) - 1) * df)
 
-# %% ../../nbs/api/study/16_stats.ipynb #e02d5406
-def _steady(lucks: Mapping[str, ndarray], df: int) -> list[str]:
-    steady = list(lucks)
-    while (n := len(steady)) > 2:
-        ratios = {}
-        for arm in steady:
-            others = [lucks[other] for other in steady if other != arm]
-            own = np.sum((lucks[arm] - np.mean(others, axis=0)) ** 2) / df * (n - 1) / n
-            ratios[arm] = own / max(_pooled(others, df), 1e-18)
+# %% ../../nbs/api/study/16_stats.ipynb #6ade3e27
+def _against_pool(arm: str, pool: Mapping[str, ndarray], df: int) -> float:
+    "The variance of the runs of `arm`, as a multiple of that of the others in `pool`."
+    others = [luck for other, luck in pool.items() if other != arm]
+    own = np.sum((pool[arm] - np.mean(others, axis=0)) ** 2) / df * len(others) / len(pool)
+    return float(own / max(_pooled(others, df), 1e-18))
+
+
+def _pool(lucks: Mapping[str, ndarray], df: int) -> dict[str, ndarray]:
+    pool = dict(lucks)
+    while (n := len(pool)) > 2:
+        ratios = {arm: _against_pool(arm, pool, df) for arm in pool}
         worst = max(ratios, key=ratios.__getitem__)
-        if ratios[worst] < stats.f.isf(0.1 / n, df, (n - 2) * df):
+        if ratios[worst] < special.fdtri(df, (n - 2) * df, 1 - 0.02 / n):
             break
-        steady.remove(worst)
-    return steady
+        del pool[worst]
+    return pool
+
+# %% ../../nbs/api/study/16_stats.ipynb #522fc0c4
+def _steady(pool: Mapping[str, ndarray], df: int) -> set[str]:
+    if len(pool) < 3:  # two heads do not show which of them the spread comes from
+        return set(pool) if df > 2 else set()
+    most = 4**2 * special.chdtri(df, 0.9) / df
+    return {arm for arm in pool if _against_pool(arm, pool, df) < most}
 
 # %% ../../nbs/api/study/16_stats.ipynb #b6d40b78
 def _test_variances(gaps: ndarray) -> tuple[float, float, float]:
@@ -139,17 +149,18 @@ def _least_margin(baseline: Scores, gaps: ndarray, metric: Metric, n_groups: int
         return 3 * one_patient
     return min(one_patient, 1 / n_groups) / 2
 
-# %% ../../nbs/api/study/16_stats.ipynb #1e024b18
+# %% ../../nbs/api/study/16_stats.ipynb #716e2d4d
 def differences(
     arms: Mapping[str, Scores], baseline: str, metric: Metric, *, n_groups: int, n_rivals: int | None = None
 ) -> dict[str, Difference]:
     "Each of `arms` against the `baseline` among them. All have the same seeds and folds."
     base, lucks = arms[baseline], {arm: scores.luck for arm, scores in arms.items()}
-    steady = _steady({arm: luck for arm, luck in lucks.items() if not arms[arm].exact}, base.df) if base.df else []
+    pooled = _pool({arm: luck for arm, luck in lucks.items() if not arms[arm].exact}, base.df) if base.df else {}
+    steady = _steady(pooled, base.df)
     found = {}
     for arm in (arm for arm in arms if arm != baseline):
-        gaps, erratic = arms[arm].draws - base.draws, not {arm, baseline} <= set(steady)
-        pool = [lucks[each] for each in ([arm, baseline] if erratic else steady)]
+        gaps, erratic = arms[arm].draws - base.draws, not {arm, baseline} <= steady
+        pool = [lucks[each] for each in ([arm, baseline] if erratic else pooled)]
         by_runs = 2 * _pooled(pool, base.df) / base.runs.size if base.df else 0
         whole, shared, test_df = _test_variances(gaps)
         found[arm] = Difference(
