@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/api/90_cli.ipynb #f5b454c1
+# %% ../nbs/api/90_cli.ipynb #df4b0c8e
 import hashlib
 import io
 import os
@@ -13,7 +13,7 @@ import re
 import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ from . import __version__
 from .paper.experiments import EXPERIMENTS
 from .recipes import RECIPES, get_recipe
 from .sources.options import Options
-from .study.settings import NOT_FOR_CHOOSE, NOT_FOR_COMPARE, NOT_FOR_TRAIN, Settings
+from .study.settings import Settings, not_for
 from .utils.arguments import add_flags, options_of
 
 if TYPE_CHECKING:
@@ -81,12 +81,12 @@ def _check(out: str = "outheads-check.png", **options: Any) -> int:
     print(f"\nA sheet of images, as the network will see them, is {sheet}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #5e545410
+# %% ../nbs/api/90_cli.ipynb #dc66308c
 def _train(**options: Any) -> int:
     from outheads.study.api import train_model
 
     trained = train_model(**options)
-    metric = trained.task.metrics[0]
+    metric = trained.metric
     score = metric.show(trained.valid[metric.name]) + ("%" if metric.percent else "")
     print(f"Validation {metric.title} is {score}. The model is in {options['out']}")
     return 0
@@ -162,25 +162,29 @@ def _recipes(name: str | None) -> int:
             print(f"{field} = {value}")
     return 0
 
-# %% ../nbs/api/90_cli.ipynb #8c5f1f6f
+# %% ../nbs/api/90_cli.ipynb #e14efb03
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
+
+
+def _settings_flags(parser: ArgumentParser, without: Collection[str]) -> None:
+    add_flags(parser, "settings", Settings, without=[*without, *options_of(Options)])
+    add_flags(parser, "reading the source", Options)
 
 
 def _check_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
-    wanted = {*options_of(Options), "test", "size", "recipe", "masks", "memory"}
-    add_flags(parser, Settings, without=options_of(Settings).keys() - wanted)
+    _settings_flags(parser, options_of(Settings).keys() - {"test", "size", "recipe", "masks", "memory"})
 
 
 def _choose_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
-    add_flags(parser, Settings, without=NOT_FOR_CHOOSE)
+    _settings_flags(parser, not_for("choose"))
 
 
 def _compare_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
-    add_flags(parser, Settings, without=NOT_FOR_COMPARE)
+    _settings_flags(parser, not_for("compare"))
     parser.add_argument("--test-masks", metavar="DIR", help="the test images' masks, if those are in another folder")
 
 
@@ -189,7 +193,8 @@ def _train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--head", metavar="SPEC", help="default: trained")
     parser.add_argument("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
     parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
-    add_flags(parser, Settings, without=NOT_FOR_TRAIN)
+    parser.add_argument("--arch", metavar="NAME", help="one backbone, as for compare (default: small)")
+    _settings_flags(parser, [*not_for("train"), "arch"])
 
 # %% ../nbs/api/90_cli.ipynb #97d3a478
 def _predict_flags(parser: ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -245,7 +246,7 @@ def test_other_data_settings_or_files_in_the_folder_are_refused():
         quick((IMAGES[:310], LABELS[:310]), out="study")
     with pytest.raises(ValueError, match="the images, labels or split differ"):
         quick((255 - IMAGES[:300], LABELS[:300]), out="study")
-    with pytest.raises(ValueError, match="the network of trained has changed"):
+    with pytest.raises(ValueError, match="the code or weights of trained have changed"):
         quick(out="study", arch=update_wrapper(lambda: tiny_net(80), tiny_net))
     assert before == {path: path.read_bytes() for path in Path("study").rglob("*.*")}
     with pytest.raises(FileExistsError, match="not a study"):
@@ -308,3 +309,30 @@ def test_a_stored_exported_learner_opens():
     assert load_learner(STORED / "learner-1.pkl").predict(IMAGES[0])[2].tolist() == pytest.approx(
         expected["exported"], abs=1e-4
     )
+
+
+def test_another_function_under_a_metrics_name_is_refused():
+    def by(sign, higher=True):
+        def merit(y, p):
+            return sign * p[np.arange(len(y)), y].mean()
+
+        merit.greater_is_better = higher
+        return quick(out="study", metric=merit, seeds=1, epochs=1)
+
+    assert_same_numbers(by(1), by(1))
+    for other in [(-1,), (1, False)]:
+        with pytest.raises(ValueError, match="metric merit have changed"):
+            by(*other)
+
+
+def test_a_study_from_before_an_option_carries_on_with_its_default():
+    first = quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]"))
+    stored = json.loads(Path("study/study.json").read_text())
+    del stored["settings"]["balance"]
+    Path("study/study.json").write_text(json.dumps(stored))
+    assert_same_numbers(quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]")), first)
+
+
+def test_the_demo_carries_on_with_a_recipe_that_flips():
+    call = {"recipe": Recipe(epochs=1), "heads": ["trained"], "size": 8, "seeds": 1, "trials": 0, "n_jobs": 1}
+    assert_same_numbers(compare(out="study", **call), compare(out="study", **call))

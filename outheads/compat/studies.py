@@ -47,9 +47,13 @@ def _from_format_1(old: Data) -> Data:
         "examples": 0,
     }
 
-# %% ../../nbs/api/compat/04_studies.ipynb #3ace020d
+# %% ../../nbs/api/compat/04_studies.ipynb #71ea08bc
 def _own(text: str = "", compared: bool = True) -> Data:
     return {"own": {"text": text, "compared": compared}}
+
+
+def _described(text: str) -> Data:
+    return _own(re.sub(r"#[0-9a-f]{6}", "", text), compared="fs=[" not in text and "…" not in text)
 
 
 def _plain(value: Any) -> Any:
@@ -78,7 +82,7 @@ def _settings(old: Data, sizes: Data) -> Data:
         **{name: old.get(name, False) for name in ("per_patient", "frozen", "choosing")},
         **{name: _plain(value) for name, value in old.get("reading", {}).items()},
         **{name: _own() for name in old.get("needs", [])},
-        **{name: _own(pipeline[name], compared=False) for name in ("loss", "augment") if name in pipeline},
+        **{name: _described(pipeline[name]) for name in ("loss", "augment") if name in pipeline},
         "class_weights": _plain(json.loads(pipeline.get("class_weights", "null"))),
         "balance": "balance" in pipeline,
         "cbs": [_own(name) for name in old.get("callbacks", [])] or None,

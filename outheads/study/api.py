@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_study', 'compare', 'choose', 'Trained', 'train_model']
 
-# %% ../../nbs/api/study/24_api.ipynb #58d71ab1
+# %% ../../nbs/api/study/24_api.ipynb #186a25a8
 import math
 import os
 from dataclasses import replace
@@ -22,13 +22,14 @@ from .prepare import Prepared, manifest_of, prepare
 from .report import write_report
 from .results import Results
 from .runs import Job
-from .settings import NOT_FOR_CHOOSE, NOT_FOR_COMPARE, NOT_FOR_TRAIN, Settings
+from .settings import Settings, not_for
 from .store import Store, locked
 from .study import Study
 from .trained import TrainedArm
 from .trainer import head_name, train
 from .workers import count_workers
 from ..tasks.base import Task
+from ..tasks.metrics import Metric
 from ..utils.arguments import takes
 from ..utils.checks import check_int
 from ..utils.files import check_new_file, check_outside, write_bytes, write_tensors
@@ -81,12 +82,12 @@ def _publish(study: Study) -> None:
     if results.manifest.settings.choosing and study.decision:
         write_bytes(home / "model.safetensors", study.model_file(study.decision.given).read_bytes())
 
-# %% ../../nbs/api/study/24_api.ipynb #51123066
+# %% ../../nbs/api/study/24_api.ipynb #d7116bbb
 def _announcement(prepared: Prepared, manifest: Manifest, n_workers: int) -> str:
     plan, settings, training = manifest.plan, manifest.settings, prepared.folds[0][0]
     lines = [manifest.description]
     if plan.trained:
-        lines.append(f"{len(plan.trained)} heads, {plan.seeds} seed(s), {n_workers} run(s) at a time.")
+        lines.append(f"{len(plan.trained)} head(s) to train, {plan.seeds} seed(s), {n_workers} run(s) at a time.")
     epochs = plan.seeds * len(plan.settings) * settings.training.epochs + sum(n * each for n, each in plan.search.rungs)
     passes = len(plan.trained) * plan.folds * epochs * len(training) * math.prod(training.reader.size) / 64**2
     if passes > 150_000 and not settings.pretrained and training.task.writes == "table":
@@ -96,8 +97,8 @@ def _announcement(prepared: Prepared, manifest: Manifest, n_workers: int) -> str
         )
     return "\n".join(lines)
 
-# %% ../../nbs/api/study/24_api.ipynb #598d1a7d
-@takes(Settings, without=NOT_FOR_COMPARE)
+# %% ../../nbs/api/study/24_api.ipynb #69c653ef
+@takes(Settings, without=not_for("compare"))
 def compare(
     source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
     **options: Any,
@@ -106,8 +107,8 @@ def compare(
     with notebook_warnings():
         return run_study(Settings(source=source, **options))
 
-# %% ../../nbs/api/study/24_api.ipynb #f9e7bc49
-@takes(Settings, without=NOT_FOR_CHOOSE)
+# %% ../../nbs/api/study/24_api.ipynb #19b42961
+@takes(Settings, without=not_for("choose"))
 def choose(
     source: Source,  # A folder, zip, table or arrays, as in `image_dls`
     **options: Any,
@@ -123,13 +124,14 @@ def choose(
     with notebook_warnings():
         return run_study(given)
 
-# %% ../../nbs/api/study/24_api.ipynb #301bc31a
+# %% ../../nbs/api/study/24_api.ipynb #16bb245f
 class Trained(NamedTuple):
     task: Task
+    metric: Metric
     valid: dict[str, float]  # the validation scores
 
 
-@takes(Settings, without=NOT_FOR_TRAIN)
+@takes(Settings, without=not_for("train"))
 def train_model(
     source: Source,  # As in `image_dls`
     out: str | os.PathLike[str],  # The new model file
@@ -161,4 +163,4 @@ def train_model(
     if outcome.model is None:
         raise ValueError(outcome.run.error or "Training diverged. Use a lower lr.")
     write_tensors(path, *outcome.model)
-    return Trained(fit.sets[0].task, outcome.run.valid)
+    return Trained(fit.sets[0].task, arm.judging.metric or fit.sets[0].task.metrics[0], outcome.run.valid)

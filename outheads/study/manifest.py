@@ -148,7 +148,7 @@ def refuse_changes(folder: Path, changes: Sequence[str]) -> None:
     if changes:
         raise ValueError(f"{folder} holds another study: {'; '.join(changes)}. Repeat its call, or choose another out.")
 
-# %% ../../nbs/api/study/13_manifest.ipynb #51fdf0ef
+# %% ../../nbs/api/study/13_manifest.ipynb #bde1a8ed
 def library_versions() -> dict[str, str]:
     return {"outheads": __version__} | {name: version(name) for name in ("torch", "fastai", "timm", "torchvision")}
 
@@ -164,7 +164,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
         if old.splits and (old.data, old.splits) != (new.data, new.splits):
             refuse_changes(folder, ["the images, labels or split differ"])
         changed = [name for name, was in old.networks.items() if new.networks.get(name, was) != was]
-        refuse_changes(folder, [f"the network of {name} has changed" for name in changed])
+        refuse_changes(folder, [f"the code or weights of {name} have changed" for name in changed])
         if old.versions != new.versions:
             warn(f"This study began with {old.versions}; new runs may differ slightly.", stacklevel=2)
         new = replace(

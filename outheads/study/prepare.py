@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ingredients', 'resolve', 'storable', 'Prepared', 'prepare', 'manifest_of']
 
-# %% ../../nbs/api/study/15_prepare.ipynb #08d54dec
+# %% ../../nbs/api/study/15_prepare.ipynb #7d912a89
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -49,10 +49,11 @@ from .trainer import Judging, Trainee, is_built_in
 from .workers import study_precision
 from ..tasks.metrics import Metric, own_metric
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
+from ..utils.arguments import tagged
 from ..utils.files import fingerprint
 from ..utils.notices import collected_warnings
 
-# %% ../../nbs/api/study/15_prepare.ipynb #999eb224
+# %% ../../nbs/api/study/15_prepare.ipynb #49b398e3
 @dataclass(frozen=True)
 class Ingredients:
     "Resolved settings, and what their names stand for."
@@ -74,7 +75,9 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     if settings.heads is not None:
         named_heads(settings.heads, settings.baseline or "trained")  # refuses an unknown one
     if is_demo := settings.source is None and settings.masks is None:
-        settings = settings.filled(source=digits(), size=16, per_class=10, flip=None if stored else False)
+        settings = settings.filled(
+            source=digits(), size=16, per_class=10, flip=stored.settings.training.flip if stored else False
+        )
     pipeline = Pipeline(settings.loss, settings.class_weights, bool(settings.balance), settings.augment)
     warn_of_what_is_left(given.source, given.given)
 
@@ -120,23 +123,22 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
 
 def _with_recipe(settings: Settings, suggested: Recipe, pretrained: bool, head: str | None) -> Settings:
     "`settings` with one recipe, into which the options that change a recipe have been folded."
-    changes = {name: getattr(settings, name) for name in ("flip", "epochs", "lr", "wd", "bs", "precision")}
+    changes = {name: getattr(settings, name) for name in tagged(Settings, "recipe")}
     recipe = choose_recipe(settings.recipe, suggested, pretrained=pretrained, head=head, **changes)
     recipe = replace(recipe, size=None, precision=study_precision(recipe.precision))  # the arms have the size
     name = settings.recipe if isinstance(settings.recipe, str) else settings.recipe_name
     folded: dict[str, Any] = dict.fromkeys(changes)
     return replace(settings, recipe=recipe, recipe_name=name, **folded)
 
-# %% ../../nbs/api/study/15_prepare.ipynb #efb5452d
+# %% ../../nbs/api/study/15_prepare.ipynb #ee245c72
 def storable(found: Ingredients) -> Settings:
     "The settings of `found`, as a study stores them."
     settings, described = found.settings, found.pipeline.description()
     heads = [name if is_built_in(name) else Own(name) for name in found.heads]
     values: dict[str, Any] = {
         "source": None if found.is_demo else Own(),
-        **{name: Own() for name in ("masks", "test", "images") if getattr(settings, name) is not None},
+        **{name: Own() for name in [*tagged(Settings, "place"), "images"] if getattr(settings, name) is not None},
         **{name: Own(described[name]) for name in ("loss", "augment") if name in described},
-        "groups": Own() if callable(settings.groups) else settings.groups,
         "metric": Own(found.metric.name) if callable(settings.metric) else found.metric.name,
         "heads": heads,
         "baseline": heads[0],
@@ -177,18 +179,18 @@ def _read(
     others = {(framing, frozen): first.framed(framing, memo=memo if frozen else None) for framing, frozen in ways[1:]}
     return {ways[0]: first} | others, splits
 
-# %% ../../nbs/api/study/15_prepare.ipynb #6ee4a7b9
-def _try_scoring(valid: ImageSet, judging: Judging) -> None:
+# %% ../../nbs/api/study/15_prepare.ipynb #b24c665a
+def _try_scoring(valid: ImageSet, judging: Judging) -> float:
     task, answers = valid.task, valid.task.answers(valid.cases)
     if judging.sensitivity is None and judging.metric in (None, *task.metrics):
-        return
+        return 0
     generator = torch.Generator().manual_seed(0)
     shape = (1, len(task.names), *valid.cases[0].shape[1:])
     logits = (torch.randn(shape, generator=generator) for _ in range(len(valid)))
     evidence = task.evidence(task.predict(logits, valid.cases), valid.cases).double().numpy()
     judging.settled(task, evidence, answers)
     try:
-        if judging.metric and not math.isfinite(judging.metric(evidence, answers)):
+        if not math.isfinite(value := judging.metric(evidence, answers) if judging.metric else 0):
             raise ValueError("it gave NaN")
     except Exception as error:
         raise ValueError(
@@ -196,6 +198,7 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> None:
             "It must take those two, and return a number. For classes, the predictions are probabilities: use "
             "p.argmax(1) for the decisions, or p[:, 1] for the second class's."
         ) from error
+    return value
 
 # %% ../../nbs/api/study/15_prepare.ipynb #7cdecc78
 def _embedding(backbone: Backbone, arm: FrozenArm, corpus: Corpus, splits: Sequence[Fold], precision: str) -> Embedding:
@@ -227,7 +230,7 @@ def _equipped(
             arms.append(replace(arm, trainee=trainee, folds=sets[way], judging=judging))
     return arms
 
-# %% ../../nbs/api/study/15_prepare.ipynb #c3be8296
+# %% ../../nbs/api/study/15_prepare.ipynb #196db78f
 @dataclass(frozen=True)
 class Prepared:
     "A study that is ready to run."
@@ -239,6 +242,7 @@ class Prepared:
     folds: Sequence[Sequence[ImageSet]]  # the sets of `splits`, for their labels and pictures
     warnings: list[str]  # from reading and splitting
     memo: Memo | None  # of the images, where there are frozen arms
+    tried: float  # the metric on random predictions
 
     @property
     def benches(self) -> list[Bench]:
@@ -271,9 +275,8 @@ def prepare(given: Settings, folder: Path | None = None, *, cache: Path | None =
         arms = _equipped(found, corpora, splits, judging)
         trained = [arm.folds for arm in arms if isinstance(arm, TrainedArm)]
         folds = trained[0] if trained else [corpus.unloaded(fold) for fold in splits]
-        for valid in (sets[1] for sets in folds if len(sets[1])):
-            _try_scoring(valid, judging)
-    return Prepared(found, arms, corpus, splits, folds, warnings, memo)
+        tried = [_try_scoring(sets[1], judging) for sets in folds if len(sets[1])]
+    return Prepared(found, arms, corpus, splits, folds, warnings, memo, sum(tried))
 
 # %% ../../nbs/api/study/15_prepare.ipynb #d638c43b
 def _useful_columns(corpus: Corpus) -> list[str]:
@@ -281,7 +284,7 @@ def _useful_columns(corpus: Corpus) -> list[str]:
     numeric = {name for name in table if pd.to_numeric(table[name][table[name] != ""], errors="coerce").notna().all()}
     return [name for name in table if table[name].nunique() > 1 and (name in numeric or table[name].nunique() <= 12)]
 
-# %% ../../nbs/api/study/15_prepare.ipynb #aef70887
+# %% ../../nbs/api/study/15_prepare.ipynb #7fef56c2
 def _description(prepared: Prepared) -> str:
     found, settings, recipe = prepared.found, prepared.found.settings, prepared.found.settings.training
     if found.is_demo:
@@ -308,6 +311,9 @@ def _description(prepared: Prepared) -> str:
 
 def manifest_of(prepared: Prepared) -> Manifest:
     found, corpus, columns = prepared.found, prepared.corpus, _useful_columns(prepared.corpus)
+    networks = {name: digest for arm in prepared.arms for name, digest in arm.network().items()}
+    if callable(found.settings.metric):
+        networks[f"metric {found.metric.title}"] = f"{prepared.tried:.4g}, {found.metric.direction:+}"
     return Manifest(
         settings=storable(found),
         arms=tuple(prepared.arms),
@@ -320,7 +326,7 @@ def manifest_of(prepared: Prepared) -> Manifest:
         examples=len(corpus.examples),
         search=Search.default(found.settings.trials or 0, found.settings.training),
         direction=found.metric.direction,
-        networks={name: digest for arm in prepared.arms for name, digest in arm.network().items()},
+        networks=networks,
         description=_description(prepared),
         warnings=prepared.warnings,
         versions=library_versions(),

@@ -38,7 +38,7 @@ def joined(first: ImageSet, *others: ImageSet) -> ImageSet:
         targets=[target for ds in sets if ds.targets is not None for target in ds.targets],
     )
 
-# %% ../../nbs/api/study/08_trained.ipynb #9d890d84
+# %% ../../nbs/api/study/08_trained.ipynb #9b9518d5
 CHECKPOINT_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))
 
 
@@ -113,7 +113,8 @@ class TrainedArm(Arm):
         return self.trainee is not None
 
     def describe(self, job: Job) -> str:
-        return f"the {spoken(job.spec)} head on {self.label}, at rate {job.lr:g} and decay {job.wd:g}"
+        backbone = self.name.partition(" on ")[2] or self.label  # which may say that it is fine-tuned
+        return f"the {spoken(job.spec)} head on {backbone}, at rate {job.lr:g} and decay {job.wd:g}"
 
     def network(self) -> dict[str, str]:
         with own_randomness():  # building it also checks that the head fits
