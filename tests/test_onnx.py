@@ -110,6 +110,43 @@ def test_temperature_and_threshold_are_inside():
     assert b"site-packages" not in Path("out/model.onnx").read_bytes()
 
 
+def test_the_guides_snippet_reads_files_as_the_learner_does():
+    guide = json.loads((Path(__file__).parents[1] / "nbs/tutorials/08_pytorch.ipynb").read_text(encoding="utf-8"))
+    blocks = "".join(line for cell in guide["cells"] for line in cell["source"]).split("```")
+    [snippet] = [block.removeprefix("python") for block in blocks if "InferenceSession" in block]
+    learn = trained("trained")
+    to_onnx(learn, "model.onnx")
+
+    def run(image):
+        image.save("new.jpg", "PNG")
+        exec(snippet, found := {})
+        return found
+
+    cut_out = Image.fromarray(np.dstack([PHOTOS[0] // 4, PHOTOS[0][..., 0] // 128 * 200]))
+    for image in cut_out, cut_out.convert("LA"), cut_out.convert("L"), cut_out.quantize():
+        found = run(image)
+        expected = learn.predict("new.jpg")[2]
+        np.testing.assert_allclose(found["probabilities"], expected, atol=0.005)
+        if image.mode != "P":
+            bare, _ = found["session"].run(None, {"image": np.atleast_3d(np.array(image))})
+            np.testing.assert_allclose(bare, expected, atol=0.005)
+    assert "alpha" in found["session"].get_modelmeta().custom_metadata_map["input"]
+    with pytest.raises(ValueError, match="more than 8 bits"):
+        run(Image.new("I;16", (9, 9), 4000))
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)) if torch.compiler.is_exporting() else x.sin()
+
+
+def test_no_path_is_left_in_an_inner_graph():
+    learn = trained("trained")
+    learn.model = nn.Sequential(learn.model, nn.Softmax(1), Branching())
+    data = to_onnx(learn, "model.onnx").read_bytes()
+    assert b"then_branch" in data and b".py" not in data and str(Path(__file__).parent).encode() not in data
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
 def test_every_head(head):

@@ -31,7 +31,7 @@ def original_name(name: str) -> str:
     stem = re.sub(rf"([-_ ]+{_EDIT})+$", "", stem)
     return re.sub(r"^(aug(mented)?|flipped|rotated|copy of)[-_ ]+", "", stem)
 
-# %% ../../nbs/api/data/05_copies.ipynb #aac189af
+# %% ../../nbs/api/data/05_copies.ipynb #3b252085
 Pairs = list[tuple[int, int]]
 
 
@@ -43,8 +43,19 @@ def equal_keys(keys: Sequence[Hashable]) -> Pairs:
 
 def named_copies(names: Sequence[str], labels: Sequence[str | None]) -> Pairs:
     keys = [(original_name(name), label) for name, label in zip(names, labels, strict=True)]
-    marked = {key for key, name in zip(keys, names, strict=True) if key[0] != PurePath(name).stem.lower()}
-    return equal_keys([key if key in marked and re.search(r"\d", key[0]) else None for key in keys])
+    families: dict[Hashable, list[int]] = {}
+    for i, key in enumerate(keys):
+        if re.search(r"\d", key[0]):
+            families.setdefault(key, []).append(i)
+    pairs = []
+    for family in families.values():
+        paths = {i: PurePath(names[i]) for i in family}
+        unmarked = [i for i in family if keys[i][0] == paths[i].stem.lower()]
+        versions = [i for i in family if i not in unmarked] if len(unmarked) < len(family) else []
+        for i in versions:
+            beside = [j for j in unmarked if paths[j].parent == paths[i].parent]
+            pairs += [(j, i) for j in beside or unmarked or versions[:1]]
+    return pairs
 
 # %% ../../nbs/api/data/05_copies.ipynb #b4548e8a
 _SIDE = 16

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_size', 'choose_task', 'suggested_recipe', 'Corpus', 'read_folds', 'describe']
 
-# %% ../../nbs/api/data/08_corpus.ipynb #1ef34942
+# %% ../../nbs/api/data/08_corpus.ipynb #3f81341e
 import hashlib
 import json
 from collections.abc import Collection, Sequence
@@ -20,11 +20,11 @@ import torch
 
 from .copies import equal_keys, named_copies, near_copies, originals
 from .decoding import Decoded, Decoding, Memo, decode_images, decode_scans
-from .reader import Framing, Reader, Size, as_shape
+from .reader import Framing, Reader, Size, as_shape, check_scales
 from .rows import MEMORY_GIB, share_memory
 from .scan_reader import ScanReader
 from .sets import ImageSet
-from .splits import Fold, Member, Splitting, draw_folds, used
+from .splits import Fold, Member, Splitting, draw_folds, used, without_parted_copies
 from ..formats.base import UNREADABLE
 from ..formats.pictures import load_image
 from ..formats.volumes import read_scan, to_slices
@@ -35,7 +35,7 @@ from ..sources.options import Options
 from ..tasks.base import Task
 from ..tasks.kinds import task_named, task_of_labels
 
-# %% ../../nbs/api/data/08_corpus.ipynb #95b6bc76
+# %% ../../nbs/api/data/08_corpus.ipynb #a445b125
 def _image_size(examples: Sequence[Example], limit: int) -> tuple[int, int]:
     "A size of at most `limit` that suits `examples`, judged from up to 64 of them."
     shapes = []
@@ -46,7 +46,7 @@ def _image_size(examples: Sequence[Example], limit: int) -> tuple[int, int]:
         height, width = shapes[0]
         zoom = min(1, limit / max(height, width))
         return max(round(height * zoom), 1), max(round(width * zoom), 1)
-    side = min(int(np.median([min(shape) for shape in shapes] or [limit])), limit)
+    side = min(int(np.median([(height * width) ** 0.5 for height, width in shapes] or [limit])), limit)
     return side, side
 
 
@@ -102,7 +102,7 @@ def _outputs(task: Task, label: str | None) -> tuple[str, ...] | None:
     counts = task.counts(torch.as_tensor(task.target(label))[None])
     return tuple(name for name, count in zip(task.names, counts, strict=True) if count)
 
-# %% ../../nbs/api/data/08_corpus.ipynb #800b4a61
+# %% ../../nbs/api/data/08_corpus.ipynb #87b7f0da
 @dataclass(eq=False, repr=False)
 class Corpus:
     "The examples of a source with their ids, groups, pixels and targets, and notes about them."
@@ -179,7 +179,7 @@ class Corpus:
         ]
 
     def check(self, folds: Sequence[Fold]) -> None:
-        "Refuse broken images, and warn of copies whose labels differ or that `folds` part."
+        "Refuse broken images and sets on another scale, and warn of copies whose labels differ or that `folds` part."
         problems = [each for i in used(folds) if isinstance(each := self.decoded[i], str)]
         report(problems, "images", skip=bool(self.how.options.skip_broken))
         _warn_of_conflicts(self)
@@ -187,6 +187,7 @@ class Corpus:
             for name, positions in fold._asdict().items():
                 if positions and not self.at(positions):
                     raise ValueError(f"No image of the {name} set could be read. Check the files and the image folder.")
+            _check_scales(self, fold)
             _warn_of_parted_copies(self, fold)
 
     def keep(self, folds: Sequence[Fold]) -> None:
@@ -221,7 +222,14 @@ class Corpus:
             by_fold.append([replace(ds, stats=stats) for ds in sets])
         return by_fold
 
-# %% ../../nbs/api/data/08_corpus.ipynb #e92c6a4e
+# %% ../../nbs/api/data/08_corpus.ipynb #db505838
+def _check_scales(corpus: Corpus, fold: Fold) -> None:
+    reader = corpus.reader.fitted(each.trained.summary for each in corpus.at(fold.train))
+    if isinstance(reader, Reader):
+        for name, part in ("validation", corpus.at(fold.valid)), ("test", corpus.at(fold.test)):
+            check_scales(reader, [(each.case.id, each.trained.summary) for each in part], len(part), name)
+
+# %% ../../nbs/api/data/08_corpus.ipynb #120cac34
 def _warn_of_parted_copies(corpus: Corpus, fold: Fold) -> None:
     seen: dict[int, int] = {}
     for name, positions in fold._asdict().items():
@@ -230,7 +238,8 @@ def _warn_of_parted_copies(corpus: Corpus, fold: Fold) -> None:
             copy, original = corpus.examples[copies[0]], corpus.examples[seen[corpus.originals[copies[0]]]]
             warn(
                 f"{len(copies)} {name} image(s) are also in the {others} set, as copies or near-copies, which "
-                f"flatters the scores: {copy.id} is the same as {original.id}. folds= splits afresh.",
+                f"flatters the scores. A new study leaves out those on the training side, such as {original.id}, "
+                f"which is the same as {copy.id}.",
                 stacklevel=2,
             )
         seen |= {corpus.originals[i]: i for i in positions}
@@ -245,17 +254,14 @@ def _warn_of_conflicts(corpus: Corpus) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/api/data/08_corpus.ipynb #2cc5a31c
-def _without_parted_copies(corpus: Corpus, fold: Fold, pooled: bool) -> Fold:
-    homes: dict[tuple[int, str], int] = {}
-    keys = [
-        (original, "" if pooled else e.split) for original, e in zip(corpus.originals, corpus.examples, strict=True)
-    ]
-    for number, part in enumerate(fold):
-        homes |= {keys[i]: number for i in part}
-    return Fold(*([i for i in part if homes[keys[i]] == number] for number, part in enumerate(fold)))
+# %% ../../nbs/api/data/08_corpus.ipynb #9e8d3d33
+def _apart(members: list[Member], fold: Fold) -> Fold:
+    train, valid, test = without_parted_copies(*([members[i] for i in part] for part in fold))
+    if fold.valid and not valid:
+        raise ValueError("All validation images are copies of test images. Remove them, or leave per_class out.")
+    return Fold(*([member.position for member in part] for part in (train, valid, test)))
 
-# %% ../../nbs/api/data/08_corpus.ipynb #1f936bad
+# %% ../../nbs/api/data/08_corpus.ipynb #58498a2a
 def read_folds(
     listing: Listing,
     framing: Framing,
@@ -273,7 +279,7 @@ def read_folds(
         return corpus, draw_folds(corpus.members(), splitting)
     folds = draw_folds(read(wanted=()).members(), splitting)
     corpus = read(wanted=used(folds))
-    return corpus, [_without_parted_copies(corpus, fold, pooled=splitting.folds is not None) for fold in folds]
+    return corpus, [_apart(corpus.members(), fold) for fold in folds]
 
 # %% ../../nbs/api/data/08_corpus.ipynb #7506c2d1
 def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:

@@ -218,13 +218,14 @@ def decode_images(listing: Listing, how: Decoding) -> Contents:
     records = [decoded.get(example) for example in listing.examples]
     return Contents(listing.examples, records, task, replace(reader, channels=channels), notes)
 
-# %% ../../nbs/api/data/07_decoding.ipynb #1ec21e3f
+# %% ../../nbs/api/data/07_decoding.ipynb #ecef0df4
 @dataclass
 class _Read:
     slices: Tensor
     mask: Mask
     plane: str | None  # in which a volume was cut
     original: Original  # its middle slice
+    photo: bool
 
     @property
     def n_bytes(self) -> int:
@@ -234,7 +235,7 @@ class _Read:
 class _NoRoom(Exception):
     "The scans need more memory than they have been given."
 
-# %% ../../nbs/api/data/07_decoding.ipynb #03bd938a
+# %% ../../nbs/api/data/07_decoding.ipynb #ee23ca9c
 def _read_scan(example: Example, size: tuple[int, int], room: float) -> _Read:
     scan = read_scan(example.image.files)
     slices = to_slices(scan)
@@ -244,7 +245,7 @@ def _read_scan(example: Example, size: tuple[int, int], room: float) -> _Read:
     cut = plane(scan) if scan.affine is not None and n_slices > 1 else None
     middle = slices[n_slices // 2]
     original = Original.of(torch.from_numpy(middle.astype(np.float32)))._replace(depth=middle.dtype.name)
-    return _Read(network_input(scan, size), read_mask(example.image, scan), cut, original)
+    return _Read(network_input(scan, size), read_mask(example.image, scan), cut, original, scan.photo)
 
 
 def _read_scans(listing: Listing, how: Decoding) -> dict[Example, _Read]:
@@ -265,28 +266,38 @@ def _read_scans(listing: Listing, how: Decoding) -> dict[Example, _Read]:
     report(problems, "scans and masks", skip=bool(how.options.skip_broken and read))
     return read
 
-# %% ../../nbs/api/data/07_decoding.ipynb #ed666bd8
+# %% ../../nbs/api/data/07_decoding.ipynb #8f861c18
 def _check_alike(read: dict[Example, _Read], listing: Listing) -> None:
     planes = {each.plane: example.id for example, each in read.items() if each.plane}
     if len(planes) > 1:
-        warn(f"The volumes are cut in different planes, as in {planes}. Resample them to one spacing.", stacklevel=2)
+        each = "".join(f"\n  {name}: {cut}" for cut, name in planes.items())
+        warn(f"The volumes are cut in different planes. Resample them to one spacing:{each}", stacklevel=2)
     channels = {each.slices.shape[1]: example.id for example, each in read.items()}
     if len(channels) > 1 and channels.keys() != {1, 3}:
         raise ValueError(f"The scans differ in their number of channels: {channels}. Give them all the same.")
     if "test" in listing.splits and not any(example.split == "test" for example in read):
         raise ValueError("No test scan could be read with its mask. Check those folders.")
 
-# %% ../../nbs/api/data/07_decoding.ipynb #2ca4c635
+# %% ../../nbs/api/data/07_decoding.ipynb #afdff01c
+def _match_depths(read: dict[Example, _Read], reader: ScanReader) -> None:
+    others = [example for example, each in read.items() if reader.photos not in (None, each.photo)]
+    results = attempts(lambda example: reader.slices(read_scan(example.image.files)), others)
+    for example, slices in zip(others, results, strict=True):
+        if isinstance(slices, str):
+            raise ValueError(f"A {example.split} scan is on another scale than the training scans. {slices}.")
+        read[example].slices = slices
+
+# %% ../../nbs/api/data/07_decoding.ipynb #568884f7
 def _decoded_scan(example: Example, read: _Read, mapping: dict[int, str], channels: int) -> Decoded:
     truth = labels_of(read.mask, mapping)
     targets = F.interpolate(torch.from_numpy(truth)[None], read.slices.shape[2:], mode="nearest-exact")[0]
-    slices = read.slices.expand(-1, channels, -1, -1).numpy()
+    slices = read.slices[:, :channels].expand(-1, channels, -1, -1).numpy()
     case = Case(example.id, example.group, example.unit, truth=packed(truth), shape=read.mask.shape)
     pixels = Pixels(slices, read.n_bytes)
     blank = slices.min() == slices.max()
     return Decoded(case, list(targets.numpy()), pixels, pixels, digest(slices), digest(truth), blank, read.original)
 
-# %% ../../nbs/api/data/07_decoding.ipynb #de38796e
+# %% ../../nbs/api/data/07_decoding.ipynb #12730425
 def decode_scans(listing: Listing, how: Decoding) -> Contents:
     "The contents of a listing of scans with masks. Those that are skipped lose their place."
     read = _read_scans(listing, how)
@@ -295,7 +306,10 @@ def decode_scans(listing: Listing, how: Decoding) -> Contents:
     names = class_list(mapping)
     values = [value_name(max(value for value in mapping if mapping[value] == name)) for name in names]
     channels = max(each.slices.shape[1] for each in read.values())
-    reader = ScanReader(how.framing.size, 3 if channels == 1 else channels, values)
+    photos = {each.photo for example, each in read.items() if example.split == "train"}
+    all_alike = photos.pop() if len(photos) == 1 else None
+    reader = ScanReader(how.framing.size, 3 if channels == 1 else channels, values, all_alike)
+    _match_depths(read, reader)
 
     meanings = ", ".join(f"{value_name(value)} = {name}" for value, name in mapping.items())
     notes = [f"Mask values: {meanings}."]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Origins', 'image_dls', 'mask_dls', 'for_backbone', 'MatchReader']
 
-# %% ../../nbs/api/data/10_dls.ipynb #2872b2d7
+# %% ../../nbs/api/data/10_dls.ipynb #773f8077
 from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -19,8 +19,8 @@ from fasttransform import Pipeline
 from .corpus import Corpus, choose_size, choose_task, describe, read_folds, suggested_recipe
 from .decoding import Decoded
 from .loaders import make_loaders
-from .reader import Framing, Reader, Scaled, Size
-from .rows import MEMORY_GIB, Row, read_rows
+from .reader import Framing, Reader, Scaled, Size, check_scales, summarise
+from .rows import MEMORY_GIB, Row, load, read_rows
 from .sets import ImageSet
 from .splits import Fold, Splitting, used
 from ..models.backbone import Backbone
@@ -186,13 +186,13 @@ def for_backbone(dls: DataLoaders, backbone: Backbone) -> DataLoaders:
         new.loaders.append(loader)
     return new
 
-# %% ../../nbs/api/data/10_dls.ipynb #d0c2250c
-def _resizing(reader: Reader) -> tuple[object, ...]:
-    return reader.size, reader.squash, reader.crop, reader.interpolation
+# %% ../../nbs/api/data/10_dls.ipynb #21a0518f
+def _reading(reader: Reader) -> tuple[object, ...]:
+    return reader.size, reader.squash, reader.crop, reader.interpolation, reader.ranges
 
 
 class MatchReader(Callback):
-    "Resize the images of another loader as the learner's own are. `head_learner` adds it."
+    "Resize and scale the images of another loader as the learner's own are. `head_learner` adds it."
 
     order = -5
 
@@ -203,6 +203,8 @@ class MatchReader(Callback):
         ds, own = getattr(self.dl, "dataset", None), getattr(self.dls.train_ds, "reader", None)
         if not (isinstance(ds, ImageSet) and isinstance(ds.reader, Reader) and isinstance(own, Reader)):
             return
-        if _resizing(ds.reader) != _resizing(own):
+        if ds.reader.ranges != own.ranges:
+            check_scales(own, list(zip(ds.ids, map(summarise, load(ds.rows)), strict=True)), len(ds), "new")
+        if _reading(ds.reader) != _reading(own):
             origins = self.origins and self.origins.framed(own.framing)
             self.learn.dl = self.dl.new(_reframed(ds, own, origins))

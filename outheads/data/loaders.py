@@ -6,9 +6,9 @@
 __all__ = ['BatchDL', 'ImageLoaders', 'DataNormalize', 'normalizer', 'make_loaders', 'with_stats', 'restandardised',
            'MatchStatistics']
 
-# %% ../../nbs/api/data/09_loaders.ipynb #2513ce79
+# %% ../../nbs/api/data/09_loaders.ipynb #05bdfe71
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from os import PathLike
@@ -39,7 +39,7 @@ class BatchDL(TfmdDL):
             return super().create_batches(samps)
         return (self.dataset[chunk] for chunk in self.chunkify(samps))
 
-# %% ../../nbs/api/data/09_loaders.ipynb #c799f278
+# %% ../../nbs/api/data/09_loaders.ipynb #b0583957
 class ImageLoaders(DataLoaders):
     "`DataLoaders` over `ImageSet`s."
 
@@ -58,6 +58,11 @@ class ImageLoaders(DataLoaders):
         "A loader of paths, PIL images or arrays. `with_labels` reads each file's class from its folder."
         if isinstance(test_items, str | PathLike):
             raise TypeError(f"test_dl takes a list of images, such as get_image_files({str(test_items)!r}).")
+        if isinstance(test_items, pd.DataFrame | Mapping):
+            raise TypeError(
+                "test_dl takes a list of images, and no table. Give the DataFrame's column of files; "
+                "with_labels=True takes each one's class from its folder."
+            )
         return self.valid.new(self.valid_ds.with_items(list(test_items), with_labels), **kwargs)
 
 # %% ../../nbs/api/data/09_loaders.ipynb #4c63acb2

@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_crop', 'Framing', 'summarise', 'fit_scale',
-           'apply_scale', 'borrowed_scale', 'channels_for', 'channel_stats', 'Scaled', 'Reader']
+           'apply_scale', 'evident_white', 'borrowed_scale', 'channels_for', 'channel_stats', 'Scaled', 'Reader',
+           'check_scales']
 
-# %% ../../nbs/api/data/02_reader.ipynb #78bbcca2
+# %% ../../nbs/api/data/02_reader.ipynb #66ceab1e
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
+from warnings import warn
 
 import numpy as np
 import torch
@@ -69,7 +71,7 @@ def resize_and_crop(image: Tensor, size: tuple[int, int], crop: float, squash: b
     top, left = round((height - size[0]) / 2), round((width - size[1]) / 2)
     return resized[:, top : top + size[0], left : left + size[1]]
 
-# %% ../../nbs/api/data/02_reader.ipynb #05ff5fd0
+# %% ../../nbs/api/data/02_reader.ipynb #c1e02699
 @dataclass(frozen=True)
 class Framing:
     "How images are brought to the network's size. `Framing(**asdict(framing))` survives JSON."
@@ -88,10 +90,9 @@ class Framing:
     @staticmethod
     def of(size: tuple[int, int], recipe: Recipe, expects: Expects | None = None) -> "Framing":
         "The framing for `recipe`, and for a network that `expects` its images in some way."
-        own = Framing(size, recipe.squash, recipe.short_side, recipe.ten_crop)
-        if expects is None or expects.interpolation is None or recipe.squash or recipe.short_side:
-            return own
-        return replace(own, crop=expects.crop, squash=expects.squash, interpolation=expects.interpolation)
+        if recipe.squash or recipe.short_side:
+            return Framing(size, recipe.squash, recipe.short_side, recipe.ten_crop)
+        return Framing(size, squash=True, interpolation=expects.interpolation if expects else None)
 
     @property
     def frame(self) -> tuple[int, int]:
@@ -106,6 +107,10 @@ class Framing:
 
     def framed(self, image: Tensor) -> Tensor:
         "`image`, as it is tested."
+        short, long = sorted(image.shape[1:])
+        enlarged = 1 if self.squash or self.interpolation is None else max(self.frame) / short
+        if long * enlarged * min(self.frame) > MAX_PIXELS:  # what resizing would hold on the way
+            raise ValueError(f"at {long:,} by {short:,} pixels it is too long to resize; cut it up, or leave it out")
         if self.interpolation is not None:
             return resize_and_crop(image, self.frame, self.crop, self.squash, self.interpolation)
         if self.squash:
@@ -128,19 +133,26 @@ def summarise(image: ndarray) -> ndarray | None:
     ranks = [0, outside, last - outside, last]
     return np.stack([np.partition(band, ranks)[ranks] for band in bands], axis=1)
 
-# %% ../../nbs/api/data/02_reader.ipynb #0be12aaf
+# %% ../../nbs/api/data/02_reader.ipynb #6b152f73
+def _strays(n_images: int) -> int:
+    return (n_images + 90) // 100
+
+
 def _ends(summaries: ndarray) -> tuple[float, float]:
     "The scale of one band, from its `summaries` `(images, 4)`."
-    strays = (len(summaries) + 90) // 100
+    strays = _strays(len(summaries))
     low = np.sort(summaries[:, 1])[strays]
     high = np.sort(summaries[:, 2])[-1 - strays]
     reach = high - low if high > low else np.inf
     near = summaries[(summaries >= low - reach) & (summaries <= high + reach)]
     return float(near.min()), float(near.max())
 
-# %% ../../nbs/api/data/02_reader.ipynb #8f5b4fce
+# %% ../../nbs/api/data/02_reader.ipynb #cd5b7ab4
+_WHITES = (1.0, 255.0, 65535.0)
+
+
 def _customary(low: float, high: float) -> tuple[float, float]:
-    for white in (1.0, 255.0, 65535.0):
+    for white in _WHITES:
         if low >= 0 and high <= white and high - low > white / 2:
             return 0.0, white
     return (low, high) if high > low else (low, low + 1)
@@ -163,6 +175,40 @@ def apply_scale(image: ndarray, scale: Scale) -> ndarray:
     if (x != inside).any():
         inside += np.arcsinh((x - inside).clip(-1000, 1000)) / 4
     return (255 * inside).astype(np.float32)
+
+# %% ../../nbs/api/data/02_reader.ipynb #ac099d36
+_LEEWAY = 4
+_BYTES = "torch.uint8"
+_CONVERT = "convert it to that range"
+
+
+def _depth(values: ndarray | None) -> str:
+    "The key of a deep image or of its summary, or of `None` for bytes."
+    return _BYTES if values is None else f"torch.{values.dtype}"
+
+
+def _peak(summary: ndarray) -> float:
+    return float(np.abs(summary[1:3].astype(float)).max())
+
+
+def _holds(scale: Scale, summary: ndarray) -> bool:
+    return _peak(summary) <= _LEEWAY * np.abs(scale).max()
+
+
+def _span(values: ndarray | Scale) -> str:
+    return f"from {np.min(values):g} to {np.max(values):g}"
+
+
+def _values(summary: ndarray | None) -> str:
+    return "8 bits" if summary is None else f"values {_span(summary)}"
+
+# %% ../../nbs/api/data/02_reader.ipynb #12173189
+def evident_white(summary: ndarray) -> float | None:
+    "The value that stands for white in a deep image, if its `summary` leaves one reading."
+    low, high = summary.min(), summary.max()
+    needs_16_bits = summary[2].max() >= 2**14 and np.ptp(summary[1:3]) >= 2**12
+    whites = _WHITES if needs_16_bits else _WHITES[:2]
+    return next((white for white in whites if low >= 0 and high <= white), None)
 
 # %% ../../nbs/api/data/02_reader.ipynb #54556797
 def borrowed_scale(image: ndarray, known: Sequence[Scale]) -> Scale:
@@ -194,7 +240,7 @@ def channel_stats(batches: Iterable[Tensor], *, scale: float = 1.0) -> Stats:
     mean, square = sums / count
     return mean.tolist(), (square - mean**2).clamp(min=1e-6).sqrt().tolist()
 
-# %% ../../nbs/api/data/02_reader.ipynb #12723d1e
+# %% ../../nbs/api/data/02_reader.ipynb #5748b6e2
 class Scaled(ndarray):
     "Marks a row whose values are on the reader's scale already."
 
@@ -205,6 +251,7 @@ class Reader(Framing):
 
     ranges: dict[str, Scale] = field(default_factory=dict)  # the scale of each dtype of deep image
     channels: int = 3
+    dimmest: dict[str, float] | None = None  # for each dtype of the training images, their lowest peak but for strays
 
     name = "images"
 
@@ -223,10 +270,50 @@ class Reader(Framing):
     def fitted(self, summaries: Iterable[ndarray | None]) -> Self:
         "This reader, for the training images that `summaries` are of."
         by_depth: dict[str, list[ndarray]] = {}
+        dimmest = {}
         for summary in summaries:
-            if summary is not None:
-                by_depth.setdefault(f"torch.{summary.dtype}", []).append(summary)
-        return replace(self, ranges={depth: fit_scale(each) for depth, each in by_depth.items()})
+            if summary is None:
+                dimmest[_BYTES] = 0.0
+            else:
+                by_depth.setdefault(_depth(summary), []).append(summary)
+        dimmest |= {depth: sorted(map(_peak, each))[_strays(len(each))] for depth, each in by_depth.items()}
+        return replace(self, ranges={depth: fit_scale(each) for depth, each in by_depth.items()}, dimmest=dimmest)
+
+    @property
+    def trained_on(self) -> str:
+        "The values of the training images, in words."
+        spans = [f"values {_span(scale)}" for scale in self.ranges.values()]
+        return " and ".join(["8 bits"] * (_BYTES in (self.dimmest or ())) + spans)
+
+    @property
+    def is_customary(self) -> bool:
+        "Whether training images ran from black to white in a range that others can be converted to."
+        full = [all(low == 0 and high in _WHITES for low, high in scale) for scale in self.ranges.values()]
+        return _BYTES in (self.dimmest or ()) or all(full)
+
+    def scale_of(self, summary: ndarray) -> Scale | None:
+        "The scale for a deep image, or `None` if it is on none that the training images allow."
+        if own := self.ranges.get(_depth(summary)):
+            return own if _holds(own, summary) else None
+        white = evident_white(summary)
+        if white != 1:  # it may be the same measurement, in another type of number
+            for scale in self.ranges.values():
+                if _holds(scale, summary):
+                    return scale
+        return [[0.0, white]] if white and self.is_customary else None
+
+    def is_foreign(self, summary: ndarray | None) -> bool:
+        "Whether an image is on another scale than the training images."
+        if self.dimmest is None:
+            return False
+        return not self.is_customary if summary is None else self.scale_of(summary) is None
+
+    def is_dim(self, summary: ndarray | None) -> bool:
+        "Whether an image is far darker than any training image of its scale, as one of fewer bits would be."
+        if self.dimmest is None or summary is None:
+            return False
+        depths = [depth for depth, scale in self.ranges.items() if scale is self.scale_of(summary)]
+        return any(_LEEWAY * _peak(summary) < self.dimmest[depth] for depth in depths)
 
     def load(self, item: AnyImage) -> Tensor:
         "A file, a PIL image or an array, at its own size and depth."
@@ -240,17 +327,27 @@ class Reader(Framing):
         return self.shrunk(self.load(item), whole=whole)
 
     def decode(self, item: AnyImage) -> ndarray:
-        "The row of `item`, which must have the bands that the training images had."
-        row = self.row(item)
+        "The row of `item`, which must have the bands and the scale that the training images had."
+        image = self.load(item)
+        row = self.shrunk(image)
         if self.channels not in (len(row), channels_for(row)):
             raise ValueError(f"it has {len(row)} band(s), and the model takes {self.channels}; give it the same bands")
+        if self.is_foreign(summary := summarise(image.numpy())):
+            raise ValueError(f"it has {_values(summary)}, and the model was trained on {self.trained_on}; {_CONVERT}")
         return row
 
     def scaled(self, image: ndarray) -> ndarray:
         if image.dtype == np.uint8 or isinstance(image, Scaled):
             return image[: self.channels]
-        scale = self.ranges.get(f"torch.{image.dtype}") or borrowed_scale(image, list(self.ranges.values()))
-        return apply_scale(image, scale)
+        scale = self.ranges.get(_depth(image))
+        if scale is None and self.dimmest is not None:
+            scale = self._converted(image)
+        return apply_scale(image, scale or borrowed_scale(image, list(self.ranges.values())))
+
+    def _converted(self, row: ndarray) -> Scale | None:
+        "The scale for a `row` of a depth that no training image had. Resizing may have dulled the signs of 16 bits."
+        scale = self.scale_of(summarise(row))  # type: ignore[arg-type]
+        return scale or ([[0.0, 65535.0]] if self.is_customary and row.min() >= 0 else None)
 
     def pixels(self, image: ndarray) -> Tensor:
         "A row from 0 to 255: as bytes, or if it is deep as floats."
@@ -290,3 +387,19 @@ class Reader(Framing):
         "One image of a batch, as `show_batch` draws it: its first three bands, or the first of two."
         drawn = image[:3] if len(image) > 2 else image[[0, 0, 0]]
         return drawn.clamp(0, 255).byte()
+
+# %% ../../nbs/api/data/02_reader.ipynb #477c5852
+def check_scales(reader: Reader, summaries: Sequence[tuple[str, ndarray | None]], total: int, what: str) -> None:
+    "Refuse a set of `total` images if most are not on the scale of `reader`, going by `summaries` with their ids."
+    foreign = [each for each in summaries if reader.is_foreign(each[1])]
+    dim = [each for each in summaries if reader.is_dim(each[1])]
+    if not (odd := foreign + dim):
+        return
+    name, summary = odd[0]
+    found = f"{len(odd)} of {total} {what} image(s) seem to be on another scale than the training images"
+    found += ", or are far darker than any" * bool(dim)
+    example = f"such as {name}, which has {_values(summary)}"
+    text = f"{found}. Those have {reader.trained_on}. Convert any of another depth to that range, {example}."
+    if len(odd) > total / 2 and (foreign or len(dim) > 2):
+        raise ValueError(text)
+    warn(text, stacklevel=2)

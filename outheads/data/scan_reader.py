@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['ScanReader']
 
-# %% ../../nbs/api/data/03_scan_reader.ipynb #41349fb7
+# %% ../../nbs/api/data/03_scan_reader.ipynb #4c47be34
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +20,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from .augment import MoveTogether
-from .reader import channel_stats
+from .reader import channel_stats, evident_white, summarise
 from .rows import Row, load
 from ..formats.base import Scan
 from ..formats.pictures import AnyImage
@@ -28,7 +28,16 @@ from ..formats.volumes import image_scan, network_input, read_scan
 from ..models.expects import Stats
 from ..recipes import Recipe
 
-# %% ../../nbs/api/data/03_scan_reader.ipynb #f7ca27a0
+# %% ../../nbs/api/data/03_scan_reader.ipynb #04a457a5
+def _as_photo(scan: Scan) -> Scan:
+    summary = summarise(scan.voxels.reshape(1, -1))
+    white = 255 if summary is None else evident_white(summary)
+    if white is None:
+        values = f"values from {scan.voxels.min():g} to {scan.voxels.max():g}"
+        raise ValueError(f"it has {values}, and the model was trained on 8 bits; convert it to that range")
+    return replace(scan, voxels=scan.voxels * np.float32(255 / white), photo=True)
+
+
 @dataclass
 class ScanReader:
     "Takes scans to batches of slices in 0-1. `values` has the mask value of each class."
@@ -36,6 +45,7 @@ class ScanReader:
     size: tuple[int, int]
     channels: int
     values: list[str]
+    photos: bool | None = None  # whether the training scans were 8-bit pictures, if they were all of one kind
 
     name = "scans"
     ten_crop = False
@@ -61,6 +71,8 @@ class ScanReader:
         return self.read_image(item)
 
     def slices(self, scan: Scan) -> Tensor:
+        if self.photos is not None and scan.photo != self.photos:
+            scan = _as_photo(scan) if self.photos else replace(scan, photo=False)
         x = network_input(scan, self.size)
         if x.shape[1] != self.channels and (x.shape[1], self.channels) != (1, 3):
             raise ValueError(f"it has {x.shape[1]} channel(s), and the model takes {self.channels}")

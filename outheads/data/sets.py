@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Served', 'target_of', 'ImageSet']
 
-# %% ../../nbs/api/data/04_sets.ipynb #56834c48
+# %% ../../nbs/api/data/04_sets.ipynb #cc8f1bf9
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from fastai.torch_core import TensorImage
 from numpy import ndarray
 from torch import Tensor
 
-from .reader import Reader, Scaled
+from .reader import Reader, Scaled, check_scales, summarise
 from .rows import Row, Streamed, load, read_rows
 from .scan_reader import ScanReader
 from ..formats.pictures import AnyImage
@@ -60,7 +60,14 @@ def target_of(example: Example, task: Task) -> ndarray:
     except ValueError as error:
         raise ValueError(f"The image {example.id} {error}.") from None
 
-# %% ../../nbs/api/data/04_sets.ipynb #2dd175f5
+# %% ../../nbs/api/data/04_sets.ipynb #04ef87a8
+def _check_dim(reader: Reader | ScanReader, examples: Sequence[Example], rows: Sequence[Row]) -> None:
+    if isinstance(reader, Reader) and reader.ranges:
+        kept = [(example, row) for example, row in zip(examples, rows, strict=True) if not callable(row)]
+        dim = [example for example, row in kept if reader.is_dim(summarise(row))]
+        check_scales(reader, [(each.id, summarise(reader.load(each.image).numpy())) for each in dim], len(kept), "new")
+
+# %% ../../nbs/api/data/04_sets.ipynb #81f0e20e
 @dataclass(eq=False, repr=False)
 class ImageSet:
     "The images of one split, with their targets if those are known."
@@ -164,6 +171,7 @@ class ImageSet:
         else:
             targets = [target_of(example, self.task) for example in examples] if with_labels else []
             rows = read_rows(examples, self.reader.decode)
+            _check_dim(self.reader, examples, rows)
         return replace(self, cases=cases, rows=rows, targets=targets if with_labels and targets else None, split_idx=1)
 
     @contextmanager

@@ -96,7 +96,7 @@ def least(value: Value, other: Operand) -> Value:
 def greatest(value: Value, other: Operand) -> Value:
     return value.add("Max", value, other)
 
-# %% ../../nbs/api/training/09_framing.ipynb #4847e7e2
+# %% ../../nbs/api/training/09_framing.ipynb #65de98a0
 Pair = Sequence[Value | int]
 
 
@@ -142,6 +142,18 @@ class GraphImage:
         ends = starts + self.integers(*size)
         return replace(self, pixels=self.pixels.add("Slice", self.pixels, starts, ends, np.array([2, 3])))
 
+    def rgb(self, *, over_white: bool) -> Self:
+        "From grey or RGB, with or without alpha, which is otherwise dropped."
+        add, full = self.pixels.add, np.float32(255)
+        opaque = add("Pad", self.pixels, np.array([0, 1]), full, np.array([1]))
+        orders = np.array([[0, 0, 0, 1], [0, 0, 0, 1], [0, 1, 2, 3], [0, 1, 2, 3]])  # for 1 to 4 bands
+        order = add("Gather", orders, add("Squeeze", self.integers(self.side(1) - 1)))
+        rgba = add("Gather", opaque, order, axis=1)
+        colours, alpha = (add("Gather", rgba, np.array(bands), axis=1) for bands in ([0, 1, 2], [3]))
+        if not over_white:
+            return replace(self, pixels=colours)
+        return self.as_bytes((colours - full) * (alpha / full) + full)
+
     def grey(self) -> Self:
         "As Pillow makes it from RGB."
         shares = np.array([0.299, 0.587, 0.114], np.float32).reshape(3, 1, 1)
@@ -166,8 +178,8 @@ class GraphImage:
             taken *= add("Unsqueeze", inside, np.array([1])) if axis == 2 else inside
         return replace(self, pixels=taken)
 
-    def model(self, bands: int) -> "ModelProto":
-        "An ONNX model from an `image` of `bands` bands to these `pixels`."
+    def model(self, bands: int | str) -> "ModelProto":
+        "An ONNX model from an `image` of `bands` bands, or of any number if that is a name, to these `pixels`."
         onnx = onnx_library("onnx")
         make, kinds = onnx.helper, onnx.TensorProto
         image = make.make_tensor_value_info("image", kinds.UINT8, ["height", "width", bands])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx']
 
-# %% ../../nbs/api/training/10_onnx.ipynb #a4c2a991
+# %% ../../nbs/api/training/10_onnx.ipynb #43a79485
 import json
 import logging
 import os
@@ -47,6 +47,7 @@ from .predictor import Predictor, missing_activation
 from ..utils.files import write_bytes
 
 if TYPE_CHECKING:
+    from google.protobuf.message import Message
     from onnx import ModelProto
 
 # %% ../../nbs/api/training/10_onnx.ipynb #13297d8e
@@ -109,14 +110,16 @@ def _trials(learn: Learner) -> list[_Trial]:
         raise ValueError("to_onnx does not export segmentation. Use torch.onnx.export(fold(learn.model), …).")
     return trials
 
-# %% ../../nbs/api/training/10_onnx.ipynb #04d27d0f
+# %% ../../nbs/api/training/10_onnx.ipynb #512ec647
 def _reading(learn: Learner, trial: _Trial) -> "ModelProto":
-    image = GraphImage.from_input()
-    if isinstance(learn.dls, ImageLoaders):
+    image, bands, ours = GraphImage.from_input(), trial.image.shape[2], isinstance(learn.dls, ImageLoaders)
+    if bands == 3:
+        image = image.rgb(over_white=ours)
+    if ours:
         image = by_reader(image, learn.dls.valid_ds.reader)
     elif trial.x.shape[1] == 1:
         image = image.grey()
-    return by_item_transforms(image, learn.dls.valid.after_item).model(trial.image.shape[2])
+    return by_item_transforms(image, learn.dls.valid.after_item).model("bands" if bands == 3 else bands)
 
 # %% ../../nbs/api/training/10_onnx.ipynb #6f6e6272
 def _plain(value: Tensor) -> Tensor:
@@ -186,11 +189,19 @@ def _predicting(module: _Exported, resized: list[Tensor]) -> "ModelProto":
             "Use another network, or keep the learner with learn.export()."
         ) from error
 
-# %% ../../nbs/api/training/10_onnx.ipynb #13ed9553
+# %% ../../nbs/api/training/10_onnx.ipynb #8daf485b
+def _clear_notes(part: "Message") -> None:
+    for field, value in part.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            part.ClearField(field.name)
+        elif field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                _clear_notes(inner)
+
+
 def _joined(reading: "ModelProto", predicting: "ModelProto") -> "ModelProto":
+    _clear_notes(predicting)
     graph = predicting.graph
-    for part in [graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]:
-        part.ClearField("metadata_props")
     first = reading.graph.node
     first[-1].output[0] = graph.input[0].name
     nodes = [*first, *graph.node]
@@ -200,9 +211,21 @@ def _joined(reading: "ModelProto", predicting: "ModelProto") -> "ModelProto":
     predicting.producer_name, predicting.producer_version = "outheads", __version__
     return predicting
 
+# %% ../../nbs/api/training/10_onnx.ipynb #59161e64
+def _input_note(learn: Learner) -> str:
+    deep = "Values have 8 bits: convert a deeper image to the training images' range, and never cut its values off."
+    if not isinstance(learn.dls, ImageLoaders):
+        return f"uint8 (height, width, bands): grey or RGB. An alpha band is dropped, as fastai drops it. {deep}"
+    if (bands := learn.dls.valid_ds.reader.channels) != 3:
+        return f"uint8 (height, width, {bands}), with the bands in the training images' order. {deep}"
+    return (
+        "uint8 (height, width, bands): grey or RGB, turned upright as its EXIF data say. Keep the alpha band of a "
+        f"transparent image, as the last: it is laid over white here, as in training. {deep}"
+    )
+
 
 def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
-    notes = {}
+    notes = {"input": _input_note(learn)}
     if isinstance(learn.dls, ImageLoaders):
         notes["task"] = learn.dls.valid_ds.task.name
     if module.predictor.temperature != 1:
