@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['STORED_READERS', 'current_card']
 
-# %% ../../nbs/api/compat/01_models.ipynb #c8e44ae5
+# %% ../../nbs/api/compat/01_models.ipynb #4274e4a5
 from dataclasses import fields
 from typing import Any
 
 from .readers import FirstReader, FirstScanReader
+from .states import second_is_positive
 
-# %% ../../nbs/api/compat/01_models.ipynb #ea488bec
+# %% ../../nbs/api/compat/01_models.ipynb #362320fd
 STORED_READERS = (FirstReader, FirstScanReader)
 
 
@@ -25,4 +26,6 @@ def current_card(card: dict[str, Any]) -> dict[str, Any]:
             "reader": {"name": reader.name} | own,
             "signed": False,
         }
+    if card["format"] < 4 and card["task"]["name"] in ("classes", "grades"):
+        card = card | {"task": second_is_positive(card["task"])}
     return {"network": None, "temperature": None, "libraries": {}, "halvings": 0, "flip_test": False} | card

@@ -5,55 +5,63 @@
 # %% auto #0
 __all__ = ['RuledHead', 'AdjustedHead', 'OrdinalHead', 'ExpectedHead', 'AdjustedOrdinalHead']
 
-# %% ../../nbs/api/heads/03_grades.ipynb #b1ccc4fd
-from typing import Self
+# %% ../../nbs/api/heads/03_grades.ipynb #237555d6
+from typing import Any, ClassVar, Self
 from warnings import warn
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..compat.states import upgrade_head, upgrade_weights
+from .decisions import ByCuts, ByShares, Rule
 from .paper import TrainedHead, linear, uniform_init
 
-# %% ../../nbs/api/heads/03_grades.ipynb #799a0f31
+# %% ../../nbs/api/heads/03_grades.ipynb #2d2ed84b
 class RuledHead(TrainedHead):
-    "A trained head whose eval-mode logits follow a rule. Subclasses define `ruled` and `_settle`."
+    "A trained head that carries a `rule`. Subclasses say which kind."
 
     single_label = True
-    looks_ahead = False  # whether settling needs held-out images
+    kind: ClassVar[type[ByShares | ByCuts]]
+    one_score: ClassVar[bool] = False  # whether all logits come from one vector of weights
+    ordered: ClassVar[bool] = True  # whether it takes the classes for grades
     counts: Tensor
     settled: Tensor
-    slope: Tensor  # a factor on the rule's logits
+    numbers: Tensor  # the rule's shares, or its cuts
+    basis: Tensor  # with one score: `(1, K)`, by which that enters each logit
 
-    def __init__(self, n_in: int, n_out: int) -> None:
+    def __init__(
+        self,
+        n_in: int,  # The number of features
+        n_out: int,  # The number of classes; grades are in the order of their indices
+    ) -> None:
         super().__init__(n_in, n_out)
         self.register_buffer("counts", torch.zeros(n_out))
         self.register_buffer("settled", torch.zeros(()))
-        self.register_buffer("slope", torch.ones(()))
+        self.register_buffer("numbers", torch.zeros(n_out - 1 if self.looks_ahead else n_out))
+        if self.one_score:
+            positions = torch.linspace(-1, 1, n_out)
+            self.register_buffer("basis", positions[None])
+            self.weight = nn.Parameter(uniform_init(n_in, 1, n_in))
+            self.bias = nn.Parameter(-(positions**2))
 
-    def learned(self, x: Tensor) -> Tensor:
-        "The logits that are trained, in either mode."
-        return super().logits(x)
+    @property
+    def looks_ahead(self) -> bool:
+        "Whether settling needs held-out images."
+        return self.kind is ByCuts
 
-    def ruled(self, logits: Tensor) -> Tensor:
-        "What the rule makes of `learned` logits `(..., K)`."
-        raise NotImplementedError
+    @property
+    def rule(self) -> Rule | None:
+        return self.kind(tuple(self.numbers.tolist())) if self.settled > 0 else None
 
     def logits(self, x: Tensor) -> Tensor:
-        learned = self.learned(x)
-        if self.training:
-            return learned
-        return torch.where(self.settled > 0, self.ruled(learned.movedim(1, -1)).movedim(-1, 1), learned)
-
-    def _settle(self, shares: Tensor, held_out: Tensor) -> None:
-        raise NotImplementedError
+        return linear(x, self.basis.T * self.weight if self.one_score else self.weight, self.bias)
 
     @torch.no_grad()
     def settle(self, held_out: Tensor) -> None:
-        "Set the rule from `counts`, and from the `learned` logits `(n, K)` of images that were not trained on."
+        "Set the rule from `counts`, and from the logits `(n, K)` of images that were not trained on."
         counts = self.counts.cpu().double()
-        self._settle(counts / counts.sum(), held_out.cpu().double())
+        rule = self.kind.settled(held_out.cpu().double().softmax(1), counts / counts.sum())
+        self.numbers.copy_(torch.tensor(rule.cuts if isinstance(rule, ByCuts) else rule.shares))
         self.settled.fill_(1)
 
     def train(self, mode: bool = True) -> Self:
@@ -61,120 +69,37 @@ class RuledHead(TrainedHead):
             warn(f"This {type(self).__name__} has no rule yet. Use head_learner, RuleCallback or settle.", stacklevel=2)
         return super().train(mode)
 
-# %% ../../nbs/api/heads/03_grades.ipynb #6200eb33
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        upgrade_weights(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        upgrade_head(self)
+
+# %% ../../nbs/api/heads/03_grades.ipynb #34d448df
 class AdjustedHead(RuledHead):
-    "The plain head, predicting with each probability divided by its class's share."
+    "The plain head, deciding with each probability divided by its class's share."
 
-    lift: Tensor
+    kind = ByShares
+    ordered = False
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-    ) -> None:
-        super().__init__(n_in, n_out)
-        self.register_buffer("lift", torch.zeros(n_out))
-
-    def _settle(self, shares: Tensor, held_out: Tensor) -> None:
-        rarity = torch.where(shares > 0, shares.max() / shares, 1)
-        self.lift.copy_(rarity.log())
-
-    def ruled(self, logits: Tensor) -> Tensor:
-        return self.slope * (logits + self.lift)
-
-# %% ../../nbs/api/heads/03_grades.ipynb #5076fa2f
-def _cuts(scores: Tensor, shares: Tensor) -> Tensor:
-    "The K − 1 values that part `scores` into K grades with these `shares`."
-    return torch.from_numpy(np.quantile(scores.numpy(), shares.cumsum(0)[:-1].clamp(max=1).numpy()))
-
-
-def _graded(leads: Tensor) -> Tensor:
-    "Logits `(..., K)` from a score's `leads` `(..., K − 1)` over the cuts."
-    return F.pad(leads.cumsum(-1), (1, 0))
-
-# %% ../../nbs/api/heads/03_grades.ipynb #59f97380
-def _share_one_score(head: RuledHead) -> None:
-    "Give `head` one vector of weights, and a `basis` `(1, K)` by which its score enters each logit."
-    positions = torch.linspace(-1, 1, head.n_out)
-    head.register_buffer("basis", positions[None])
-    head.weight = nn.Parameter(uniform_init(head.n_in, 1, head.n_in))
-    head.bias = nn.Parameter(-(positions**2))
-
-# %% ../../nbs/api/heads/03_grades.ipynb #d4bba0be
+# %% ../../nbs/api/heads/03_grades.ipynb #8eb8dadc
 class OrdinalHead(RuledHead):
     "One trained score, cut into grades."
 
-    looks_ahead = True
-    cuts: Tensor
-    basis: Tensor
+    kind = ByCuts
+    one_score = True
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of grades, which are in the order of their indices
-    ) -> None:
-        super().__init__(n_in, n_out)
-        self.register_buffer("cuts", torch.zeros(n_out - 1))
-        _share_one_score(self)
-
-    def learned(self, x: Tensor) -> Tensor:
-        return linear(x, self.basis.T * self.weight, self.bias)
-
-    def score(self, logits: Tensor) -> Tensor:
-        "One number `(..., 1)` for `learned` logits `(..., K)`."
-        return (logits[..., -1:] - logits[..., :1]) / max(self.n_out - 1, 1)
-
-    def _settle(self, shares: Tensor, held_out: Tensor) -> None:
-        self.cuts.copy_(_cuts(self.score(held_out), shares))
-
-    def ruled(self, logits: Tensor) -> Tensor:
-        return _graded(self.slope * (self.score(logits) - self.cuts))
-
-# %% ../../nbs/api/heads/03_grades.ipynb #8a7dc20f
+# %% ../../nbs/api/heads/03_grades.ipynb #6eb60388
 class ExpectedHead(RuledHead):
     "The plain head, with its expected grade cut into grades."
 
-    looks_ahead = True
-    cuts: Tensor
+    kind = ByCuts
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of grades, which are in the order of their indices
-    ) -> None:
-        super().__init__(n_in, n_out)
-        self.register_buffer("cuts", torch.zeros(n_out - 1))
+# %% ../../nbs/api/heads/03_grades.ipynb #7e226219
+class AdjustedOrdinalHead(RuledHead):
+    "One trained score, deciding with each grade's probability divided by its share."
 
-    def _moment(self, logits: Tensor, power: int) -> Tensor:
-        grades = torch.ones_like(logits).cumsum(-1) - 1
-        return (logits.softmax(-1) * grades**power).sum(-1, keepdim=True)
-
-    def score(self, logits: Tensor) -> Tensor:
-        "The expected grade `(..., 1)` under `learned` logits `(..., K)`."
-        return self._moment(logits, 1)
-
-    def _settle(self, shares: Tensor, held_out: Tensor) -> None:
-        scores = self.score(held_out)
-        self.cuts.copy_(_cuts(scores, shares))
-        variance = self._moment(held_out, 2) - scores**2
-        self.slope.copy_(1 / variance.mean().clamp(min=0.05))
-
-    def ruled(self, logits: Tensor) -> Tensor:
-        return _graded(self.slope * (self.score(logits) - self.cuts))
-
-# %% ../../nbs/api/heads/03_grades.ipynb #40c427e8
-class AdjustedOrdinalHead(AdjustedHead):
-    "One trained score, predicting with each grade's probability divided by its share."
-
-    basis: Tensor
-
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of grades, which are in the order of their indices
-    ) -> None:
-        super().__init__(n_in, n_out)
-        _share_one_score(self)
-
-    def learned(self, x: Tensor) -> Tensor:
-        return linear(x, self.basis.T * self.weight, self.bias)
+    kind = ByShares
+    one_score = True

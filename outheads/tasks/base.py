@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MetricName', 'Case', 'by_unit', 'Task', 'refuse_ten_crop', 'Name', 'Names']
 
-# %% ../../nbs/api/tasks/02_base.ipynb #f427ff20
+# %% ../../nbs/api/tasks/02_base.ipynb #e1d861f3
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -19,6 +19,7 @@ from fastai.torch_core import TensorCategory, TitledStr, show_title
 from numpy import ndarray
 from torch import Tensor, nn
 
+from ..heads.decisions import Rule
 from ..models.backbone import Backbone
 from ..recipes import Recipe
 from .metrics import COSTS, Metric
@@ -46,7 +47,7 @@ def by_unit(cases: Sequence[Case]) -> list[list[int]]:
         units.setdefault(case.unit or position, []).append(position)
     return list(units.values())
 
-# %% ../../nbs/api/tasks/02_base.ipynb #c9c50cd2
+# %% ../../nbs/api/tasks/02_base.ipynb #da773c17
 MetricName = str | Callable[..., float] | None  # as a user gives it
 
 
@@ -201,8 +202,21 @@ class Task:
         "The right answer for each unit, as the metrics take it."
         return np.stack([self.pooled(np.stack([cases[i].truth for i in unit])) for unit in by_unit(cases)])
 
+    def judges_decisions(self, metric: Metric) -> bool:
+        return metric.decided
+
+    def seen_by(self, metric: Metric, evidence: ndarray) -> ndarray:
+        "What `metric` is given: the rule's decisions if it judges those, and otherwise the `evidence`."
+        if self.rule and self.judges_decisions(metric):
+            return self.as_evidence(self.decisions(evidence))
+        return evidence
+
+    def score(self, metric: Metric, evidence: ndarray, answers: ndarray) -> float:
+        "`metric`, under this task's rule."
+        return metric(self.seen_by(metric, evidence), answers)
+
     def scores(self, evidence: ndarray, answers: ndarray) -> dict[str, float]:
-        return {metric.name: metric(evidence, answers) for metric in self.metrics}
+        return {metric.name: self.score(metric, evidence, answers) for metric in self.metrics}
 
     def tally(self, outputs: Tensor, targets: Tensor) -> Any:
         "What a learning curve keeps of one validation batch."
@@ -211,7 +225,7 @@ class Task:
     def tallied_score(self, tallies: list[Any], metric: Metric) -> float:
         "`metric`, from the tallies of a pass over the validation set."
         predicted, answers = zip(*tallies, strict=True)
-        return metric(np.concatenate(predicted), np.concatenate(answers))
+        return self.score(metric, np.concatenate(predicted), np.concatenate(answers))
 
     def breakdown(self, evidence: ndarray, ids: Sequence[str]) -> pd.DataFrame:
         "Scores for each of the units `ids`, where those mean something."
@@ -230,7 +244,19 @@ class Task:
     def check_metric(self, name: str) -> None:
         "Refuse, or warn of, a deciding metric that does not suit these data."
 
+    def check_order(self) -> None:
+        "Refuse, if the order of the names is only the alphabet's. For a head that takes them for grades."
+
     # Deciding
+
+    @property
+    def rule(self) -> Rule | None:
+        "How decisions are made, if not in the task's usual way."
+        return None
+
+    def deciding_by(self, rule: Rule | None) -> Self:
+        "This task, carrying `rule`. One whose outputs are not the probabilities of rival classes has no use for it."
+        return self
 
     def decisions(self, evidence: ndarray) -> ndarray:
         return evidence
@@ -251,6 +277,10 @@ class Task:
         "A row for each unit, with its `label`, what was `predicted`, and any probabilities."
         table = pd.DataFrame({"label": self.labels_of(answers), "predicted": self.labels_of(decisions)})
         return table.join(self.table(evidence).filter(regex=r"^p\("))
+
+    def with_positive(self, positive: str | None) -> Self:
+        "This task, with the class that the user names, if any, as the one that is looked for."
+        return self if positive is None else self.at_threshold(None, positive)
 
     def at_threshold(self, threshold: float | None, positive: str | None = None) -> Self:
         "This task, deciding for the class `positive` where its probability is at least `threshold`."

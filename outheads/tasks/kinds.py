@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['TASKS', 'task_named', 'task_of_labels', 'task_as_json', 'task_from_json', 'task_of_targets']
 
-# %% ../../nbs/api/tasks/07_kinds.ipynb #ed853ca0
+# %% ../../nbs/api/tasks/07_kinds.ipynb #9e701fdf
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any
 
+from ..heads.decisions import Rule, rule_as_json, rule_from_json
 from .base import Task
 from .classification import Classes, Grades
 from .multilabel import MultiLabel
@@ -29,15 +30,19 @@ def task_named(name: str) -> type[Task]:
 def task_of_labels(labels: Sequence[str]) -> type[Task]:
     return next((task for task in TASKS if task.fits(labels)), Classes)
 
-# %% ../../nbs/api/tasks/07_kinds.ipynb #d2222912
+# %% ../../nbs/api/tasks/07_kinds.ipynb #4f129f12
 def task_as_json(task: Task) -> dict[str, Any]:
-    fields = {key: value for key, value in asdict(task).items() if value is not None}
-    return {"name": task.name} | fields
+    data: dict[str, Any] = {"name": task.name}
+    for field in fields(task):
+        if (value := getattr(task, field.name)) is not None:
+            data[field.name] = rule_as_json(value) if isinstance(value, Rule) else value
+    return data
 
 
 def task_from_json(data: dict[str, Any]) -> Task:
-    fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
-    return task_named(fields.pop("name"))(**fields)
+    given: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+    rule = rule_from_json(given.pop("carried", None))
+    return task_named(given.pop("name"))(**given).deciding_by(rule)
 
 # %% ../../nbs/api/tasks/07_kinds.ipynb #c1fd514d
 def task_of_targets(targets: tuple[object, ...]) -> type[Task]:

@@ -6,9 +6,10 @@
 __all__ = ['IGNORE', 'packed', 'unpacked', 'decide', 'pixel_counts', 'overlaps', 'foreground_mean', 'dice', 'jaccard',
            'overlap_table', 'MaskLoss', 'Masks', 'masks_of']
 
-# %% ../../nbs/api/tasks/06_segmentation.ipynb #89efb157
+# %% ../../nbs/api/tasks/06_segmentation.ipynb #d432c7b8
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Self
 
@@ -20,6 +21,7 @@ from fastai.torch_core import TensorMask
 from numpy import ndarray
 from torch import Tensor, nn
 
+from ..heads.decisions import Rule
 from ..models.backbone import Backbone, as_backbone
 from ..models.nets import SMALL_UNET
 from ..models.probe import example_inputs, probing
@@ -40,11 +42,15 @@ def packed(labels: ndarray) -> Tensor:
 def unpacked(data: Tensor, shape: tuple[int, ...]) -> ndarray:
     return np.frombuffer(zlib.decompress(data.numpy().tobytes()), np.uint8).reshape(shape).copy()
 
-# %% ../../nbs/api/tasks/06_segmentation.ipynb #aaed4505
-def decide(logits: Tensor, size: tuple[int, ...]) -> ndarray:
+# %% ../../nbs/api/tasks/06_segmentation.ipynb #c248c089
+def _classes(logits: Tensor, rule: Rule | None) -> Tensor:
+    return rule.decide(logits.softmax(1)) if rule else logits.max(1).indices
+
+
+def decide(logits: Tensor, size: tuple[int, ...], rule: Rule | None = None) -> ndarray:
     "Class indices of `size` from one slice's logits `(K, h, w)`."
-    resized = F.interpolate(logits[None], size, mode="bilinear", antialias=True)[0]
-    return resized.max(0).indices.byte().numpy()
+    resized = F.interpolate(logits[None], size, mode="bilinear", antialias=True)
+    return _classes(resized, rule)[0].byte().numpy()
 
 # %% ../../nbs/api/tasks/06_segmentation.ipynb #a3230618
 def pixel_counts(predicted: ndarray, truth: ndarray, n_classes: int) -> ndarray:
@@ -129,9 +135,12 @@ class MaskLoss(nn.Module):
     def decodes(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
-# %% ../../nbs/api/tasks/06_segmentation.ipynb #eb01decc
+# %% ../../nbs/api/tasks/06_segmentation.ipynb #90b6c7d1
+@dataclass(frozen=True)
 class Masks(Task):
     "Each pixel is of one class. The first class is the background."
+
+    carried: Rule | None = None
 
     name = "masks"
     metrics = (
@@ -211,7 +220,7 @@ class Masks(Task):
         slices = chain.from_iterable(outputs)
         prediction = {"shapes": torch.tensor([case.shape for case in cases])}
         for i, case in enumerate(cases):
-            masks = [decide(each, case.shape[1:]) for each in islice(slices, case.shape[0])]
+            masks = [decide(each, case.shape[1:], self.rule) for each in islice(slices, case.shape[0])]
             prediction[f"mask.{i}"] = packed(np.stack(masks))
         return prediction
 
@@ -226,7 +235,7 @@ class Masks(Task):
         return np.zeros(len(by_unit(cases)), int)
 
     def tally(self, outputs: Tensor, targets: Tensor) -> ndarray:
-        return pixel_counts(outputs.max(1).indices.numpy(), targets.numpy(), len(self.names))
+        return pixel_counts(_classes(outputs, self.rule).numpy(), targets.numpy(), len(self.names))
 
     def tallied_score(self, tallies: list[ndarray], metric: Metric) -> float:
         return metric(np.sum(tallies, axis=0)[None], np.zeros(1))
@@ -237,6 +246,13 @@ class Masks(Task):
     def listed(self, evidence: ndarray, answers: ndarray, decisions: ndarray) -> pd.DataFrame:
         "A mask is no cell of a table, so its scores stand for it."
         return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(evidence).items()})
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.carried
+
+    def deciding_by(self, rule: Rule | None) -> Self:
+        return replace(self, carried=rule)
 
     def labels_of(self, answers: ndarray) -> list[None]:
         return [None] * len(answers)

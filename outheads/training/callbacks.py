@@ -6,7 +6,7 @@
 __all__ = ['EnsembleLossCallback', 'ruled_heads', 'count_classes', 'settle', 'RuleCallback', 'LabelSmoothing', 'AverageWeights',
            'KeepBest', 'RecipeKeepsBest', 'keep_best_by']
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #69581202
+# %% ../../nbs/api/training/01_callbacks.ipynb #ff2cb098
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,8 +31,15 @@ from ..models.adapters import Adapted
 from ..models.outputs import is_head
 from ..models.probe import hooked, probing, reference
 from ..tasks.metrics import Metric
-from ..tasks.rules import Loss
-from .predictor import NotFinite, evidence_on
+from ..tasks.rules import Loss, deciding_by, rule_of
+from outheads.training.predictor import (
+    FollowsTemperature,
+    NotFinite,
+    deciding_task,
+    evidence_on,
+    rule_of_learner,
+    temperature_of,
+)
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #b36d30fb
 def _has_forgotten_head(model: nn.Module, opt: Optimizer) -> bool:
@@ -119,15 +126,15 @@ def count_classes(head: RuledHead, labels: Tensor, loss: Loss | None = None) -> 
     weights = getattr(getattr(loss, "func", loss), "weight", None)
     head.counts += counts if weights is None else counts * weights.to(classes.device)
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #e25d988d
+# %% ../../nbs/api/training/01_callbacks.ipynb #b6c0dfbc
 def _held_out(
     model: nn.Module, heads: list[RuledHead], inputs: Iterable[Tensor | Sequence[Tensor]]
 ) -> dict[nn.Module, Tensor]:
-    "The `learned` logits of each of `heads`, with a row for each image or pixel."
+    "The logits of each of `heads`, with a row for each image or pixel."
     seen: dict[nn.Module, list[Tensor]] = {head: [] for head in heads}
 
     def record(head: RuledHead, args: tuple[Tensor, ...], out: Tensor) -> None:
-        seen[head].append(head.learned(args[0]).movedim(1, -1).reshape(-1, head.n_out).cpu())
+        seen[head].append(head.logits(args[0]).movedim(1, -1).reshape(-1, head.n_out).cpu())
 
     with probing(model), hooked(heads, record):
         for batch in inputs:
@@ -137,11 +144,13 @@ def _held_out(
         raise ValueError("This head places its cuts by held-out images. Give some batches of them as inputs.")
     return {head: torch.cat(logits) for head, logits in seen.items()}
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #ea84edfa
+# %% ../../nbs/api/training/01_callbacks.ipynb #ebc8645c
 def settle(
     model: nn.Module,  # A network with an `adjusted`, `ordinal` or `expected` head; any other is left as it is
     labels: Tensor | None = None,  # The class indices of the training set, unless they have been counted
     inputs: Iterable[Tensor | Sequence[Tensor]] = (),  # Batches of held-out images, which `adjusted` does without
+    *,
+    temperature: float = 1.0,  # What the logits will be divided by, if the model is calibrated
 ) -> None:
     "Set the decision rule of the head of `model`."
     heads = ruled_heads(model)
@@ -154,16 +163,18 @@ def settle(
     ahead = [head for head in heads if head.looks_ahead]
     logits = _held_out(model, ahead, inputs) if ahead else {}
     for head in heads:
-        head.settle(logits.get(head, torch.empty(0, head.n_out)))
+        head.settle(logits.get(head, torch.empty(0, head.n_out)) / temperature)
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #9238638d
-class RuleCallback(Callback):
-    "Settle the rule of an `adjusted`, `ordinal` or `expected` head during each fit."
+# %% ../../nbs/api/training/01_callbacks.ipynb #23537778
+class RuleCallback(FollowsTemperature):
+    "Settle the rule of an `adjusted`, `ordinal` or `expected` head during each fit, and make fastai decide by it."
 
     order = 2000
     _trained = False  # `get_preds` sends the events of a fit too
+    _losses: tuple[Loss, Loss] | None = None  # the learner's own, and the one that it is lent
 
     def before_train(self) -> None:
+        self._give_back()
         self._trained = True
         for head in ruled_heads(self.model) if self.epoch == 0 else ():
             head.counts.zero_()
@@ -173,8 +184,18 @@ class RuleCallback(Callback):
             count_classes(head, self.y, self.loss_func)
 
     def before_validate(self) -> None:
+        self._give_back()
         if self._trained:
             self.settle()
+
+    def after_validate(self) -> None:
+        own = self.learn.loss_func
+        if (rule := rule_of_learner(self.learn)) and not rule_of(own):
+            self.learn.loss_func = deciding_by(own, rule.__call__)
+            self._losses = own, self.learn.loss_func
+
+    def after_epoch(self) -> None:
+        self._give_back()
 
     def after_fit(self) -> None:
         self.before_validate()
@@ -183,7 +204,19 @@ class RuleCallback(Callback):
     def settle(self) -> None:
         if any(head.counts.any() for head in ruled_heads(self.model)):
             dl = next((dl for dl in self.dls.loaders[1:2] if len(dl)), self.dls.train)
-            settle(self.model, inputs=(batch[: getattr(self.dls, "n_inp", -1)] for batch in dl))
+            inputs = (batch[: getattr(self.dls, "n_inp", -1)] for batch in dl)
+            settle(self.model, inputs=inputs, temperature=temperature_of(self.learn))
+
+    def recalibrated(self) -> None:
+        if any(head.looks_ahead and head.rule for head in ruled_heads(self.model)):
+            if not any(len(dl) for dl in self.dls.loaders[:2]):
+                raise ValueError("This head's cuts follow the temperature, and need images. Set learn.dls first.")
+            self.settle()
+
+    def _give_back(self) -> None:
+        if self._losses and self.learn.loss_func is self._losses[1]:
+            self.learn.loss_func = self._losses[0]
+        self._losses = None
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #5f7bf7ba
 class LabelSmoothing(Callback):
@@ -203,7 +236,7 @@ class LabelSmoothing(Callback):
         learn.loss_grad = (1 - self.share) * learn.loss_grad.as_subclass(Tensor) + self.share * even
         learn.loss = learn.loss_grad.clone()
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #f5debb0a
+# %% ../../nbs/api/training/01_callbacks.ipynb #e748298b
 class AverageWeights(Callback):
     "End each fit with the mean of the model's state over the last `share` of its epochs."
 
@@ -227,8 +260,10 @@ class AverageWeights(Callback):
             self.before_fit()
 
     def _add(self, state: list[Tensor]) -> None:
+        if len(self._mean) != len(state):
+            self._mean, self._count = state, 0
         self._count += 1
-        pairs = zip(self._mean or state, state, strict=True)
+        pairs = zip(self._mean, state, strict=True)
         self._mean = [torch.lerp(mean, tensor, 1 / self._count) for mean, tensor in pairs]
 
     def state_dict(self) -> dict[str, Any]:
@@ -237,16 +272,16 @@ class AverageWeights(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._mean, self._count = state["mean"], state["count"]
 
-# %% ../../nbs/api/training/01_callbacks.ipynb #07fabbac
+# %% ../../nbs/api/training/01_callbacks.ipynb #d547afe7
 def _by_metric(learn: Learner, metric: Metric | str | None) -> float:
     valid = learn.dls.valid_ds
-    task = valid.task
+    task = deciding_task(learn)
     metric = metric if isinstance(metric, Metric) else task.metric(metric)
     try:
         evidence = evidence_on(learn, valid)
     except NotFinite:
         return math.nan
-    return metric.direction * metric(evidence.double().numpy(), task.answers(valid.cases))
+    return metric.direction * task.score(metric, evidence.double().numpy(), task.answers(valid.cases))
 
 
 def _by_loss(learn: Learner) -> float:

@@ -159,7 +159,7 @@ def augment_with(dls: ImageLoaders, steps: Sequence[Step]) -> None:
     late = OwnAugmentation([step for step in steps if _is_late(step)], dls.train_ds.rng, Normalize.order + 1)
     dls.train.after_batch = fasttransform.Pipeline([*kept, *(each for each in (early, late) if each.steps)])
 
-# %% ../../nbs/api/training/12_pipeline.ipynb #220e0160
+# %% ../../nbs/api/training/12_pipeline.ipynb #0c39c102
 def described(thing: object, depth: int = 5) -> str:
     "The name of `thing` and its settings, which are the same in every process."
     if isinstance(thing, Tensor | np.ndarray | np.generic):
@@ -177,7 +177,7 @@ def described(thing: object, depth: int = 5) -> str:
     defaults |= {name: each.default for name, each in inspect.signature(type(thing).__init__).parameters.items()}
     texts = {name: described(getattr(thing, name), depth - 1) for name in defaults if hasattr(thing, name)}
     settings = [f"{name}={text}" for name, text in texts.items() if text != described(defaults[name], depth - 1)]
-    name = thing.name if isinstance(thing, Transform) else type(thing).__name__  # it may wrap a function
+    name = thing.name.partition(" -- ")[0] if isinstance(thing, Transform) else type(thing).__name__  # or a function's
     return f"{name}({', '.join(settings)})"
 
 # %% ../../nbs/api/training/12_pipeline.ipynb #e0aeb658

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Card', 'input_stats', 'model_card', 'open_model']
 
-# %% ../../nbs/api/training/07_saved.ipynb #eade6c53
+# %% ../../nbs/api/training/07_saved.ipynb #265e52da
 import os
 from dataclasses import asdict
 from importlib.metadata import version
@@ -18,6 +18,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..compat.models import STORED_READERS, current_card
+from ..compat.states import predict_as_stored
 from ..data.loaders import ImageLoaders, make_loaders, normalizer
 from ..data.reader import Reader
 from ..data.scan_reader import ScanReader
@@ -31,13 +32,13 @@ from ..models.nets import add_halvings, low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
-from .callbacks import EnsembleLossCallback
+from .callbacks import EnsembleLossCallback, RuleCallback, ruled_heads
 from .learner import head_splitter, ingredients, needs_sign
-from .predictor import Predictor, add_views, set_temperature, temperature_of
+from .predictor import Predictor, WatchThreshold, add_views, set_temperature, temperature_of
 from ..utils.files import read_tensors
 
-# %% ../../nbs/api/training/07_saved.ipynb #37047ec6
-FORMAT = 3
+# %% ../../nbs/api/training/07_saved.ipynb #e7b5babb
+FORMAT = 4
 Card = dict[str, Any]
 
 
@@ -128,7 +129,7 @@ def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) ->
     put_head(model, head, n_out, layer=None, example=example, signed=card["signed"], for_warm_start=card["adapter"])
     return model
 
-# %% ../../nbs/api/training/07_saved.ipynb #e8dbc099
+# %% ../../nbs/api/training/07_saved.ipynb #9cf487e7
 def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: Path) -> None:
     try:
         model.load_state_dict(weights)
@@ -138,6 +139,7 @@ def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: 
             f"Install {releases}, with which it was written." if releases and card["arch"] else "Pass the same arch=."
         )
         raise ValueError(f"The weights in {path} do not fit the network that was built for them. {cure}") from error
+    predict_as_stored(model, weights)
 
 # %% ../../nbs/api/training/07_saved.ipynb #6aa36321
 def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
@@ -147,7 +149,7 @@ def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLo
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
-# %% ../../nbs/api/training/07_saved.ipynb #7ceeda5f
+# %% ../../nbs/api/training/07_saved.ipynb #f3a4c07f
 def open_model(
     path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
     *,
@@ -168,4 +170,8 @@ def open_model(
     dls = _empty_loaders(card, model.cpu().eval(), black)
     learn = Learner(dls, model, splitter=head_splitter, cbs=[EnsembleLossCallback(), *dls.train_ds.task.callbacks()])
     add_views(learn)
-    return set_temperature(learn, card["temperature"]) if card["temperature"] else learn
+    if card["temperature"]:
+        set_temperature(learn, card["temperature"])
+    if ruled_heads(model):
+        learn.add_cb(RuleCallback())
+    return learn.add_cb(WatchThreshold()) if dls.train_ds.task.rule else learn
