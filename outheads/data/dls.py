@@ -186,7 +186,7 @@ def for_backbone(dls: DataLoaders, backbone: Backbone) -> DataLoaders:
         new.loaders.append(loader)
     return new
 
-# %% ../../nbs/api/data/10_dls.ipynb #21a0518f
+# %% ../../nbs/api/data/10_dls.ipynb #a6d340ef
 def _reading(reader: Reader) -> tuple[object, ...]:
     return reader.size, reader.squash, reader.crop, reader.interpolation, reader.ranges
 
@@ -197,7 +197,7 @@ class MatchReader(Callback):
     order = -5
 
     def __init__(self, dls: DataLoaders) -> None:
-        self.origins: Origins | None = dls.origins
+        self.origins: Origins | None = vars(dls).get("origins")
 
     def before_validate(self) -> None:
         ds, own = getattr(self.dl, "dataset", None), getattr(self.dls.train_ds, "reader", None)
