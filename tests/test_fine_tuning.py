@@ -14,6 +14,7 @@ from fastai.learner import Learner
 from fastai.metrics import accuracy, accuracy_multi
 from fastai.optimizer import OptimWrapper
 from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
+from fastai.vision.core import imagenet_stats
 from fastai.vision.learner import vision_learner
 from helpers import block_dls, changed, snapshot, tiny_net
 from torch import nn
@@ -21,6 +22,7 @@ from torchvision.models import resnet18
 
 from outheads import HEADS, get_head, head_learner, image_dls, set_head
 from outheads.data.demo import digits
+from outheads.training.saved import input_stats
 
 IMAGES, LABELS = digits()
 
@@ -198,3 +200,49 @@ def test_the_warm_start_samples_a_sorted_torch_loader_at_random():
     model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
     learn = Learner(DataLoaders(dl, dl), model, loss_func=nn.CrossEntropyLoss(), metrics=accuracy)
     assert set_head(learn, "1to1", warm_start=True).validate()[1] == 1
+
+
+def pretrained_vision_learner(dls, trained_body, **kwargs):
+    *layers, _, _, _ = deepcopy(trained_body).children()  # without its pooling and output layer
+    return vision_learner(dls, lambda pretrained: nn.Sequential(*layers), cut=len(layers), metrics=accuracy, **kwargs)
+
+
+def linear_layers(learn):
+    return [m.in_features for m in learn.model.modules() if isinstance(m, nn.Linear)]
+
+
+@pytest.mark.parametrize("name", ["trained", "ensemble", "random", "dense"])
+def test_a_pretrained_vision_learner_starts_as_well_as_head_learner(dls, trained_body, name):
+    learn = set_head(pretrained_vision_learner(dls, trained_body), name)
+    assert 512 not in linear_layers(learn) and get_head(learn.model).replaced_layer[0] < 512
+    assert learn.validate()[1] > tuner(dls, trained_body, name).validate()[1] - 0.05
+    body = snapshot(learn.model[0])
+    learn.fit(1)
+    assert all(body[key].ndim == 1 and "running" not in key for key in changed(learn.model[0], body))
+
+
+def test_hidden_layers_stay_if_they_were_trained_or_asked_for(dls, trained_body):
+    fitted = pretrained_vision_learner(dls, trained_body)
+    fitted.fit(1)
+    for learn, options in [
+        (fitted, {}),
+        (pretrained_vision_learner(dls, trained_body, lin_ftrs=[100]), {}),
+        (pretrained_vision_learner(dls, trained_body), {"warm_start": False}),
+        (pretrained_vision_learner(dls, trained_body), {"layer": "1.8"}),
+    ]:
+        hidden = learn.model[1][4]
+        assert set_head(learn, "trained", **options).model[1][4] is hidden
+
+
+def test_a_refused_head_leaves_the_hidden_layer(dls, trained_body):
+    learn = pretrained_vision_learner(dls, trained_body)
+    before = list(learn.model.modules())
+    with pytest.raises(ValueError, match="Pass n_out"):
+        set_head(learn, "trained", n_out=3)
+    assert list(learn.model.modules()) == before
+
+
+def test_a_pretrained_vision_learner_gets_its_own_statistics(dls):
+    learn = set_head(vision_learner(dls, lambda pretrained: resnet18(), cut=-2), "trained", warm_start=False)
+    assert np.allclose(input_stats(learn), imagenet_stats)
+    assert not np.allclose(input_stats(head_learner(dls, tiny_net())), imagenet_stats), "dls itself is unchanged"

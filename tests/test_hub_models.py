@@ -429,3 +429,55 @@ def test_transformers_is_told_to_fetch_no_kernels(monkeypatch):
     monkeypatch.setattr(hf.Dinov2Model, "from_pretrained", lambda *a, **how: asked.append(how) or load(*a, **how))
     as_backbone("./dinov2").build()
     assert [how["use_kernels"] for how in asked] == [False]
+
+
+def test_nothing_on_record_means_the_datas_statistics_however_it_is_spelled(photos):
+    torch.save(as_backbone("small").build().state_dict(), "small.pth")
+    expected = input_stats(head_learner(photos, tiny_net()))
+    for arch in (tiny_net(), lambda: tiny_net(), "small:weights=small.pth"):
+        with pytest.warns(UserWarning, match="does not say how its images were standardised"):
+            assert input_stats(head_learner(photos, arch, pretrained=True, warm_start=False)) == expected
+
+
+def private_archs(folder):
+    """Every way to give weights that lie in `folder`, whose configurations hold that path too."""
+    timm.models.save_for_hf(timm.create_model("test_resnet"), folder / "timm", safe_serialization=True)
+    config = hf.Dinov2Config(**VIT, output_dir=str(folder), run={"data": [str(folder)], "epochs": 3})
+    hf.Dinov2Model(config).save_pretrained(folder / "dino")
+    processor().save_pretrained(folder / "dino")
+    shutil.copy(folder / "timm/model.safetensors", folder / "timm/jsmith.safetensors")
+    return {
+        "folder": str(folder / "timm"),
+        "path": folder / "dino",
+        "relative": "jsmith/dino:pool=rich",
+        "local-dir": f"local-dir:{folder}/timm",
+        "checkpoint": str(folder / "timm/jsmith.safetensors"),
+        "weights": f"test_resnet:weights={folder}/timm/jsmith.safetensors",
+        "timm's module": timm.create_model(f"local-dir:{folder}/timm", pretrained=True),
+        "transformers' module": hf.AutoModel.from_pretrained(folder / "dino"),
+    }
+
+
+def test_what_is_shared_names_no_folder_or_file(photos):
+    learners, cards = {}, {}
+    for way, arch in private_archs(Path("jsmith").absolute()).items():
+        backbone = as_backbone(arch, pretrained=True)
+        assert "jsmith" not in backbone.public_name, way
+        learners[way] = head_learner(photos, backbone, warm_start=False)
+        cards[way] = model_card(learners[way], backbone, "trained")
+    shutil.rmtree("jsmith")
+    for way, learn in learners.items():
+        write_tensors(Path("model.safetensors"), learn.model.state_dict(), cards[way])
+        learn.export("learner.pkl")
+        assert not [name for name in ("model.safetensors", "learner.pkl") if b"jsmith" in Path(name).read_bytes()], way
+        if cards[way]["arch"]:
+            x = torch.randn(2, 3, *learn.dls.train_ds.reader.size)
+            assert_close(open_model("model.safetensors").model(x), learn.model.eval()(x))
+
+
+def test_public_names_tell_weights_apart():
+    for name in ("a", "b"):
+        timm.models.save_for_hf(timm.create_model("test_resnet"), name, safe_serialization=True)
+    shutil.copytree("a", "copy")
+    a, b, copy = (as_backbone(f"./{name}").public_name for name in ("a", "b", "copy"))
+    assert a == copy != b and a.startswith("test_resnet")

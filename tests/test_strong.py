@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.training import BnFreeze, ShortEpochCallback
+from fastai.data.core import DataLoaders
 from fastai.learner import load_learner
 from helpers import IMAGES, LABELS, tiny_net
+from torch import nn
 from torch.testing import assert_close
 
 from outheads import fold, head_learner, image_dls, mask_dls, open_model, swap_head
 from outheads.data.demo import write_shapes
 from outheads.models.backbone import as_backbone
-from outheads.recipes import get_recipe
+from outheads.recipes import RECIPES, get_recipe
 from outheads.study.api import train_model
 from outheads.study.runs import Job
 from outheads.study.trainer import Fit, Trainee, train
@@ -130,3 +133,19 @@ def test_extras_that_do_not_suit_the_task_are_refused():
     numbers = image_dls((IMAGES[:40], np.linspace(0, 1, 40)), recipe="sgd:smoothing=0.1", progress=False)
     with pytest.raises(ValueError, match="smoothing=0"):
         head_learner(numbers, tiny_net()).fit(1)
+
+
+@pytest.mark.parametrize("n, decay", [(100, 0.012), (500, 0.012), (1500, 0.004)])
+def test_the_decay_follows_the_training_set_unless_it_is_given(n, decay):
+    splits = {"train": (IMAGES[:n], LABELS[:n]), "valid": (IMAGES[-50:], LABELS[-50:])}
+    dls = image_dls(splits, recipe="strong", progress=False)
+    assert head_learner(dls, tiny_net()).wd == decay
+    assert head_learner(dls, tiny_net(), wd=0.012).wd == 0.012
+    for recipe in ("strong:wd=0.012", replace(RECIPES["strong"], wd=0.012)):
+        assert head_learner(dls, tiny_net(), recipe=recipe).wd == 0.012
+
+
+def test_the_decay_counts_the_examples_of_a_torch_loader():
+    dl = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(3000, 4), torch.arange(3000) % 2), 50)
+    learn = head_learner(DataLoaders(dl, dl), nn.Linear(4, 2), recipe="strong", loss_func=nn.CrossEntropyLoss())
+    assert learn.wd == 0.002

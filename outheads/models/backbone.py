@@ -6,7 +6,7 @@
 __all__ = ['OWN', 'Arch', 'Backbone', 'GivenModule', 'FromFunction', 'Named', 'Own', 'Published', 'split_options', 'as_backbone',
            'stored_backbone', 'is_known', 'create_model']
 
-# %% ../../nbs/api/models/10_backbone.ipynb #b0df98b3
+# %% ../../nbs/api/models/10_backbone.ipynb #de45bf83
 import inspect
 import os
 import re
@@ -27,7 +27,6 @@ from ..heads.base import state_to_hash
 from ..heads.table import parse_spec
 from .checkpoints import CHECKPOINT_TYPES, file_hash, load_checkpoint, read_checkpoint, tensor_hash
 from outheads.models.expects import (
-    IMAGENET_STATS,
     Expects,
     Stats,
     from_module,
@@ -54,7 +53,7 @@ from outheads.models.nets import (
 from .pooling import as_classifier, can_pool_richly, pool_richly, timm_pools_richly
 from ..utils.checks import check_choice
 
-# %% ../../nbs/api/models/10_backbone.ipynb #d1bbafac
+# %% ../../nbs/api/models/10_backbone.ipynb #16704c7c
 @dataclass(frozen=True)
 class Backbone:
     "A network to be, from its `source`. Each kind defines `network`, `has_weights`, `version` and `recorded`."
@@ -159,7 +158,7 @@ class Backbone:
             return from_timm(carried).stats
         if self.record and self.record.stats:
             return self.record.stats
-        return IMAGENET_STATS if self.built_here else torchvision_stats(model)
+        return torchvision_stats(model)
 
     def build(self, n_channels: int = 3, *, example: Tensor | None = None, layer: str | None = None) -> nn.Module:
         "The classifier. An `example` batch and the name of the output `layer` help to make sense of the user's own."

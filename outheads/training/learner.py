@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'first_batch', 'task_of', 'needs_sign', 'head_splitter', 'NewHead', 'install_head', 'set_head',
            'recipe_callbacks', 'head_learner', 'ingredients']
 
-# %% ../../nbs/api/training/06_learner.ipynb #11936392
+# %% ../../nbs/api/training/06_learner.ipynb #fbefa7a4
 from dataclasses import dataclass, replace
 from typing import Any
 from warnings import warn
@@ -29,7 +29,7 @@ from ..data.dls import MatchReader, for_backbone
 from ..data.loaders import DataNormalize, ImageLoaders, MatchStatistics, normalizer, with_stats
 from ..data.reader import channel_stats
 from ..heads.table import Spec
-from ..models.adapters import Adapted
+from ..models.adapters import Adapted, strip_heads
 from ..models.backbone import Arch, Backbone, as_backbone
 from ..models.expects import Stats
 from ..models.hub import forget_paths
@@ -102,7 +102,27 @@ def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
     groups = body[:middle], body[middle:end], [*body[end:], *new]
     return [group for group in groups if group]
 
-# %% ../../nbs/api/training/06_learner.ipynb #ab06abfb
+# %% ../../nbs/api/training/06_learner.ipynb #55d7d544
+_HIDDEN = [nn.BatchNorm1d, nn.Dropout, nn.Linear, nn.ReLU, nn.BatchNorm1d, nn.Dropout]
+
+
+def _fastai_top(learn: Learner) -> nn.Sequential | None:
+    "What `vision_learner` has put on the body, if it has never been trained."
+    model = learn.model
+    if not ("pretrained" in vars(learn) and isinstance(model, nn.Sequential) and isinstance(model[-1], nn.Sequential)):
+        return None
+    counts = [m.num_batches_tracked for m in model[-1] if isinstance(m, nn.BatchNorm1d)]
+    return model[-1] if counts and not any(counts) else None
+
+
+def _drop_hidden_layer(top: nn.Sequential) -> None:
+    strip_heads(top)
+    *hidden, output = top[-7:]
+    if [type(m) for m in hidden] == _HIDDEN and isinstance(output, nn.Linear) and output.in_features == 512:
+        del top[-7:]
+        top.append(nn.Linear(hidden[2].weight.shape[1], output.out_features).to(output.weight))
+
+# %% ../../nbs/api/training/06_learner.ipynb #5f771d2f
 @dataclass(frozen=True)
 class NewHead:
     "The arguments of `set_head`."
@@ -128,6 +148,8 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
         keep = warmed and float(np.max(getattr(learn.lr, "stop", learn.lr))) <= 0.01
 
     with all_or_nothing(model):
+        if warmed and head.layer is None and (top := _fastai_top(learn)):
+            _drop_hidden_layer(top)
         signed = needs_sign(yb)
         put_head(model, head.spec, head.n_out, layer=head.layer, example=xb, signed=signed, for_warm_start=warmed)
         n_out, n_classes = get_head(model).replaced_layer[1], getattr(learn.dls, "c", None)  # type: ignore[index]
@@ -163,6 +185,55 @@ def install_head(learn: Learner, head: NewHead, *, warm_by_default: bool) -> Non
         warn(f"The head starts cold. {error}", stacklevel=3)
         _install(learn, head, False)
 
+# %% ../../nbs/api/training/06_learner.ipynb #ebab7c9d
+def _add_normalize(dls: DataLoaders, stats: Stats | None) -> None:
+    if stats is not None:
+        standardise = Normalize.from_stats(*stats)
+    else:
+        standardise = DataNormalize.from_stats(*channel_stats(xb[0] for xb, _ in warm.plain_batches(dls, 2000)))
+    dls.add_tfms([standardise], "after_batch")
+    dls.to(dls.train.device)
+
+# %% ../../nbs/api/training/06_learner.ipynb #5ff12028
+def _warn_of_unknown_statistics(backbone: Backbone) -> None:
+    warn(
+        f"This {backbone.name} seems pretrained, but does not say how its images were standardised, so it gets your "
+        "data's statistics, which can cost accuracy. Tell it with model.pretrained_cfg = {'mean': …, 'std': …}; "
+        "or, if your data's are right, use recipe='finetune:stats=data'.",
+        stacklevel=4,
+    )
+
+
+def _are_set(present: Normalize, stats: Stats) -> bool:
+    given = torch.cat([present.mean.flatten(), present.std.flatten()]).cpu()
+    return torch.equal(given, torch.tensor([*stats[0], *stats[1]]))
+
+
+def _standardise(learn: Learner, backbone: Backbone, x: Tensor) -> None:
+    dls, stats = learn.dls, backbone.stats(learn.model)
+    if not (isinstance(x, TensorImage) and all(isinstance(dl, TfmdDL) for dl in dls.loaders)):
+        return
+    present = normalizer(dls)
+    if stats is None:
+        gets_the_datas = isinstance(present, DataNormalize) or (present is None and backbone.built_here)
+        if backbone.pretrained and gets_the_datas:
+            _warn_of_unknown_statistics(backbone)
+        if not gets_the_datas:
+            return
+    if stats is not None and len(stats[0]) != x.shape[1]:
+        stats = None  # they are for other channels
+    if present is None:
+        _add_normalize(dls, stats)
+    elif stats is not None and isinstance(present, DataNormalize) and not _are_set(present, stats):
+        learn.dls = with_stats(dls, stats)
+        learn.add_cb(MatchStatistics())
+
+# %% ../../nbs/api/training/06_learner.ipynb #4d53e1c3
+def _note_statistics(learn: Learner) -> None:
+    present = normalizer(learn.dls)
+    if present is not None and present.mean is not None:
+        vars(learn.model)["trained_stats"] = present.mean.flatten().tolist(), present.std.flatten().tolist()
+
 # %% ../../nbs/api/training/06_learner.ipynb #98836f11
 def _own_groups_fit(learn: Learner) -> bool:
     groups, parameters = list(learn.splitter(learn.model)), set(learn.model.parameters())
@@ -183,13 +254,7 @@ def _regroup(learn: Learner) -> None:
     if frozen:
         learn.freeze_to(-1 if frozen == n_groups - 1 else frozen)
 
-# %% ../../nbs/api/training/06_learner.ipynb #7cf3ace0
-def _has_trained_features(learn: Learner) -> bool:
-    # `vision_learner` puts new layers of its own between the pretrained body and the output layer.
-    from_fastai = "pretrained" in vars(learn) and isinstance(learn.model, nn.Sequential)
-    return as_backbone(learn.model[1] if from_fastai else learn.model).pretrained
-
-
+# %% ../../nbs/api/training/06_learner.ipynb #4ecc873b
 def set_head(
     learn: Learner,  # From `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`
     spec: Spec,  # A head or block variant, as in `swap_head`
@@ -207,57 +272,14 @@ def set_head(
             "The opt_func of this learner is an optimiser that is already built, and would never train the new head. "
             "Use opt_func=partial(OptimWrapper, opt=torch.optim.SGD), or the like."
         )
-    warm_by_default = _has_trained_features(learn) and task_of(learn.dls, first_batch(learn.dls)[1]).warm_start
-    install_head(learn, NewHead(spec, n_out, layer, warm_start, keep_statistics), warm_by_default=warm_by_default)
+    (x, *_), yb = first_batch(learn.dls)
+    backbone = as_backbone(learn.model, vars(learn).get("pretrained") or None)
+    if _fastai_top(learn) and isinstance(normalizer(learn.dls), DataNormalize):
+        _standardise(learn, backbone, x)  # fastai took the statistics of `image_dls` for the user's own
+    new = NewHead(spec, n_out, layer, warm_start, keep_statistics)
+    install_head(learn, new, warm_by_default=backbone.pretrained and task_of(learn.dls, yb).warm_start)
     _regroup(learn)
     return learn
-
-# %% ../../nbs/api/training/06_learner.ipynb #ebab7c9d
-def _add_normalize(dls: DataLoaders, stats: Stats | None) -> None:
-    if stats is not None:
-        standardise = Normalize.from_stats(*stats)
-    else:
-        standardise = DataNormalize.from_stats(*channel_stats(xb[0] for xb, _ in warm.plain_batches(dls, 2000)))
-    dls.add_tfms([standardise], "after_batch")
-    dls.to(dls.train.device)
-
-# %% ../../nbs/api/training/06_learner.ipynb #6ef0593f
-def _warn_of_unknown_statistics(backbone: Backbone) -> None:
-    warn(
-        f"This {backbone.name} seems pretrained, but does not say how its images were standardised, so it gets your "
-        "data's statistics, which can cost accuracy. Tell it with model.pretrained_cfg = {'mean': …, 'std': …}; "
-        "or, if your data's are right, use recipe='finetune:stats=data'.",
-        stacklevel=4,
-    )
-
-
-def _are_set(present: Normalize, stats: Stats) -> bool:
-    given = torch.cat([present.mean.flatten(), present.std.flatten()]).cpu()
-    return torch.equal(given, torch.tensor([*stats[0], *stats[1]]))
-
-
-def _standardise(learn: Learner, backbone: Backbone, x: Tensor) -> None:
-    dls, stats = learn.dls, backbone.stats(learn.model)
-    if not (isinstance(x, TensorImage) and all(isinstance(dl, TfmdDL) for dl in dls.loaders)):
-        return
-    present = normalizer(dls)
-    if not (backbone.built_here or stats):
-        if backbone.pretrained and isinstance(present, DataNormalize):
-            _warn_of_unknown_statistics(backbone)
-        return
-    if stats is not None and len(stats[0]) != x.shape[1]:
-        stats = None  # they are for other channels
-    if present is None:
-        _add_normalize(dls, stats)
-    elif stats is not None and isinstance(present, DataNormalize) and not _are_set(present, stats):
-        learn.dls = with_stats(dls, stats)
-        learn.add_cb(MatchStatistics())
-
-# %% ../../nbs/api/training/06_learner.ipynb #4d53e1c3
-def _note_statistics(learn: Learner) -> None:
-    present = normalizer(learn.dls)
-    if present is not None and present.mean is not None:
-        vars(learn.model)["trained_stats"] = present.mean.flatten().tolist(), present.std.flatten().tolist()
 
 # %% ../../nbs/api/training/06_learner.ipynb #62f36119
 def recipe_callbacks(recipe: Recipe) -> list[Callback]:
@@ -338,7 +360,7 @@ def head_learner(
         learn.freeze()
     return learn
 
-# %% ../../nbs/api/training/06_learner.ipynb #ca9dfa08
+# %% ../../nbs/api/training/06_learner.ipynb #942079fd
 def _fastai_head(n_in: int, n_out: int) -> nn.Module:
     head = create_head(n_in, n_out, pool=False)
     apply_init(head, nn.init.kaiming_normal_)
@@ -357,5 +379,5 @@ def _pool_both_ways(model: nn.Module) -> None:
 def ingredients(backbone: Backbone, head: Spec) -> tuple[Backbone, Spec]:
     "`backbone` and `head` as `head_learner` takes them, with a module copied and `'fastai'` spelled out."
     if head == "fastai":
-        return replace(backbone.fresh(), edits=(_pool_both_ways,)), _fastai_head
+        return replace(backbone.fresh(), edits=(*backbone.edits, _pool_both_ways)), _fastai_head
     return backbone.fresh(), head
