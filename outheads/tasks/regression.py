@@ -77,7 +77,18 @@ class RelativeLoss(nn.Module):
     def decodes(self, pred: Tensor) -> Tensor:
         return pred
 
-# %% ../../nbs/api/tasks/05_regression.ipynb #c5a6dca4
+# %% ../../nbs/api/tasks/05_regression.ipynb #528a5085
+def _check_precision(values: ndarray) -> None:
+    low, middle, high = np.quantile(np.unique(values), [0.1, 0.5, 0.9])
+    step = np.spacing(np.float32(min(abs(middle), 1e30)))
+    if step > (high - low) / 1000:
+        cure = f"Subtract an offset such as {middle:.10g} from them" if abs(middle) > 1e-30 else "Use a smaller unit"
+        raise ValueError(
+            f"The labels lie within about {high - low:.3g} of one another, and at their size a network's precision "
+            f"(float32) has steps of {step:.3g}. {cure}."
+        )
+
+# %% ../../nbs/api/tasks/05_regression.ipynb #116de43f
 def _number(label: str) -> float:
     try:
         return float(label)
@@ -113,6 +124,7 @@ class Regression(Task):
         values = [value for value in map(_number, labels) if math.isfinite(value)]
         if len(set(values)) < 2:
             raise ValueError(f"Regression needs labels that are numbers and differ, and these are {list(classes[:5])}.")
+        _check_precision(np.array(values))
         shares = np.linspace(0, 1, min(max(len(values) // 10, 1), 5) + 1)[1:-1]
         edges = set(np.quantile(values, shares, method="lower").tolist()) - {max(values)}
         return cls(("value",), tuple(sorted(edges)))
@@ -131,7 +143,8 @@ class Regression(Task):
         return f"values up to {above[0]:g}" if above else "the highest values"
 
     def shown(self, target: Tensor) -> TitledFloat:
-        return TitledFloat(f"{target.item():.6g}")
+        digits = 6 if abs(self.mean) < 100 * self.std else 9
+        return TitledFloat(f"{target.item():.{digits}g}")
 
     def describe(self) -> str:
         return "Regression on a number"
