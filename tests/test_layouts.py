@@ -71,8 +71,8 @@ def test_folders(names, expected):
 
 def test_folders_that_could_be_classes_at_either_level():
     root = tree("north/cat/1.png north/dog/2.png south/cat/3.png south/dog/4.png")
-    with pytest.warns(UserWarning, match=r"say classes=\['cat', 'dog'\]"):
-        assert read(root) == "1:north 2:north 3:south 4:south"
+    with pytest.raises(ValueError, match=r"inner ones classes=\['cat', 'dog'\]"):
+        read(root)
     assert read(root, classes=["cat", "dog"]) == "1:cat 2:dog 3:cat 4:dog"
     assert read(root, classes=["south", "north"]) == "1:north 2:north 3:south 4:south"
 
@@ -140,7 +140,7 @@ def test_kaggles_rows_of_pixels():
     root = tree(
         "", {"train.csv": pixels.assign(label=[7, 3]).to_csv(index=False), "test.csv": pixels.to_csv(index=False)}
     )
-    with pytest.warns(UserWarning, match="Left out .*test.csv"):
+    with pytest.warns(UserWarning, match="(?s)Left out .*test.csv"):
         examples = list_source(root).examples
     assert [(e.label, e.image[1, 2], e.image.shape) for e in examples] == [("7", 10, (8, 8)), ("3", 74, (8, 8))]
 
@@ -156,7 +156,7 @@ def test_hugging_faces_parquet():
         table = pa.table({"image": [{"bytes": file.getvalue(), "path": None} for file in files], "label": labels})
         table = table.replace_schema_metadata({"huggingface": json.dumps(about)})
         parquet.write_table(table, f"hub/data/{split}-00000-of-00001.parquet")
-    with pytest.warns(UserWarning, match="Left out .*test-00000"):
+    with pytest.warns(UserWarning, match="(?s)Left out .*test-00000"):
         dls = image_dls("hub")
     found = [[(e.label, int(e.image.max())) for e in dl.dataset.items] for dl in dls.loaders]
     assert found == [[("dark", 0), ("bright", 200), ("bright", 200)], [("bright", 200), ("dark", 0)]]
@@ -282,8 +282,8 @@ def test_an_npz_is_measured_before_it_is_read(monkeypatch):
 def test_a_patient_is_one_group_across_splits_that_will_be_pooled():
     root = tree("train/a/p1_x.png train/a/p2_x.png train/b/p3_x.png test/a/p1_y.png")
     assert [e.group for e in list_source(root, keep_splits=False).examples] == ["p1", "p1", "p2", "p3"]
-    with pytest.warns(UserWarning, match="such as 'p1', seem to be in more than one"):
-        assert [e.group for e in list_source(root).examples] == ["test/p1", "train/p1", "p2", "p3"]
+    with pytest.raises(ValueError, match="(?s)in both test and train.*'p1' has"):
+        list_source(root)
 
 
 def test_the_patients_of_new_images():

@@ -113,7 +113,7 @@ def test_patients_are_found_in_names_despite_an_odd_one(name):
         save(photo(rng, 16), path)
         owners[str(path)] = p
     save(photo(rng, 16), "data/a/odd.png")
-    with pytest.warns(UserWarning, match="odd.png, name no patient"):
+    with pytest.warns(UserWarning, match="name no patient.*odd.png"):
         train, valid = sides(image_dls("data"), lambda path: owners.get(str(path), -1))
     assert len(train | valid) == 21 and not train & valid
     assert not any(image_dls("data", groups=False).train_ds.groups)
@@ -142,12 +142,13 @@ def test_dicom_files_are_grouped_by_their_patient_id():
     assert (len(train), len(valid), train & valid) == (8, 2, set())
 
 
-def test_a_guess_that_the_sources_splits_contradict_is_a_warning():
+def test_a_guess_that_the_sources_splits_contradict_is_refused():
     rng = np.random.default_rng(0)
     for p, i in np.ndindex(12, 3):
         save(photo(rng, 16), f"data/{'test' if i == 2 else 'train'}/{'ab'[p % 2]}/patient{p}_{i}.png")
-    with pytest.warns(UserWarning, match=r"12 patient\(s\), such as 'patient0', seem to be in more than one"):
-        assert len(image_dls("data")[2].dataset) == 12
+    with pytest.raises(ValueError, match="a patient is in both test and train.*--no-groups"):
+        image_dls("data")
+    assert len(image_dls("data", groups=False)[2].dataset) == 12
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -157,7 +158,7 @@ def test_warnings_are_stored_and_stand_in_the_verdict_and_the_report():
     (root / "test/cat/0.png").write_bytes((root / "train/dog/1.png").read_bytes())
     quick(root, per_class=None, seeds=1, epochs=1, out="study")
     verdict, page = Study.open("study").verdict, Path("study/report.html").read_text(encoding="utf-8")
-    for text in ("1 test image(s) are also in the training", "conflicting labels", "The test set has no images of"):
+    for text in ("1 training image(s) are copies or near-copies", "conflicting labels", "The test set has no images of"):
         assert text in verdict and text in page
     assert "<fox>" in verdict and "<fox>" not in page
 

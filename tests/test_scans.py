@@ -117,9 +117,14 @@ def test_no_patient_is_on_both_sides(seed):
 
 def test_given_splits_and_an_external_test_set():
     write_shapes("data/train", patients=3)
-    write_shapes("data/Val", patients=2, seed=1)
+    write_shapes("data/Val", patients=2)
     with pytest.raises(ValueError, match="is in both"):
         mask_dls("data")
+    with pytest.raises(ValueError, match="test has 2 of the source's patients.*groups=False"):
+        mask_dls("data/train", test="data/Val")
+    shutil.rmtree("data/Val")
+    for path in list(write_shapes("data/Val", patients=2, seed=1).glob("*/*")):
+        path.rename(path.with_name(path.name.replace("patient", "subject")))
     assert len(mask_dls("data", groups=False).valid_ds) == 12
     assert len(mask_dls("data/train", test=("data/Val/images", "data/Val/masks"))[2].dataset) == 12
     with pytest.raises(ValueError, match="test holds training"):

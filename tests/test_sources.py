@@ -229,7 +229,7 @@ def test_a_test_tables_spare_column_is_not_the_label():
     with pytest.raises(ValueError, match="label_col"):
         image_dls("data")
     table.assign(target=list("+-") * 4).to_csv("data/train.csv", index=False)
-    with pytest.warns(UserWarning, match="Left out test.csv"):
+    with pytest.warns(UserWarning, match="(?s)Left out.*test.csv"):
         assert classes_and_sizes("data") == (["+", "-"], [6, 2])
 
 

@@ -96,13 +96,13 @@ def test_unicode_is_read_exactly_and_without_a_warning(encoding, mark, plain_row
 @pytest.mark.parametrize("plain_rows", [0, 600])
 def test_excels_windows_1252_is_read_exactly_with_a_warning(plain_rows):
     for label in WESTERN:
-        with pytest.warns(UserWarning, match="labels.csv is not UTF-8, and was read as cp1252"):
+        with pytest.warns(UserWarning, match="(?s)is not UTF-8, and was read as cp1252.*labels.csv"):
             assert last_label(label, "cp1252", plain_rows=plain_rows) == label
 
 
 @pytest.mark.parametrize(("label", "encoding"), [("кошка", "cp1251"), ("légère", "mac-roman"), ("猫", "shift-jis")])
 def test_other_legacy_encodings_are_never_read_silently(label, encoding):
-    with pytest.warns(UserWarning, match="labels.csv is not UTF-8.*save it as UTF-8"):
+    with pytest.warns(UserWarning, match="(?s)is not UTF-8.*save it as UTF-8.*labels.csv"):
         last_label(label, encoding)
 
 
@@ -143,7 +143,7 @@ def test_kaggles_layout():
     (root / "train.csv").write_text("id_code,diagnosis\n" + "".join(f"{i},{i % 2}\n" for i in range(6)))
     (root / "test.csv").write_text("id_code\n0\n1\n")
     (root / "sample_submission.csv").write_text("id_code,diagnosis\n0,0\n1,0\n")
-    with pytest.warns(UserWarning, match="Left out test.csv"):
+    with pytest.warns(UserWarning, match="(?s)Left out.*test.csv"):
         listings = [list_source(root), list_source(root / "train.csv"), list_source("aptos", Options(images=root))]
     for listing in listings:
         found = [(e.image, e.label) for part in listing.splits.values() for e in part]
@@ -315,10 +315,10 @@ def test_names_for_the_patient(name):
 
 def test_a_patient_wins_over_a_lesion_and_a_doubtful_column_is_named():
     assert read(TABLE.rename(columns={"patient_id": "mrn"}).assign(lesion_id=range(24)), images="data") == CLEAN
-    table = TABLE.rename(columns={"patient_id": "animal"})
-    with pytest.warns(UserWarning, match="say groups='animal'"):
-        assert {row[2] for row in read(table, images="data")} == {None}
-    assert read(table, images="data", groups="animal") == CLEAN
+    table = TABLE.rename(columns={"patient_id": "horse_id"})
+    with pytest.raises(ValueError, match="groups='horse_id'"):
+        read(table, images="data")
+    assert read(table, images="data", groups="horse_id") == CLEAN
 
 
 def test_namesakes_take_linear_time(monkeypatch):

@@ -135,7 +135,7 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"Cannot read {path}: {error}. Save plain number or text arrays with np.savez.") from error
 
-# %% ../../nbs/api/sources/06_arrays.ipynb #34d2942e
+# %% ../../nbs/api/sources/06_arrays.ipynb #d4f1eaf1
 def list_npz(path: Path) -> Listing:
     "The examples in the `.npz` file `path`."
     arrays = _read_npz(path)
@@ -145,7 +145,7 @@ def list_npz(path: Path) -> Listing:
     splits = {}
     for split, x, y in _array_names():
         if x in arrays and y not in arrays:
-            warn(f"Left out {x} of {path}, which has no labels in {y}.", stacklevel=2)
+            warn(f"Left out {x}, which has no labels in {y}:\n  {path}", stacklevel=2)
         elif x in arrays and len(arrays[x]):
             groups = arrays.get(re.sub("labels|y", "groups", y))
             splits[split] = array_examples(arrays[x], arrays[y], f"{path.name}:{x}", classes, groups)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['plain_value', 'merged_fractions', 'stray_words', 'is_number', 'missing_hints', 'doubtful_commas', 'Labels',
-           'read_labels', 'is_flag', 'flags_of', 'flagged']
+           'read_labels', 'is_flag', 'flags_of', 'unanswered', 'flagged']
 
 # %% ../../nbs/api/sources/08_cells.ipynb #4138a5d5
 import json
@@ -169,9 +169,9 @@ def read_labels(cells: Collection[str], options: Options) -> Labels:
             return Labels(labels, several=False)
     return Labels(_listed_labels(cells, options), several=True)
 
-# %% ../../nbs/api/sources/08_cells.ipynb #60f29fd9
-_YES = {"1", "1.0", "true"}
-_NO = {"0", "0.0", "false"}
+# %% ../../nbs/api/sources/08_cells.ipynb #a86b04eb
+_YES = {"1", "1.0", "true", "yes", "y"}
+_NO = {"0", "0.0", "false", "no", "n"}
 _MINUS = {"-1", "-1.0"}
 
 
@@ -179,13 +179,19 @@ def is_flag(column: pd.Series) -> bool:
     "Whether `column` only says yes or no."
     return set(column.str.lower()) <= {*_YES, *_NO, *_MINUS, ""} and bool(column.any())
 
-# %% ../../nbs/api/sources/08_cells.ipynb #b0a2e5ab
+# %% ../../nbs/api/sources/08_cells.ipynb #6afb93a5
 def flags_of(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     "Whether each row says yes in each of the columns `names`."
     cells = table[list(names)].apply(lambda column: column.str.lower())
     if cells.isin(_MINUS).any(axis=None) and cells.isin(_NO).any(axis=None):
         raise ValueError(f"the columns {list(names)} hold -1 beside 0 and 1. Replace each -1 by 0 or 1")
     return cells.isin(_YES)
+
+
+def unanswered(table: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    "The empty cells of the columns `names`, unless that is how the table says no."
+    cells = table[list(names)].apply(lambda column: column.str.lower())
+    return (cells == "") & bool(cells.isin(_NO | _MINUS).any(axis=None))
 
 
 def flagged(flags: pd.DataFrame) -> list[str]:

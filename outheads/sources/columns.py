@@ -6,11 +6,12 @@
 __all__ = ['NotLabels', 'is_header', 'named_column', 'file_column', 'split_values', 'split_column', 'is_label', 'label_column',
            'Sheet', 'interpret']
 
-# %% ../../nbs/api/sources/09_columns.ipynb #cb8f0d5c
+# %% ../../nbs/api/sources/09_columns.ipynb #81c73428
 import math
+import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
@@ -21,13 +22,14 @@ from .labels import given_classes
 from .listing import SPLITS, split_named, words
 from .options import Options
 from .paths import Finder, folded
-from .patients import doubtful_columns, names_column, patient_column
+from .patients import names_column, patient_column
 from ..tasks.regression import Regression
 from ..utils.checks import check_choice
 
-# %% ../../nbs/api/sources/09_columns.ipynb #887c08c6
+# %% ../../nbs/api/sources/09_columns.ipynb #8f22dedf
 _FILE = {"file", "filename", "fname", "filepath", "path", "image", "img", "id", "name"}
-_LABEL = {"label", "labels", "class", "diagnosis", "dx", "grade", "level", "target", "category", "species", "breed"}
+_CLASS = {"class", "category", "species", "breed"}
+_LABEL = {*_CLASS, "label", "labels", "diagnosis", "diagnostic", "dx", "grade", "level", "target"}
 
 
 class NotLabels(ValueError):
@@ -72,6 +74,24 @@ def file_column(table: pd.DataFrame, find: Finder) -> str:
         raise NotLabels(f"each of the columns {best} names images. Choose one with file_col=")
     return best[0]
 
+# %% ../../nbs/api/sources/09_columns.ipynb #4f436502
+def _folder_column(table: pd.DataFrame, find: Finder, options: Options) -> str | None:
+    "The column that names a folder of images in each row, if the table is of that kind."
+    try:
+        names = [named_column(table, options.file_col, "file_col") if options.file_col else file_column(table, find)]
+    except NotLabels:
+        names = list(table)
+    sample = table.head(20)
+    return next((n for n in names if sum(bool(find.inside(cell)) for cell in set(sample[n])) > len(sample) / 2), None)
+
+
+def _row_for_each_image(table: pd.DataFrame, column: str, find: Finder) -> tuple[pd.DataFrame, str]:
+    "`table` with a new column for the images in the folders of `column`, and its name."
+    name = f"the files in {column}"
+    files = [[os.path.relpath(path, find.root) for path in find.inside(cell)] for cell in table[column]]
+    or_missing = [found or [cell and f"{cell}/"] for found, cell in zip(files, table[column], strict=True)]
+    return table.assign(**{name: or_missing}).explode(name), name
+
 # %% ../../nbs/api/sources/09_columns.ipynb #af48d66a
 def split_values(column: pd.Series) -> pd.Series:
     "`train`, `valid` or `test` for each cell, and NaN where it is none of them."
@@ -96,10 +116,10 @@ def split_column(table: pd.DataFrame) -> str | None:
             return name
     return None
 
-# %% ../../nbs/api/sources/09_columns.ipynb #9e90b2a2
+# %% ../../nbs/api/sources/09_columns.ipynb #cd6b5b1d
 def is_label(name: str) -> bool:
     "Whether `name` is a usual one for the classes' column."
-    return bool(set(words(name)) & _LABEL)
+    return words(name) == ["level"] or bool(set(words(name)) & _LABEL - {"level"})  # not education_level
 
 
 def _say_the_same(table: pd.DataFrame) -> bool:
@@ -117,7 +137,7 @@ def label_column(table: pd.DataFrame, taken: Iterable[str | None]) -> str:
         f"cannot tell which of the columns {likely or list(table)} holds the classes. Name it with label_col="
     )
 
-# %% ../../nbs/api/sources/09_columns.ipynb #9a33d25e
+# %% ../../nbs/api/sources/09_columns.ipynb #03ac3994
 def _named_labels(table: pd.DataFrame, options: Options) -> list[str]:
     wanted = options.label_col
     if not wanted:
@@ -127,10 +147,19 @@ def _named_labels(table: pd.DataFrame, options: Options) -> list[str]:
         names = wanted.split(",")
     found = [named_column(table, name, "label_col") for name in names]
     if len(found) > 1 and not all(cells.is_flag(table[name]) for name in found):
-        raise ValueError(f"the columns {found} hold more than 0 and 1, so only one can be learned at a time. Name one")
+        raise ValueError(
+            f"the columns {found} hold more than yes and no, or 1 and 0, so only one can be learned at a time. Name one"
+        )
     return found
 
-# %% ../../nbs/api/sources/09_columns.ipynb #0ecf4c92
+# %% ../../nbs/api/sources/09_columns.ipynb #4e6ef4b2
+def _could_be_labels(column: pd.Series) -> bool:
+    "Whether `column` is more than a constant, an identifier or free text."
+    if column.nunique() < 2 or {"id", "uid"} & set(words(str(column.name))):
+        return False
+    return column.nunique() < len(column) or all(map(cells.is_number, column))
+
+
 def _flag_labels(table: pd.DataFrame) -> list[str]:
     "The columns of `table` that each stand for a class."
     flags = [name for name in table if cells.is_flag(table[name])]
@@ -141,9 +170,22 @@ def _flag_labels(table: pd.DataFrame) -> list[str]:
     ticks = table[flags].isin(["1", "1.0"]).sum(axis=1)
     if len(called_label) == 1 and not (len(flags) > 2 and (ticks == 1).all()):
         return []
-    return flags if len({tuple(table[name]) for name in flags}) > 1 else []
+    if len({tuple(table[name]) for name in flags}) == 1:
+        return []
+    if rivals := [name for name in others if _could_be_labels(table[name])]:
+        raise NotLabels(
+            f"cannot tell whether the labels are the columns {flags}, or one of {rivals}. Name it with label_col=, or "
+            f"say label_col={','.join(flags)!r}"
+        )
+    return flags
 
-# %% ../../nbs/api/sources/09_columns.ipynb #51dd7e6f
+# %% ../../nbs/api/sources/09_columns.ipynb #72503a6d
+def _check_not_empty(table: pd.DataFrame) -> None:
+    meant = [name for name in table if is_label(name)]
+    if meant and not table[meant].any(axis=None):
+        raise NotLabels(f"its column {meant[0]!r} is empty. Fill it in, or name another with label_col=")
+
+# %% ../../nbs/api/sources/09_columns.ipynb #1365b567
 def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[str, str], list[str]]:
     "The column for each role that has one, and all the columns of labels."
     file = named_column(table, options.file_col, "file_col") if options.file_col else file_column(table, find)
@@ -161,7 +203,9 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[st
     if not group and patient_column(table[[file]], sure=True):  # the images are named after their patients
         group = file
     rest = rest.drop(columns=[group, split], errors="ignore")
-    names = names or _flag_labels(rest) or [label_column(table, [file, group, split])]
+    if not names:
+        _check_not_empty(rest)
+        names = _flag_labels(rest) or [label_column(table, [file, group, split])]
     roles = {"image": file, "class": " + ".join(names)}
     if group and options.groups is not False:
         roles["group"] = group
@@ -169,7 +213,7 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[st
         roles["split"] = split
     return roles, names
 
-# %% ../../nbs/api/sources/09_columns.ipynb #e70095ad
+# %% ../../nbs/api/sources/09_columns.ipynb #d7267695
 @dataclass
 class Sheet:
     "A table of text that labels images."
@@ -180,16 +224,29 @@ class Sheet:
     strays: set[str] = field(default_factory=set)  # labels that are more likely remarks
     task: str | None = None  # where the table settles it
     order: Sequence[str] = ()  # of the classes, where each has a column
+    flags: tuple[str, ...] = ()  # the columns of labels, if they say yes or no
     warnings: list[str] = field(default_factory=list)
     hints: dict[str, str] = field(default_factory=dict)  # what to add to the error for a missing label
 
-# %% ../../nbs/api/sources/09_columns.ipynb #54749b53
+# %% ../../nbs/api/sources/09_columns.ipynb #1259c61b
+_MEASURE = r"(bone)?age|years?|months?|weeks?|days?|count|weight|height|length|area|size|bmi|percent|price|mm|cm|kg"
+
+
+def _task_by_name(name: str, values: set[str]) -> str | None:
+    if len(values) <= 10 or not all(re.fullmatch(r"[+-]?\d+", value) for value in values):
+        return None
+    if set(words(name)) & {*_CLASS, "id", "code"}:
+        return "classes"
+    return "regression" if any(re.fullmatch(_MEASURE, word) for word in words(name)) else None
+
+# %% ../../nbs/api/sources/09_columns.ipynb #64e6c28f
 def _column_sheet(table: pd.DataFrame, roles: dict[str, str], options: Options) -> Sheet:
     column = table[roles["class"]]
     if not column.any():
         raise ValueError(f"its column {roles['class']!r} is empty. Fill it in, or name another with label_col=")
     labels, several = cells.read_labels(column.unique().tolist(), options)
     sheet = Sheet(table, roles, labels, task="multilabel" if several else None)
+    sheet.flags = (roles["class"],) if cells.is_flag(column) else ()
     if several:
         return sheet
     values = column.map(labels).dropna()
@@ -199,25 +256,27 @@ def _column_sheet(table: pd.DataFrame, roles: dict[str, str], options: Options) 
     sheet.hints = cells.missing_hints(labels)
     if options.task is None:
         sheet.warnings += cells.doubtful_commas(labels)
+        sheet.task = None if options.classes else _task_by_name(roles["class"], set(values) - sheet.strays)
     if options.task != "regression" and not Regression.fits(values.tolist()):
         sheet.warnings += cells.merged_fractions(labels)
     return sheet
 
-# %% ../../nbs/api/sources/09_columns.ipynb #5da92d81
+# %% ../../nbs/api/sources/09_columns.ipynb #13bff59c
 def _flag_sheet(table: pd.DataFrame, roles: dict[str, str], names: list[str], options: Options) -> Sheet:
     flags = cells.flags_of(table, names)
     one_each = bool((flags.sum(axis=1) == 1).all())
     several = options.task == "multilabel" or not (options.task or one_each)
-    blank = table[names] == ""
-    zeros = table[names].isin(["0", "0.0", "False", "false"]).any(axis=None)
-    column = pd.Series(cells.flagged(flags), table.index).mask(blank.all(axis=1) & zeros, "N/A")
+    column = pd.Series(cells.flagged(flags), table.index)
+    if several:
+        column = column.mask(cells.unanswered(table, names).any(axis=1), "N/A")
     usable = set(column) - {"N/A"} if several else set(names)
     labels = {cell: cell if cell in usable else None for cell in column.unique()}
-    sheet = Sheet(table.assign(**{roles["class"]: column}), roles, labels, order=names)
+    hint = (
+        "; one of those columns is empty or missing, so write 0 or 1" if several else "; exactly one of them must be 1"
+    )
+    sheet = Sheet(table.assign(**{roles["class"]: column}), roles, labels, order=names, flags=tuple(names))
     sheet.task = "multilabel" if several else None
-    sheet.hints = dict.fromkeys(labels, "; exactly one of them must be 1") if not several else {}
-    if zeros and blank.any(axis=None):
-        sheet.warnings.append("has empty cells among its flags, which are read as 0.")
+    sheet.hints = {cell: hint for cell, label in labels.items() if label is None}
     return sheet
 
 # %% ../../nbs/api/sources/09_columns.ipynb #129a3c67
@@ -246,23 +305,19 @@ def _without_bookkeeping(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     warnings = [f"has {n_left} image(s) that nobody has labelled, which are left out."] if n_left else []
     return done.drop(columns=_BOOKKEEPING.split(), errors="ignore"), warnings
 
-# %% ../../nbs/api/sources/09_columns.ipynb #edee9ce2
+# %% ../../nbs/api/sources/09_columns.ipynb #6bd58909
 def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
     "`table` with its columns' roles and its labels."
     table, warnings = _without_bookkeeping(table)
     if table.empty:
         raise ValueError("none of its images has been labelled")
-    roles, names = _roles(table, find, options)
+    folders = _folder_column(table, find, options)
+    roles, names = _roles(table, find, replace(options, file_col=folders or options.file_col))
+    if folders:
+        table, roles["image"] = _row_for_each_image(table, folders, find)
+        if options.groups is None:
+            roles.setdefault("group", folders)
     sheet = _flag_sheet(table, roles, names, options) if len(names) > 1 else _column_sheet(table, roles, options)
     _refuse_boxes(sheet.table, roles, options)
-    unused = table.drop(columns=[*roles.values(), *names], errors="ignore")
-    if "group" not in roles and options.groups is None:
-        warnings += [
-            f"has a column {name!r} that might name patients, and is not used. If it does, say groups={name!r}."
-            for name in doubtful_columns(unused)
-            if not is_label(name)
-        ]
-    if len(names) > 1 and not options.label_col and not all(name.isdecimal() for name in unused):
-        warnings.append(f"is labelled by its columns {names}. If that is wrong, name others with label_col.")
     sheet.warnings += warnings
     return sheet

@@ -115,15 +115,15 @@ def _split_frame(path: Path, options: Options) -> pd.DataFrame:
     frame[file] = [f"{path.parent.name}/{name}" for name in frame[file]]
     return frame.assign(split=split_named(path.parent.name))
 
-# %% ../../nbs/api/sources/11_exports.ipynb #78f3e64a
+# %% ../../nbs/api/sources/11_exports.ipynb #4e1c8b8f
 def _warn_of_unused(path: Path, options: Options) -> None:
     "Warn if the table `path`, which class folders have won over, seems to hold other labels."
     with suppress(ValueError):
         frame = _split_frame(path, options)
         for name in filter(is_label, map(str, frame)):
             if not all((path.parent / str(label)).is_dir() for label in set(map(str, frame[name]))):
-                cause = f"The classes are the folders' names, though {path} has a column {name!r}"
-                warn(f"{cause}. To use that, say label_col={name!r}.", stacklevel=2)
+                cause = f"The classes are the folders' names, though a table has a column {name!r}"
+                warn(f"{cause}. To use that, say label_col={name!r}:\n  {path}", stacklevel=2)
 
 
 def tables_by_split(root: Path, options: Options) -> Listing | None:
@@ -136,14 +136,14 @@ def tables_by_split(root: Path, options: Options) -> Listing | None:
         _warn_of_unused(paths[0], options)
         return None
     for folder in (folder for folder, path in tables.items() if not path):
-        warn(f"Left out {folder}, which has no table of labels.", stacklevel=2)
+        warn(f"Left out a folder that has no table of labels:\n  {folder}", stacklevel=2)
     frames = []
     for path in paths:
         frame = _split_frame(path, options)
         if frame.shape[1] > 2:  # more than the file and the split
             frames.append(frame)
         else:
-            warn(f"Left out {path.parent}, whose {path.name} has no labels.", stacklevel=2)
+            warn(f"Left out a folder whose table has no labels:\n  {path}", stacklevel=2)
     if not frames:
         raise ValueError(f"{paths[0]} has no labels. Add a column of them.")
     frame = pd.concat(frames, ignore_index=True)
@@ -235,7 +235,7 @@ def _with_names(frame: pd.DataFrame, features: Record) -> pd.DataFrame:
             frame = frame.assign(**{column: pd.Series(named, dtype=object)})
     return frame
 
-# %% ../../nbs/api/sources/11_exports.ipynb #a61179f8
+# %% ../../nbs/api/sources/11_exports.ipynb #f8847d3b
 def _content(cell: object) -> bytes | None:
     content = cell.get("bytes") if isinstance(cell, dict) else cell
     return content if isinstance(content, bytes) else None
@@ -264,7 +264,10 @@ class _Inside(Finder):
     def _find(self, cell: str, split: str | None) -> list[Path]:
         return [Path(cell)] if cell in self.images else []
 
-# %% ../../nbs/api/sources/11_exports.ipynb #e32edfb4
+    def inside(self, cell: str) -> list[Path]:
+        return []
+
+# %% ../../nbs/api/sources/11_exports.ipynb #3e48be0c
 def _parquet_paths(source: Path, options: Options) -> list[Path]:
     if not source.is_dir():
         return [source] if source.suffix.lower() == ".parquet" else []
@@ -289,7 +292,7 @@ def parquet_files(source: Path, options: Options) -> Listing | None:
         frame = _with_names(raw, features)
         withheld = (frame.isna().all() & raw.notna().all()).any()
         if len(files) > 1 and (withheld or (split is None and any(splits))):
-            warn(f"Left out {path}, which has no labels or names no split.", stacklevel=2)
+            warn(f"Left out a file that has no labels or names no split:\n  {path}", stacklevel=2)
             continue
         frame = _take_images(frame, path.relative_to(root).as_posix(), options, images)
         frames.append(frame.assign(split=split) if len(set(splits)) > 1 else frame)
@@ -307,14 +310,14 @@ def _pixel_columns(path: Path) -> list[str]:
         names = re.findall(r"\bpixel_?\d+\b", file.readline(2**20))
     return names if len(names) >= 64 and math.isqrt(len(names)) ** 2 == len(names) else []
 
-# %% ../../nbs/api/sources/11_exports.ipynb #48a6251d
+# %% ../../nbs/api/sources/11_exports.ipynb #0faf4e86
 def _pixel_examples(path: Path, options: Options) -> list[Example]:
     if path.stat().st_size > MAX_SHEET_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_SHEET_BYTES // 2**20} MiB. Give (images, labels).")
     names, table = _pixel_columns(path), pd.read_csv(path)
     rest = table.drop(columns=[*names, "id"], errors="ignore").astype(object).map(as_text).astype(object)
     if rest.empty:
-        warn(f"Left out {path}, which has no labels.", stacklevel=2)
+        warn(f"Left out a file that has no labels:\n  {path}", stacklevel=2)
         return []
     if not table[names].isin(range(256)).all(axis=None):
         raise ValueError(f"{path} has pixels that are not whole numbers from 0 to 255. Give (images, labels).")

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['list_folder', 'class_folders', 'wrapped_folder', 'has_class_folders', 'labels_in_names']
 
-# %% ../../nbs/api/sources/05_folders.ipynb #86f27702
+# %% ../../nbs/api/sources/05_folders.ipynb #12bed428
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from .labels import given_classes, spelling_key
 from .listing import SPLITS, Example, Listing, as_listing, natural_order, split_named, words
 from .options import Options
 from .paths import entries, walk
+from .patients import is_patient_folder, names_patient
 
 # %% ../../nbs/api/sources/05_folders.ipynb #6d804ea6
 def _leave_out(paths: list[Path], why: str) -> None:
@@ -152,31 +154,39 @@ def _shared_inner(placed: list[_Placed]) -> list[str]:
     first, *others = inner.values()
     return [name for key, name in first.items() if all(key in other for other in others)]
 
-# %% ../../nbs/api/sources/05_folders.ipynb #a4c3226a
-def _top_is_wrapping(placed: list[_Placed], given: list[str]) -> bool:
+# %% ../../nbs/api/sources/05_folders.ipynb #0aa2c7b3
+def _top_is_wrapping(placed: list[_Placed], options: Options) -> bool:
     if not placed or any(len(folders) < 2 for _, folders in placed):
         return False
     tops = natural_order(folders[0] for _, folders in placed)
     inner = natural_order(folders[1] for _, folders in placed)
-    if set(given) & {*tops, *inner}:
-        return not set(given) & set(tops)
+    if (given := set(given_classes(options))) & {*tops, *inner}:
+        return not given & set(tops)
     shared = _shared_inner(placed)
     if len(tops) == 1 or (shared and len(inner) > 1 and all(map(_is_wrapper, tops))):
         return True
-    if len(shared) > 1 and not all(_is_wrapper(name) or split_named(name) for name in shared):
-        cure = f"classes={inner}" if len(inner) <= 20 else "so by listing them in classes"
-        cause = f"The classes are taken to be {tops[:5]}, though each holds the folders {shared[:5]}"
-        warn(f"{cause}. If those are the classes, say {cure}.", stacklevel=2)
-    return False
+    n_homes = Counter(name for _, name in {(folders[0], spelling_key(folders[1])) for _, folders in placed})
+    recurring = 1 < len(n_homes) <= min(len(tops), n_homes.total() / 2)
+    if not (recurring or len(shared) > 1):
+        return False
+    if all(_is_wrapper(name) or split_named(name) or names_patient(name) for name in shared or inner):
+        return False
+    if options.groups is not False and all(map(names_patient, tops)):
+        return True
+    say = [f"classes={names}" if len(names) <= 20 else "them all in classes" for names in (tops, inner)]
+    raise ValueError(
+        f"Cannot tell whether the classes are the folders {tops[:5]} or the folders {inner[:5]} inside them. For the "
+        f"outer ones say {say[0]}, and for the inner ones {say[1]}. If the others are patients, give groups= too."
+    )
 
-# %% ../../nbs/api/sources/05_folders.ipynb #60512845
+# %% ../../nbs/api/sources/05_folders.ipynb #06d26c72
 def class_folders(folder: Path, options: Options) -> Listing:
     "The layout for a folder of class folders."
     split_folders = {each.name for each in _split_folders(entries(folder))}
     everything = [_placed(example, folder, split_folders) for example in list_folder(folder).examples]
     photos = _without_masks(everything)
     placed = _with_inner_splits(photos)
-    while _top_is_wrapping(placed, given_classes(options)):
+    while _top_is_wrapping(placed, options):
         placed = [_Placed(example, folders[1:]) for example, folders in placed]
     examples = [replace(example, label=folders[0]) for example, folders in placed]
     classes = natural_order(str(e.label) for e in examples if e.split == "train")
@@ -185,10 +195,15 @@ def class_folders(folder: Path, options: Options) -> Listing:
         raise ValueError(
             f"{folder} holds images and their masks, and no classes. Use mask_dls, or give masks (--masks)."
         )
+    if classes and all(map(is_patient_folder, classes)) and options.groups is not False and not options.classes:
+        raise ValueError(
+            f"The folders in {folder} are named as patients are, such as {classes[0]}, and so are no classes. Give a "
+            "table with a label for each folder. If they are the classes, pass groups=False (--no-groups)."
+        )
     notes = [f"Left out {n_masks} masks, which mask_dls can learn from."] if n_masks else []
     if examples[0].label != photos[0].example.label:
-        notes.append(f"The classes are the folders inside {photos[0].example.label!r} and its like.")
-    return Listing(examples, classes, " ".join(notes))
+        notes.append(f"The classes are the folders inside those such as {photos[0].example.label!r}.")
+    return Listing(examples, classes, "\n".join(notes))
 
 # %% ../../nbs/api/sources/05_folders.ipynb #ce01bdd1
 def _is_paperwork(path: Path) -> bool:
@@ -214,20 +229,28 @@ def has_class_folders(folder: Path) -> bool:
     generic = r"images|imgs|masks|part_?\d|^(image|img|data)$"
     return len(names) > 1 and not any(re.search(generic, name) for name in names)
 
-# %% ../../nbs/api/sources/05_folders.ipynb #ea1cd4c7
+# %% ../../nbs/api/sources/05_folders.ipynb #9e7484c5
+_NUMBERED = re.compile(r"([^\W\d_]\D*?)[._ -]+\(?\d+\)?")
+_CAMERA = re.compile(rf"{_PHOTO}|dsc[nf]?|pxl|pic(ture)?|scan|screenshot|frame", re.IGNORECASE)
+
+
 def _named_examples(folder: Path) -> list[Example]:
     inside = entries(folder)
     if len(inside) == 1 and inside[0].is_dir() and inside[0].name == folder.name:
         inside = entries(inside[0])
     files = list(filter(is_image, inside))
-    if any(map(Path.is_dir, inside)) or not all(re.fullmatch(r"[^\W\d]+\.\d+", path.stem) for path in files):
+    found = [_NUMBERED.fullmatch(unicodedata.normalize("NFC", path.stem)) for path in files]
+    labels = [each[1] for each in found if each and not _CAMERA.fullmatch(each[1])]
+    if any(map(Path.is_dir, inside)) or len(labels) < len(files):
         return []
-    return [Example(path, path.stem.split(".")[0], str(path)) for path in files]
+    return [Example(path, label, str(path)) for path, label in zip(files, labels, strict=True)]
 
 
 def labels_in_names(root: Path, options: Options) -> Listing | None:
     "The layout for images with names such as `cat.0.jpg`."
     folders = [path for path in entries(root) if path.is_dir()]
+    if len(folders) == 1 and re.fullmatch(_PHOTO, folders[0].name.lower()):
+        return labels_in_names(folders[0], options)
     if not all(split_named(folder.name) for folder in folders):
         return None
     found = {folder: _named_examples(folder) for folder in folders}
@@ -237,5 +260,5 @@ def labels_in_names(root: Path, options: Options) -> Listing | None:
     if len({e.label for e in splits.get("train", [])}) < 2:
         return None
     for folder in (folder for folder, examples in found.items() if not examples):
-        warn(f"Left out {folder}, whose files' names give no labels.", stacklevel=2)
-    return replace(as_listing(splits), note="The classes are the first words of the files' names.")
+        warn(f"Left out a folder whose files' names give no labels:\n  {folder}", stacklevel=2)
+    return replace(as_listing(splits), note="The classes are the words before the number in the files' names.")

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['given_classes', 'are_lists', 'spelling_key', 'respelled', 'tidied']
 
-# %% ../../nbs/api/sources/02_labels.ipynb #1beffcef
+# %% ../../nbs/api/sources/02_labels.ipynb #5cd10e24
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from warnings import warn
 
 from .listing import Example, Listing, natural_order
@@ -135,24 +136,50 @@ def _in_given_order(listing: Listing, options: Options) -> Listing:
     task = listing.task or options.task or "classes"
     return replace(_with(listing, listing.examples, given), ordered=True, task=task)
 
-# %% ../../nbs/api/sources/02_labels.ipynb #19fa579a
+# %% ../../nbs/api/sources/02_labels.ipynb #56c7f03b
+def _whole_numbers(listing: Listing) -> list[int]:
+    "The different labels in order, if all are whole numbers."
+    labels = {str(e.label) for e in listing.examples}
+    return sorted(map(int, labels)) if all(re.fullmatch(r"[+-]?\d+", label) for label in labels) else []
+
+
+def _refuse_placeholder(listing: Listing, options: Options) -> Listing:
+    numbers = _whole_numbers(listing)
+    if len(numbers) > 2 and numbers[0] < 0 <= numbers[1] and not options.classes and options.task != "regression":
+        cure = f"classes={numbers}" if len(numbers) <= 20 else "so by listing all in classes"
+        raise ValueError(
+            f"The label {numbers[0]} is the only negative one, so it may mean uncertain or unknown. Relabel those "
+            f'images, or leave them out. If it is a class, say {cure}; if a measurement, say task="regression".'
+        )
+    return listing
+
+# %% ../../nbs/api/sources/02_labels.ipynb #440d7342
+def _refuse_measurements(listing: Listing, options: Options) -> Listing:
+    numbers = _whole_numbers(listing)
+    if options.task or listing.task or listing.recipe or len(numbers) <= 10:
+        return listing
+    counts = Counter(e.label for e in listing.examples)
+    counted_up = numbers[0] >= 0 and numbers[-1] <= 1.25 * len(numbers)
+    cause = f"The labels are {len(numbers)} different whole numbers"
+    if not counted_up and not all(e.label in PurePath(e.id).parts[:-1] for e in listing.examples):
+        raise ValueError(f'{cause}. If they are measurements, say task="regression"; if not, say task="classes".')
+    if not counted_up or min(counts.values()) < 3:
+        warn(f'{cause}, and are read as classes. If they are measurements, say task="regression".', stacklevel=2)
+    return listing
+
+# %% ../../nbs/api/sources/02_labels.ipynb #fdfc98c4
 def _few_words(labels: list[str]) -> bool:
     "Whether `labels` of many lengths are made of fewer words than there are labels."
     lists = [label.split() for label in labels]
     return len(set(map(len, lists))) > 2 and len(set().union(*lists)) < len(labels)
 
 
-def _warn_of_other_tasks(listing: Listing, options: Options) -> Listing:
-    counts = Counter(str(e.label) for e in listing.examples)
-    labels = list(counts)
-    if options.task or listing.task or listing.recipe or Regression.fits(labels):
+def _warn_of_lists(listing: Listing, options: Options) -> Listing:
+    labels = list(dict.fromkeys(str(e.label) for e in listing.examples))
+    if options.task or listing.task or listing.recipe or separator(labels) != " ":
         return listing
-    numbers = all(re.fullmatch(r"[+-]?[\d.]+", label) for label in labels)
-    if numbers and len(labels) > 10 and min(counts.values()) < 3:
-        cause = f"The labels are {len(labels)} different numbers, and are read as classes"
-        warn(f'{cause}. If they are measurements, say task="regression".', stacklevel=2)
-    elif separator(labels) == " " and (part_stands_alone(labels, " ") or _few_words(labels)):
-        cause = f"Labels such as {max(labels, key=len)!r} are read as one class"
+    if part_stands_alone(labels, " ") or _few_words(labels):
+        cause = f"The label {max(labels, key=len)!r} and its like are each read as one class"
         warn(f'{cause}. If each lists several labels, say task="multilabel".', stacklevel=2)
     return listing
 
@@ -162,11 +189,12 @@ def _keep_names_whole(listing: Listing) -> Listing:
         return listing
     return replace(listing, examples=[replace(e, label=f"{e.label}|") if e.label else e for e in listing.examples])
 
-# %% ../../nbs/api/sources/02_labels.ipynb #ea9ac87c
+# %% ../../nbs/api/sources/02_labels.ipynb #2c51bb66
 def tidied(listing: Listing, options: Options) -> Listing:
     "`listing` after each of the steps. Scans with masks have no labels to tidy."
     if all(example.label is None for example in listing.examples):
         return listing
-    for step in (_drop_unlabelled, _split_lists, _one_spelling, _in_given_order, _warn_of_other_tasks):
+    doubts = _refuse_placeholder, _refuse_measurements, _warn_of_lists
+    for step in (_drop_unlabelled, _split_lists, _one_spelling, _in_given_order, *doubts):
         listing = step(listing, options)
     return _keep_names_whole(listing)

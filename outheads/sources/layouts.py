@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Layout', 'FILE_LAYOUTS', 'FOLDER_LAYOUTS', 'LAYOUTS', 'list_source']
 
-# %% ../../nbs/api/sources/14_layouts.ipynb #8bb0c63e
+# %% ../../nbs/api/sources/14_layouts.ipynb #facceec4
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -27,7 +27,7 @@ from outheads.sources.exports import (
 )
 from .folders import class_folders, labels_in_names, wrapped_folder
 from .labels import tidied
-from .listing import SPLITS, Example, Listing, as_listing
+from .listing import SPLITS, Example, Listing, as_listing, check_same_flags
 from .named import NAMED, list_named
 from .options import TABLE_OPTIONS, Groups, Options, Source
 from .paths import existing
@@ -77,7 +77,7 @@ def _on_disk(source: Source, options: Options) -> Listing | None:
 def _first_fit(layouts: list[Layout], source: Source, options: Options) -> Listing | None:
     return next(filter(None, (layout(source, options) for layout in layouts)), None)
 
-# %% ../../nbs/api/sources/14_layouts.ipynb #b3054968
+# %% ../../nbs/api/sources/14_layouts.ipynb #1be5419d
 def _named_set(source: Source, options: Options) -> Listing | None:
     if not isinstance(source, str):
         return None
@@ -93,14 +93,24 @@ def _tuple(source: Source, options: Options) -> Listing | None:
     if not (isinstance(source, tuple) and len(source) in (2, 3)):
         return None
     groups = source[2] if len(source) == 3 else None
-    return as_listing({"train": array_examples(source[0], source[1], "images", groups=groups)})
+    listing = as_listing({"train": array_examples(source[0], source[1], "images", groups=groups)})
+    if isinstance(source[1], pd.DataFrame):
+        listing.flags = tuple(map(str, source[1].select_dtypes(["number", "bool"])))
+    return listing
 
 
 def _dataset(source: Source, options: Options) -> Listing | None:
     indexed = hasattr(source, "__getitem__") and not isinstance(source, tuple) and not hasattr(source, "shape")
     return list_dataset(source) if indexed or isinstance(source, DataLoaders | DataLoader) else None
 
-# %% ../../nbs/api/sources/14_layouts.ipynb #78345eb0
+# %% ../../nbs/api/sources/14_layouts.ipynb #6c88b601
+def _check_flags(parts: Mapping[str, Listing]) -> None:
+    "With one class for each image, a missing column is only a class that the part lacks."
+    labels = [str(example.label) for part in parts.values() for example in part.examples]
+    if any(part.task == "multilabel" for part in parts.values()) or any("|" in label for label in labels):
+        check_same_flags({name: part.flags for name, part in parts.items()})
+
+
 def _by_split(source: Source, options: Options) -> Listing | None:
     if not isinstance(source, Mapping):
         return None
@@ -115,8 +125,9 @@ def _by_split(source: Source, options: Options) -> Listing | None:
     }
     train = listings.get("train", Listing([], []))
     task = next((listing.task for listing in listings.values() if listing.task), None)
-    used = (*TABLE_OPTIONS, "groups")
-    return replace(as_listing(splits, train.classes), ordered=train.ordered, task=task, options_used=used)
+    _check_flags(listings)
+    whole = replace(as_listing(splits, train.classes), ordered=train.ordered, task=task, flags=train.flags)
+    return replace(whole, options_used=(*TABLE_OPTIONS, "groups"))
 
 # %% ../../nbs/api/sources/14_layouts.ipynb #f8a9fa5c
 LAYOUTS: list[Layout] = [scans_with_masks, _by_split, _named_set, _on_disk, _data_frame, _tuple, _dataset]
@@ -173,7 +184,7 @@ def _list_examples(source: Source, options: Options) -> Listing:
     groups = None if "groups" in listing.options_used else options.groups
     return replace(listing, examples=[_finished(example, root, home, groups) for example in listing.examples])
 
-# %% ../../nbs/api/sources/14_layouts.ipynb #4f456430
+# %% ../../nbs/api/sources/14_layouts.ipynb #2544a763
 def _files(examples: list[Example]) -> set[Path]:
     return {example.image.resolve() for example in examples if isinstance(example.image, Path)}
 
@@ -190,6 +201,7 @@ def _with_test(listing: Listing, source: Source, test: Source, options: Options)
     if not (hasattr(test, "columns") or suffix in (*SHEET_TYPES, *JSON_TYPES, ".parquet")):
         options = replace(options, images=None, file_col=None, label_col=None, split_col=None)
     external = _list_examples(test, options)
+    _check_flags({"The source": listing, "test": external})
     splits = external.splits
     tests = next(splits[name] for name in ("test", "valid", "train") if name in splits)
     known = [example for example in listing.examples if example.split != "test"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_UNPACKED_BYTES', 'MAX_MEMBERS', 'entries', 'walk', 'find_images', 'unzip', 'existing', 'folded', 'Finder']
 
-# %% ../../nbs/api/sources/04_paths.ipynb #4d93d299
+# %% ../../nbs/api/sources/04_paths.ipynb #e093de4b
 import filecmp
 import os
 import re
@@ -22,7 +22,7 @@ from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 from warnings import warn
 
-from ..formats.pictures import EVERYDAY_TYPES, TYPES_READ, is_image
+from ..formats.pictures import EVERYDAY_TYPES, EXTENSIONS, TYPES_READ, is_image
 from .listing import split_named
 
 # %% ../../nbs/api/sources/04_paths.ipynb #03212a2e
@@ -154,19 +154,23 @@ def _in_split(paths: list[Path], split: str, root: Path) -> list[Path]:
     at_home = [p for p in paths if split in homes[p]]
     return at_home or [p for p in paths if split == "test" or "test" not in homes[p]]
 
-# %% ../../nbs/api/sources/04_paths.ipynb #b97ac023
-def _one_version(files: list[Path], root: Path) -> list[Path]:
+# %% ../../nbs/api/sources/04_paths.ipynb #3617b74c
+def _one_version(files: list[Path]) -> list[Path]:
     everyday = [path for path in files if path.suffix.lower() in EVERYDAY_TYPES]
     if everyday and everyday != files:
         other = next(path.suffix or "DICOM" for path in files if path not in everyday)
-        cause = f"Images in {root} come as both {everyday[0].suffix} and {other} files, and the former are used"
+        cause = f"Images come as both {everyday[0].suffix} and {other} files, and the former are used"
         warn(f"{cause}. To choose, give their folder as images=, or add the suffix to the cells.", stacklevel=2)
         files = everyday
     if len(files) == 2 and files[0].stat().st_size and filecmp.cmp(files[0], files[1], shallow=False):
         return files[:1]
     return files
 
-# %% ../../nbs/api/sources/04_paths.ipynb #7e0b7481
+# %% ../../nbs/api/sources/04_paths.ipynb #19cf44dd
+def _in_masks(path: Path) -> bool:
+    return path.parent.name.lower() in ("mask", "masks")
+
+
 class Finder:
     "Finds the images below `root` that a cell could mean."
 
@@ -181,10 +185,22 @@ class Finder:
             self._found[cell, split] = self._find(cell, split)
         return self._found[cell, split]
 
+    def inside(self, cell: str) -> list[Path]:
+        "The images in the one folder that `cell` names, apart from those in a folder of masks."
+        path = PureWindowsPath(cell)  # it takes either kind of slash
+        if not path.name or path.suffix.lower() in EXTENSIONS:
+            return []
+        direct = self.root / path.as_posix()
+        is_folder = os.path.isdir(direct)  # noqa: PTH112  (Path raises if a name is too long)
+        folders = [direct] if is_folder else self._folders.get(tuple(map(folded, path.parts)), [])
+        return (
+            [path for path in walk(folders[0]) if is_image(path) and not _in_masks(path)] if len(folders) == 1 else []
+        )
+
     def _find(self, cell: str, split: str | None) -> list[Path]:
         found = self._by_path(cell, split)
-        photos = [path for path in found if path.parent.name.lower() not in ("mask", "masks")]
-        return _one_version(photos or found, self.root) or self._by_address(cell, split)
+        photos = [path for path in found if not _in_masks(path)]
+        return _one_version(photos or found) or self._by_address(cell, split)
 
     def _by_path(self, cell: str, split: str | None) -> list[Path]:
         *folders, name = cell.replace("\\", "/").split("/")
@@ -224,6 +240,17 @@ class Finder:
             index[folded(path.stem)].append(path)
             if path.stem.isdecimal():
                 index[int(path.stem)].append(path)
+        return dict(index)
+
+    @cached_property
+    def _folders(self) -> dict[tuple[str, ...], list[Path]]:
+        "Each folder that holds images, under every ending of its path."
+        homes = {path.parent for paths in self._index.values() for path in paths}
+        index: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for folder in {above for home in homes for above in (home, *home.parents) if self.root in above.parents}:
+            parts = tuple(map(folded, folder.parts))
+            for start in range(len(parts)):
+                index[parts[start:]].append(folder)
         return dict(index)
 
     @cached_property

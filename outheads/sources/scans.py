@@ -222,10 +222,14 @@ def _unwrapped(folder: Path) -> Path:
         return _unwrapped(inside[0])
     return folder
 
-# %% ../../nbs/api/sources/13_scans.ipynb #50badd83
+# %% ../../nbs/api/sources/13_scans.ipynb #163e5986
+def _could_be_mask(path: Path) -> bool:
+    return _is_picture(path) or suffix(path) in VOLUME_TYPES
+
+
 def _find_masks(images: Path, masks: Path) -> dict[Path, str]:
     "The mask files, with their names below `masks`."
-    files = [p for p in walk(masks) if _is_picture(p) or suffix(p) in VOLUME_TYPES]
+    files = list(filter(_could_be_mask, walk(masks)))
     if images.is_relative_to(masks):
         files = [p for p in files if looks_like_mask(p, masks)]
     return {p: _name(p, masks) for p in files}
@@ -240,7 +244,29 @@ def _check_channels(cases: list[ScanFiles]) -> None:
                 f"{case.id} is a second channel. Save each scan's channels along the fourth axis of one file."
             )
 
-# %% ../../nbs/api/sources/13_scans.ipynb #aa0ce37b
+# %% ../../nbs/api/sources/13_scans.ipynb #ff460c4b
+def _leads(files: Iterable[Path]) -> set[_Key]:
+    "The first number of each file's name, or else its first word."
+    keys = [_key(stem(file)) for file in files]
+    return {tuple(part for part in key if isinstance(part, int))[:1] or key[:1] for key in keys}
+
+
+def _check_rivals(cases: list[ScanFiles], root: Path) -> None:
+    masks = [path for case in cases for path in case.masks]
+    used = {folder for case in cases if case.masks for path in (*case.files, *case.masks) for folder in path.parents}
+    homes = {f for path in masks for f in path.parents if root in f.parents and looks_like_mask(f, f.parent)}
+    for home in sorted(homes):
+        for other in entries(home.parent):
+            if not other.is_dir() or other in used or any(map(_SCAN_WORD.fullmatch, _words(other.name))):
+                continue
+            ours, theirs = _leads(filter(_could_be_mask, walk(home))), _leads(filter(_could_be_mask, walk(other)))
+            if len(ours & theirs) > len(ours) / 2 and split_named(other.name) in (None, split_named(home.name)):
+                raise ValueError(
+                    f"Both {home} and {other} could hold the masks. Give the scans' own folder, and the folder of "
+                    "what is to be learned as masks (--masks)."
+                )
+
+# %% ../../nbs/api/sources/13_scans.ipynb #757022f4
 def _excuse_spare(cases: list[ScanFiles], problems: list[str]) -> list[str]:
     "`problems`, less those of the scans that are not expected to have masks."
     spare = [case for case in cases if "outphase" in _words(case.name) and not case.masks]
@@ -269,6 +295,8 @@ def pair(images: Path, masks: Path) -> tuple[list[ScanFiles], list[str]]:
             "folder, in which the masks have 'mask', 'label' or 'seg' in their path." + "".join(problems[:1])
         )
     unmatched = _add_further(cases, named, _match(cases, named))
+    if images.is_relative_to(masks):
+        _check_rivals(cases, masks)
     unmatched += [f"{path}: this mask has no image" for path in _unused(cases, named)]
     _check_channels(cases)
     problems += _excuse_spare(cases, unmatched)

@@ -31,7 +31,7 @@ def as_text(cell: object) -> str:
     text = unicodedata.normalize("NFC", str(cell).replace("\xa0", " "))
     return text.strip(" \t\r\n\ufeff\u200b\0")
 
-# %% ../../nbs/api/sources/07_sheets.ipynb #e3e7266b
+# %% ../../nbs/api/sources/07_sheets.ipynb #7c62a407
 def _decode(path: Path) -> str:
     decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
     text = decoded.unicode_markup
@@ -42,7 +42,7 @@ def _decode(path: Path) -> str:
     encoding = decoded.original_encoding
     if encoding not in ("utf-8", "utf-16le", "utf-16be"):
         warn(
-            f"{path} is not UTF-8, and was read as {encoding}. If names look wrong, save it as UTF-8.",
+            f"A table is not UTF-8, and was read as {encoding}. If names look wrong, save it as UTF-8:\n  {path}",
             stacklevel=2,
         )
     return text

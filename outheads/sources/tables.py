@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['finder_for', 'list_table', 'tables_in', 'needs_labels', 'folder_with_table', 'table_with_metadata']
 
-# %% ../../nbs/api/sources/10_tables.ipynb #4aad29d4
+# %% ../../nbs/api/sources/10_tables.ipynb #d789650c
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,16 @@ from .cells import plain_value
 from .columns import NotLabels, Sheet, file_column, interpret, is_header, is_label, split_values
 from .folders import has_class_folders
 from .labels import respelled
-from .listing import SPLITS, Example, Listing, as_listing, natural_order, report, split_named
+from outheads.sources.listing import (
+    SPLITS,
+    Example,
+    Listing,
+    as_listing,
+    check_same_flags,
+    natural_order,
+    report,
+    split_named,
+)
 from .options import TABLE_OPTIONS, Options
 from .paths import Finder, entries
 from .patients import is_patient_folder, names_column, patient_column
@@ -57,7 +66,7 @@ def _sheet(source: Path | pd.DataFrame, find: Finder, options: Options, name: st
         cause = "it has no rows"
     raise NotLabels(f"Cannot take labels from {source if isinstance(source, Path) else name}: {cause}.")
 
-# %% ../../nbs/api/sources/10_tables.ipynb #cdd48d1c
+# %% ../../nbs/api/sources/10_tables.ipynb #7ed32989
 def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Iterator[Example]:
     "An example for each usable row, whose split is empty if it gives none. The others' faults go into `problems`."
     table, roles = sheet.table, sheet.roles
@@ -73,7 +82,7 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
         files = find(cells["image"], split or split_named(Path(name).stem))
         where = f"{name}, row {number}"
         if lacking and not files:
-            warn(f"Passed over row {number} of {name}, which names no image: {[*cells.values()]}.", stacklevel=2)
+            warn(f"Passed over row {number}, which names no image:\n  {name}: {[*cells.values()]}", stacklevel=2)
         elif lacking:
             problems.append(f"{where}: it has no value for {' or '.join(lacking)}{sheet.hints.get(cells['class'], '')}")
         elif values["class"] in sheet.strays:
@@ -124,14 +133,14 @@ def _once_each(examples: list[Example], problems: list[str]) -> dict[str, list[E
             splits.setdefault(e.split, []).append(e)
     return splits
 
-# %% ../../nbs/api/sources/10_tables.ipynb #947f7819
+# %% ../../nbs/api/sources/10_tables.ipynb #9e4a3ae0
 def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Sequence[str] = ()) -> Listing:
     "The examples of `sheets`, which come with their files' names."
     examples: list[Example] = []
     problems: list[str] = []
     for name, sheet in sheets.items():
         for warning in sheet.warnings:
-            warn(f"The table ({name}) {warning}", stacklevel=2)
+            warn(f"The table {warning}", stacklevel=2)
         table_split = split_named(Path(name).stem) if len(sheets) > 1 else None
         examples += _with_splits(list(_examples(sheet, find, name, problems)), table_split, find.root, options)
     labels = respelled([str(e.label) for e in examples], options)
@@ -143,8 +152,9 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
     report(problems, "rows", skip=options.skip_broken)
 
     columns = ", ".join(f"{role} {column!r}" for role, column in last.roles.items())
-    listing.note = f"Columns of {', '.join(sheets)}: {columns}."
+    listing.note = f"The table's columns: {columns}."
     listing.task = next((sheet.task for sheet in sheets.values() if sheet.task), None)
+    listing.flags = last.flags
     listing.ordered = bool(order)
     listing.options_used = (*TABLE_OPTIONS, "groups") if names_column(options.groups) else TABLE_OPTIONS
     if listing.task and last.order:
@@ -172,7 +182,7 @@ def tables_in(folder: Path) -> list[Path]:
     files = [p for p in entries(folder) if p.suffix.lower() in SHEET_TYPES[:-1] and p.is_file()]
     return [p for p in files if "submission" not in p.name.lower()]
 
-# %% ../../nbs/api/sources/10_tables.ipynb #6ead6363
+# %% ../../nbs/api/sources/10_tables.ipynb #3832d25b
 def _list_tables(paths: list[Path], find: Finder, options: Options, *, guess: bool = True) -> Listing:
     "The examples in those of `paths` that label images. `guess` allows any name for the classes."
     sheets: dict[str, Sheet] = {}
@@ -185,7 +195,11 @@ def _list_tables(paths: list[Path], find: Finder, options: Options, *, guess: bo
             if not (guess or is_label(column)):
                 raise NotLabels(f"For the classes in column {column!r} of {path}, name it with label_col=.")
             first = next(iter(sheets.values()), sheet)
-            if split_named(path.stem) == "test" and first.roles["class"] not in sheet.table:
+            if (
+                split_named(path.stem) == "test"
+                and not (sheet.flags and first.order)
+                and first.roles["class"] not in sheet.table
+            ):
                 raise NotLabels(f"{path} has no column {first.roles['class']!r}.")
             sheets[path.name] = sheet
             reading = replace(reading, task=reading.task or sheet.task)
@@ -196,11 +210,16 @@ def _list_tables(paths: list[Path], find: Finder, options: Options, *, guess: bo
     usable = {split_named(Path(name).stem) for name in sheets}
     if not sheets or ("train" in offered and not usable & {"train", None}):
         raise NotLabels(" ".join(errors))
-    class_columns = {sheet.roles["class"] for sheet in sheets.values()}
+    if None not in usable and any(sheet.task == "multilabel" for sheet in sheets.values()):
+        check_same_flags({name: sheet.flags for name, sheet in sheets.items()})
+    class_columns = {frozenset(sheet.order or [sheet.roles["class"]]) for sheet in sheets.values()}
     if len(sheets) > 1 and (None in usable or len(class_columns) > 1):
         raise ValueError(f"{paths[0].parent} has several tables: {natural_order(sheets)}. Give the one to use.")
     if left := [p.name for p in paths if p.name not in sheets and split_named(p.stem)]:
-        warn(f"Left out {', '.join(left)}. {' '.join(errors)}", stacklevel=2)
+        warn(
+            f"Left out {len(left)} table(s) without usable labels:\n  {', '.join(left)}. {' '.join(errors)}",
+            stacklevel=2,
+        )
     return _listing(sheets, find, options)
 
 # %% ../../nbs/api/sources/10_tables.ipynb #1cbf6b8e
@@ -208,7 +227,7 @@ def needs_labels(folder: Path, options: Options) -> bool:
     "Whether the labels of `folder` must come from a file in it."
     return any(getattr(options, name) for name in TABLE_OPTIONS) or not has_class_folders(folder)
 
-# %% ../../nbs/api/sources/10_tables.ipynb #8a8be523
+# %% ../../nbs/api/sources/10_tables.ipynb #755b315c
 def _has_patient_folders(folder: Path) -> bool:
     homes = [folder, *(path for path in entries(folder) if path.is_dir() and path.name.lower() in SPLITS)]
     names = [path.name.lower() for home in homes for path in entries(home) if path.is_dir() and path not in homes]
@@ -232,10 +251,10 @@ def folder_with_table(folder: Path, options: Options) -> Listing | None:
     except NotLabels as error:
         if by_table:
             raise
-        warn(f"The classes are the folders' names. {error}", stacklevel=2)
+        warn(f"The classes are the folders' names, and no table is used:\n  {error}", stacklevel=2)
         return None
 
-# %% ../../nbs/api/sources/10_tables.ipynb #c58b90bd
+# %% ../../nbs/api/sources/10_tables.ipynb #84942bf0
 def _patients_in(paths: list[Path], find: Finder) -> dict[Path, str]:
     "The patient of each image that the tables in `paths` give one for."
     found: dict[Path, str] = {}
@@ -261,5 +280,5 @@ def table_with_metadata(folder: Path, options: Options) -> Listing | None:
     except ValueError:  # the plain layout for tables says what is wrong
         return None
     examples = [replace(e, group=e.group or patients.get(e.image, e.id)) for e in listing.examples]
-    note = f"{listing.note} Patients are from {', '.join(path.name for path in sides)}."
+    note = f"{listing.note}\nPatients are from the tables of metadata, such as {sides[0].name}."
     return replace(listing, examples=examples, note=note)
