@@ -14,7 +14,7 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-# %% ../../nbs/api/compat/00_pickles.ipynb #78068eaa
+# %% ../../nbs/api/compat/00_pickles.ipynb #d7da4baf
 MOVED: dict[str, str] = {
     "data.colours": "data.augment",
     "data.memory": "data.loaders",
@@ -37,7 +37,7 @@ MOVED: dict[str, str] = {
     "tasks.loss": "tasks.segmentation",
     "tasks.masks": "tasks.segmentation",
     "tasks.overlap": "tasks.segmentation",
-    "tasks.thresholds": "tasks.rules",
+    "tasks.thresholds": "heads.decisions",
     "training.best": "training.callbacks",
     "training.ensemble": "training.callbacks",
     "training.extras": "training.callbacks",
@@ -54,6 +54,7 @@ RENAMED: dict[str, str] = {
     "data.scans.ScanReader": "compat.readers.PickledScanReader",
     "scans.sets.MaskSet": "compat.standins.OldSet",
     "scans.sets.ScanReader": "compat.readers.PickledScanReader",
+    "tasks.rules.ByThreshold": "heads.decisions.ByThreshold",
     "training.crops.TenCrop": "training.predictor.PredictorCallback",
     "training.extras.FlipTest": "training.predictor.PredictorCallback",
 }

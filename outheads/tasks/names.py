@@ -5,18 +5,23 @@
 # %% auto #0
 __all__ = ['grade_order', 'evident_positive']
 
-# %% ../../nbs/api/tasks/03_names.ipynb #d06db45f
+# %% ../../nbs/api/tasks/03_names.ipynb #faae723a
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-# %% ../../nbs/api/tasks/03_names.ipynb #3f32a81c
+# %% ../../nbs/api/tasks/03_names.ipynb #601436ca
 _WELL = "none|no|non|not|normal|healthy|control|absent|negative|neg"
-_SCALES = [
-    f"{_WELL} doubtful minimal|trace very_mild mild|slight moderate severe|marked very_severe|proliferative",
+_WORST = "very_severe|proliferative|proliferative_dr|proliferate_dr"
+_SEVERITIES = [
+    f"{_WELL} doubtful|questionable minimal|trace very_mild mild|slight moderate severe|marked {_WORST}",
     f"{_WELL} very_low low medium|mid|intermediate|moderate high very_high",
     f"{_WELL} early intermediate|moderate late|advanced",
     f"{_WELL} benign borderline malignant",
+]
+_SCALES = [
+    *_SEVERITIES,
     f"{_WELL} tiny small medium large huge",
     "very_poor|very_bad poor|bad fair|average good very_good excellent",
     "0 i ii iii iv v vi vii viii ix x",
@@ -39,16 +44,16 @@ def _distinctive(names: Sequence[str]) -> list[str]:
     return ["_".join(each) for each in words]
 
 
-def _by_scale(names: Sequence[str]) -> list[float] | None:
+def _by_scale(names: Sequence[str], scales: Sequence[str] = _SCALES) -> list[float] | None:
     words = _distinctive(names)
-    for scale in _SCALES:
+    for scale in scales:
         places = {word: place for place, same in enumerate(scale.split()) for word in same.split("|")}
         found = [places.get(re.sub(r"^(no|non)_.*", "no", word)) for word in words]
         if None not in found:
             return [float(place or 0) for place in found]
     return None
 
-# %% ../../nbs/api/tasks/03_names.ipynb #5d253173
+# %% ../../nbs/api/tasks/03_names.ipynb #d4a711ca
 _NUMBER = r"(?:(?<![\w%.])-)?\d*\.?\d+"
 _BELOW = r"<|≤|\b(?:under|below|less|fewer|up to)\b"
 _ABOVE = r">|≥|\+|\b(?:over|above|more|plus)\b"
@@ -73,6 +78,16 @@ def _by_number(names: Sequence[str]) -> list[float] | None:
     return places if comparable and not any(map(math.isnan, places)) else None
 
 
+def _by_code(names: Sequence[str]) -> list[float] | None:
+    "Stages such as T1a, T1b and T2, and Gleason's 3+4."
+    for pattern in r"([a-z ]*)(\d)([a-e]?)", r"([a-z ]*)(\d\+\d)()":
+        found = [match.groups() for name in names if (match := re.fullmatch(pattern, name.lower()))]
+        if len(found) == len(names) and len({prefix for prefix, *_ in found}) == 1:
+            keys = [(sum(map(int, number.split("+"))), number, letter) for _, number, letter in found]
+            return [float(sorted(keys).index(key)) for key in keys]
+    return None
+
+
 def _by_letter(names: Sequence[str]) -> list[float] | None:
     "A, B, C and so on, with none left out."
     letters = _distinctive(names)
@@ -83,43 +98,40 @@ def _by_letter(names: Sequence[str]) -> list[float] | None:
 
 def grade_order(names: Sequence[str]) -> tuple[str, ...] | None:
     "`names` from the lowest to the highest, if they say what their order is."
-    readings: list[Callable[[Sequence[str]], list[float] | None]] = [_by_number, _by_scale, _by_letter]
+    readings: list[Callable[[Sequence[str]], list[float] | None]] = [_by_code, _by_number, _by_scale, _by_letter]
     for read in readings:
         places = read(names)
         if places and len(set(places)) == len(names):
             return tuple(name for _, name in sorted(zip(places, names, strict=True)))
     return None
 
-# %% ../../nbs/api/tasks/03_names.ipynb #b48579d9
-_NOTHING = {*_WELL.split("|"), "without", "false", "benign", "ok", "good", "intact", "uninfected", "unaffected"}
-_SOMETHING = {"yes", "true", "positive", "pos", "present", "abnormal", "malignant", "ill", "sick", "diseased"}
+# %% ../../nbs/api/tasks/03_names.ipynb #2a8e1db4
+_NOT = ("no", "non", "not", "without")
+_NOTHING = {*_WELL.split("|"), "false", "benign", "ok", "good", "intact", "uninfected", "n", "0"} - {*_NOT}
+_SOMETHING = {"yes", "y", "true", "positive", "pos", "present", "abnormal", "malignant", "ill", "sick", "diseased"}
 
 
-def _finding(name: str, other: str) -> int:
-    "-1 if `name` says that nothing was found, 1 if it says that something was, and otherwise 0."
-    words, theirs = _words(name), _words(other)
-    if "".join(words) in {prefix + "".join(theirs) for prefix in ("no", "non", "not")}:
+def _finding(word: str, other: str) -> int:
+    "-1 if `word` says that nothing was found, 1 if it says that something was, and otherwise 0."
+    parts = word.split("_")
+    if parts[0] in _NOT:
+        return 1 if "_".join(parts[1:]) in _NOTHING else -1
+    if word in [prefix + other for prefix in (*_NOT, "un")]:
+        return 1 if other in _NOTHING else -1
+    if word in _NOTHING or {"normal", "healthy", "benign"} & {parts[0], parts[-1]}:
         return -1
-    own = set(words) - set(theirs)
-    if own & {"no", "non", "not"} and own & _NOTHING - {"no", "non", "not"}:
-        return 1
-    return -1 if own & _NOTHING else int(bool(own & _SOMETHING))
+    return int(word in _SOMETHING)
 
 
 def evident_positive(names: Sequence[str]) -> str | None:
     "The positive one of two `names`, if they say which it is."
-    first, second = names
-    plain = [name.lower() for name in names]
-    if set(plain) in ({"n", "y"}, {"-", "+"}):
-        return first if plain[0] in "y+" else second
-    for this, other in (first, second), (second, first):
-        if _words(other)[:1] in (["no"], ["non"], ["not"]) and _words(other)[1:] == _words(this):
-            return other if set(_words(this)) & _NOTHING else this
-        if other.lower() == f"un{this.lower()}" and this.lower() in _NOTHING:
-            return other
-    lead = _finding(second, first) - _finding(first, second)
-    if lead:
-        return second if lead > 0 else first
-    order = grade_order(names)
-    by_name = order and (_by_scale(names) or 0 in (_by_number(names) or ()))
-    return order[1] if order and by_name and not set(_words(order[1])) & {"good", "excellent", "fair"} else None
+    with suppress(ValueError):
+        low, high = sorted(names, key=float)
+        return high if float(low) <= 0 < float(high) else None
+    first, second = _distinctive(names)
+    if {first, second} & {"n", "y"} and not {first, second} <= {"n", "y", "p"}:
+        return None  # one letter can stand for much
+    if lead := _finding(second, first) - _finding(first, second):
+        return names[1] if lead > 0 else names[0]
+    places = _by_scale(names, _SEVERITIES)
+    return names[places.index(max(places))] if places and places[0] != places[1] else None

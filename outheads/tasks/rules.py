@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'check_sensitivity', 'threshold_for', 'deciding_by', 'rule_of']
 
-# %% ../../nbs/api/tasks/01_rules.ipynb #3f0e7a86
+# %% ../../nbs/api/tasks/01_rules.ipynb #8216396b
 import math
 from collections.abc import Callable
 from copy import copy
@@ -17,9 +17,7 @@ import numpy as np
 from numpy import ndarray
 from torch import Tensor
 
-from ..heads.decisions import ByThreshold as ByThreshold
 from ..heads.decisions import Rule
-from ..heads.decisions import as_probabilities as as_probabilities
 
 # %% ../../nbs/api/tasks/01_rules.ipynb #6fcdf714
 def check_sensitivity(sensitivity: object) -> None:
