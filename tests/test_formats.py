@@ -308,7 +308,7 @@ def test_bands_go_through_training_saving_and_predicting(bands, dtype, recipe):
     learn = head_learner(dls, "small")
     learn.export()
     assert_close(load_learner("export.pkl").predict("data/a/0.tif")[2], learn.predict("data/a/0.tif")[2])
-    _, valid = train_model(root, "model.safetensors", size=8, recipe=recipe, epochs=1)
+    *_, valid = train_model(root, "model.safetensors", size=8, recipe=recipe, epochs=1)
     opened = open_model("model.safetensors")
     p = predict_images(opened, dls.valid_ds.ids)[["p(a)", "p(b)"]].to_numpy()
     assert -np.log(p[range(len(p)), dls.valid_ds.labels]).mean() == pytest.approx(valid["log_loss"], abs=1e-3)

@@ -25,9 +25,10 @@ from outheads import HEADS, head_learner, image_dls, swap_head
 from outheads.cli import main
 from outheads.data.reader import Reader
 from outheads.models.backbone import as_backbone
-from outheads.tasks.rules import ByThreshold
+from outheads.heads.decisions import ByThreshold
 from outheads.training.framing import GraphImage, by_item_transforms, by_reader, runner
 from outheads.training.onnx import to_onnx
+from outheads.training.predict import predict_images
 from outheads.training.predictor import keep_threshold, set_temperature
 
 RNG = np.random.default_rng(1)
@@ -108,6 +109,17 @@ def test_temperature_and_threshold_are_inside():
     assert json.loads(notes["classes"]) == ["b", "é"]
     assert (notes["positive"], float(notes["threshold"]), notes["temperature"]) == ("b", threshold, "2.5")
     assert b"site-packages" not in Path("out/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("head", ["adjusted", "adjusted_ordinal"])
+def test_a_heads_rule_decides_in_the_file_and_in_the_table(head):
+    learn = trained(head, np.digitize(np.arange(24), [14, 19]), task="grades")
+    notes, decisions = exported(learn)
+    for photo, file in zip(PHOTOS, FILES, strict=True):
+        Image.fromarray(photo).save(file)
+    table = predict_images(learn, FILES).set_index("file").loc[FILES]
+    assert "rule" in notes and (decisions == table["label"].astype(int)).mean() > 0.95
+    assert (decisions != table.filter(like="p(").to_numpy().argmax(1)).sum() > 2
 
 
 def test_the_guides_snippet_reads_files_as_the_learner_does():

@@ -63,7 +63,7 @@ def test_ten_crop_testing_equals_torchvisions(photos):
 
 @pytest.mark.parametrize("recipe", ["cub200", "aptos", "stl10:stats=imagenet"])
 def test_a_model_file_prepares_images_as_its_training_did(photos, recipe):
-    _, valid = train_model(photos, "model.safetensors", head="ensemble", size=14, recipe=recipe, epochs=2)
+    *_, valid = train_model(photos, "model.safetensors", head="ensemble", size=14, recipe=recipe, epochs=2)
     ds = image_dls(photos, size=14, recipe=recipe).valid_ds
     p = predict_images(open_model("model.safetensors"), ds.ids)[["p(a)", "p(b)"]].to_numpy()
     assert -np.log(p[range(len(p)), ds.labels]).mean() == pytest.approx(valid["log_loss"], abs=1e-3)

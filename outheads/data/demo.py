@@ -29,11 +29,11 @@ def _shapes(rng: np.random.Generator) -> np.ndarray:
     square = np.maximum(abs(rows - square_y), abs(columns - square_x)) <= 3
     return np.where(square, 255, 128 * disc)
 
-# %% ../../nbs/api/data/12_demo.ipynb #ba3de379
+# %% ../../nbs/api/data/12_demo.ipynb #fa7648a5
 def write_shapes(folder: str | os.PathLike[str], *, patients: int = 10, slices: int = 6, seed: int = 0) -> Path:
-    "Write noisy slices and their masks into `images/` and `masks/` of `folder`."
+    "Write noisy slices and their masks into `images/` and `masks/` of `folder`. Each `seed` has its own patients."
     rng = np.random.default_rng(seed)
-    for name in (f"patient{p:02}_{i:03}.png" for p in range(patients) for i in range(slices)):
+    for name in (f"patient{100 * seed + p:02}_{i:03}.png" for p in range(patients) for i in range(slices)):
         mask = _shapes(rng)
         image = 50 + 0.5 * mask + rng.normal(0, 25, mask.shape)
         for kind, pixels in [("images", image), ("masks", mask)]:

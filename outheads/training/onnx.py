@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['to_onnx']
 
-# %% ../../nbs/api/training/10_onnx.ipynb #43a79485
+# %% ../../nbs/api/training/10_onnx.ipynb #a289ddfb
 import json
 import logging
 import os
@@ -31,7 +31,7 @@ from torchvision.transforms.v2.functional import center_crop
 from .. import __version__
 from ..data.loaders import ImageLoaders
 from ..data.reader import Reader
-from ..tasks.rules import rule_of
+from ..heads.decisions import ByThreshold, rule_as_json
 from outheads.training.framing import (
     OPSET,
     GraphImage,
@@ -211,7 +211,7 @@ def _joined(reading: "ModelProto", predicting: "ModelProto") -> "ModelProto":
     predicting.producer_name, predicting.producer_version = "outheads", __version__
     return predicting
 
-# %% ../../nbs/api/training/10_onnx.ipynb #59161e64
+# %% ../../nbs/api/training/10_onnx.ipynb #c9766206
 def _input_note(learn: Learner) -> str:
     deep = "Values have 8 bits: convert a deeper image to the training images' range, and never cut its values off."
     if not isinstance(learn.dls, ImageLoaders):
@@ -232,8 +232,11 @@ def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
         notes["temperature"] = str(module.predictor.temperature)
     if module.classes is not None:
         notes["classes"] = json.dumps(module.classes, ensure_ascii=False)
-        if rule := rule_of(learn.loss_func):
+        rule = module.predictor.rule
+        if isinstance(rule, ByThreshold):
             notes |= {"threshold": str(rule.threshold), "positive": module.classes[rule.positive]}
+        elif rule is not None:
+            notes["rule"] = json.dumps(rule_as_json(rule))
     return notes
 
 # %% ../../nbs/api/training/10_onnx.ipynb #3ef4d8e0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['predict_images', 'predict_masks']
 
-# %% ../../nbs/api/training/08_predict.ipynb #a1ba59b5
+# %% ../../nbs/api/training/08_predict.ipynb #2cbc4856
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,11 +28,11 @@ from ..sources.patients import patients_of
 from ..sources.scans import find_cases, looks_like_mask
 from ..tasks.base import Case
 from ..tasks.segmentation import unpacked
-from .predictor import predict_set
+from .predictor import deciding_task, predict_set
 from ..utils.files import check_new_file, check_outside
 from ..utils.notices import progress_bar
 
-# %% ../../nbs/api/training/08_predict.ipynb #e0486ed1
+# %% ../../nbs/api/training/08_predict.ipynb #ab14f9b4
 def _readable(learn: Learner, files: list[Path]) -> list[Path]:
     reader, examples = learn.dls.valid_ds.reader, [Example(file, None, str(file)) for file in files]
     problems = [each if isinstance(each, str) else "" for each in attempts(lambda e: reader.decode(e.image), examples)]
@@ -40,7 +40,12 @@ def _readable(learn: Learner, files: list[Path]) -> list[Path]:
     report(list(filter(None, problems)), "images", skip=bool(kept))
     return kept
 
-# %% ../../nbs/api/training/08_predict.ipynb #2748dbfd
+
+def _rounded(table: pd.DataFrame) -> pd.DataFrame:
+    "Only probabilities are rounded, since a measurement may be of any size."
+    return table.round(dict.fromkeys(table.filter(regex=r"^(p\(|confidence$)"), 6))
+
+# %% ../../nbs/api/training/08_predict.ipynb #9d2df9aa
 def predict_images(
     learn: Learner,
     images: Sequence[str | os.PathLike[str]],
@@ -50,16 +55,16 @@ def predict_images(
     groups: Groups | None = None,
 ) -> pd.DataFrame:
     "A row for each image in the files and folders `images`, or for each patient."
-    files, task = find_images(images), learn.dls.valid_ds.task
+    files, task = find_images(images), deciding_task(learn)
     if skip_broken:
         files = _readable(learn, files)
     patients = patients_of(files, groups) if per_patient or groups else None
     predicted = predict_set(learn, learn.dls.valid_ds.with_items(files, with_labels=False))["test"].double().numpy()
     if patients is None:
-        return pd.DataFrame({"file": map(str, files)}).join(task.table(predicted).round(6))
+        return pd.DataFrame({"file": map(str, files)}).join(_rounded(task.table(predicted)))
     rows = pd.Series(patients).groupby(patients, sort=False).indices
     pooled = np.stack([task.pooled(predicted[each]) for each in rows.values()])
-    return pd.DataFrame({"patient": list(rows), "images": map(len, rows.values())}).join(task.table(pooled).round(6))
+    return pd.DataFrame({"patient": list(rows), "images": map(len, rows.values())}).join(_rounded(task.table(pooled)))
 
 # %% ../../nbs/api/training/08_predict.ipynb #f4047abc
 def _files_by_root(places: list[Path]) -> list[tuple[Path, list[Path]]]:
