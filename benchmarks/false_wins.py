@@ -94,7 +94,11 @@ def simulate(design: Design) -> dict[str, float]:
 
 def coverage(design: Design) -> float:
     "How often the interval of one model's own score covers that model's mean score over many test sets."
-    return _coverage(replace(design, heads=2, seeds=1, folds=1, seed_sd=0, erratic=None, tuning_sd=0, gain=0))
+    return _coverage(
+        replace(
+            design, heads=2, seeds=1, folds=1, seed_sd=0, erratic=None, tuning_sd=0, gain=0, erratic_sd=0, studies=2000
+        )
+    )
 
 
 @cache
@@ -114,8 +118,8 @@ def _coverage(design: Design) -> float:
 
 
 DESIGNS = {
-    "equal heads": Design(studies=5000),
-    "a gain of 5": Design(gain=5, studies=5000),
+    "equal heads": Design(studies=3000),
+    "a gain of 5": Design(gain=5, studies=3000),
     "a gain of 5, three seeds": Design(gain=5, seeds=3),
     "a gain of 2": Design(gain=2),
     "a gain of 5, 120 images": Design(gain=5, patients=120),
@@ -136,10 +140,10 @@ DESIGNS = {
     "an erratic baseline": Design(erratic=0),
     "an erratic baseline, three seeds": Design(erratic=0, seeds=3),
     "20 patients of 25 images": Design(patients=20, images_each=25),
-    "balanced accuracy, 3% rare": Design(metric="balanced_accuracy", rare=0.03, studies=1000),
-    "kappa": Design(metric="kappa", studies=1000),
-    "AUC": Design(metric="auc", patients=200, studies=1000),
-    "AUC, 5% rare": Design(metric="auc", patients=200, rare=0.05, studies=1000),
+    "balanced accuracy, 3% rare": Design(metric="balanced_accuracy", rare=0.03, studies=500),
+    "kappa": Design(metric="kappa", studies=500),
+    "AUC": Design(metric="auc", patients=200, studies=500),
+    "AUC, 5% rare": Design(metric="auc", patients=200, rare=0.05, studies=500),
     "5 folds, one seed": Design(folds=5, seeds=1),
     "5 folds, one seed, noisy runs": Design(folds=5, seeds=1, seed_sd=0.2),
     "5 folds, two seeds": Design(folds=5, seeds=2),

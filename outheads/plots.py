@@ -5,24 +5,28 @@
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREY', 'T', 'plain_text', 'short', 'by_name', 'panel_row', 'add_legend', 'tile_rows', 'show_image',
            'plot_connections', 'plot_intervals', 'plot_curves', 'plot_ablation', 'plot_lines', 'plot_grids',
-           'html_text', 'html_table', 'figure_bytes', 'html_figure']
+           'html_text', 'html_table', 'find_glyphs', 'figure_bytes', 'legible', 'html_figure']
 
-# %% ../nbs/api/02_plots.ipynb #eaaddec7
+# %% ../nbs/api/02_plots.ipynb #06af30b0
 import base64
 import io
 import math
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from html import escape
 from typing import TypeVar
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from numpy.typing import ArrayLike
 
 # %% ../nbs/api/02_plots.ipynb #c7bf7469
@@ -224,7 +228,34 @@ def html_text(text: str) -> str:
 def html_table(table: pd.DataFrame) -> str:
     return f'<div style="overflow-x: auto">{table.to_html(index=False, border=0)}</div>'
 
-# %% ../nbs/api/02_plots.ipynb #d6395b7b
+# %% ../nbs/api/02_plots.ipynb #81266cd2
+@cache
+def _characters(font: str) -> frozenset[str]:
+    return frozenset(map(chr, font_manager.get_font(font).get_charmap()))
+
+
+@cache
+def _family_with(character: str) -> str | None:
+    "The name of an installed font that has a real glyph for `character`."
+    for font in font_manager.fontManager.ttflist:
+        with suppress(OSError, RuntimeError):  # it has been removed, or cannot be read
+            if "lastresort" not in font.name.lower().replace(" ", "") and character in _characters(font.fname):
+                return font.name
+    return None
+
+
+def find_glyphs(figure: Figure) -> bool:
+    "Give each text in `figure` the fonts that it needs, and say whether all were found."
+    found = True
+    for text in figure.findobj(Text):
+        if not (words := text.get_text()).isascii():
+            lacking = set(words) - _characters(font_manager.findfont(text.get_fontproperties())) - {"\n"}
+            families = [_family_with(character) for character in sorted(lacking)]
+            text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *filter(None, families)])))
+            found &= None not in families
+    return found
+
+# %% ../nbs/api/02_plots.ipynb #810ad0b7
 def figure_bytes(figure: Figure, kind: str = "png") -> bytes:
     file = io.BytesIO()
     if kind == "svg":
@@ -232,10 +263,17 @@ def figure_bytes(figure: Figure, kind: str = "png") -> bytes:
             warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
             figure.savefig(file, format=kind, dpi=90, metadata={"Date": None})
     else:
+        find_glyphs(figure)
         figure.savefig(file, format=kind, dpi=90)
     return file.getvalue()
 
 
+def legible(figure: Figure) -> tuple[str, bytes]:
+    "An image's subtype, `png` or `svg+xml`, and its bytes."
+    return ("png", figure_bytes(figure)) if find_glyphs(figure) else ("svg+xml", figure_bytes(figure, "svg"))
+
+
 def html_figure(figure: Figure, alt: str) -> str:
-    data = base64.b64encode(figure_bytes(figure)).decode()
-    return f'<p><img alt="{escape(alt)}" style="max-width: 100%" src="data:image/png;base64,{data}"></p>'
+    kind, content = legible(figure)
+    data = base64.b64encode(content).decode()
+    return f'<p><img alt="{escape(alt)}" style="max-width: 100%" src="data:image/{kind};base64,{data}"></p>'

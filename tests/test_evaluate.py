@@ -110,7 +110,7 @@ def test_copies_of_a_patient_add_no_certainty():
     copies = once.subset(np.arange(60).repeat(5))
     grouped = Evaluation(replace(copies, groups=copies.ids)).table
     assert grouped.to_numpy() == approx(Evaluation(once).table.to_numpy(), abs=1e-6)
-    assert (Evaluation(copies).table["low"] > grouped["low"]).all()
+    assert (Evaluation(copies).table.eval("high - low") < grouped.eval("high - low")).all()
 
 
 def test_three_of_three_is_not_certain():
@@ -352,3 +352,24 @@ def test_columns_of_a_table_of_pixels(tmp_path):
     pixels.assign(label=[0, 1] * 10, site=["A", "B"] * 10).to_csv(tmp_path / "rows.csv", index=False)
     cases = image_dls(tmp_path / "rows.csv", progress=False).train_ds.cases
     assert {(case.label, case.columns["site"]) for case in cases} == {("0", "A"), ("1", "B")}
+
+
+def test_an_overstated_class_shows_in_the_calibration_error():
+    "The likeliest class is as likely as is said, but the rest goes to the wrong one."
+    y = np.repeat([0, 1, 2], [700, 250, 50])
+    evaluation = Evaluation(made_up(3, 1000, answers=y, evidence=np.tile([0.7, 0.05, 0.25], (1000, 1))))
+    value, low, high = evaluation.score("calibration_error")
+    assert value == approx(0.2) and 0.15 < low < high < 0.25
+    assert "'1' 0.2 times, '2' 5 times" in repr(evaluation)
+
+
+def test_what_is_shared_names_nobody():
+    ids = [f"Ann Lee {i}.png" for i in range(150)]
+    evaluation = Evaluation(made_up(2, names=["猫", "狗"], ids=ids, groups=ids, picture=lambda _: Image.new("L", (8, 8))))
+
+    def text(tables, figures):
+        return "".join([*map(str, tables.values()), *(figure_bytes(each, "svg").decode() for each in figures.values())])
+
+    shared = text(evaluation.tables(private=False), evaluation.figures(private=False))
+    assert "Ann" not in shared and ">猫<" in shared and "LastResort" not in shared
+    assert "Ann" in text(evaluation.private_tables(), {}) and "Ann" in text({}, evaluation.private_figures())

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_temperature', 'Calibration', 'calibrate', 'plot_reliability']
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #605fc3d7
+# %% ../../nbs/api/analysis/04_calibration.ipynb #026b3c19
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from .features import Batches, Subject, cache
 from ..plots import GREY, add_legend, by_name, panel_row
+from ..tasks.classification import Classes
 from ..training.predictor import set_temperature
 
 # %% ../../nbs/api/analysis/04_calibration.ipynb #c6505c64
@@ -57,7 +58,7 @@ class Calibration:
         "Make `learn` predict at this temperature, after `export` too."
         return set_temperature(learn, self.temperature)
 
-# %% ../../nbs/api/analysis/04_calibration.ipynb #4fc90c81
+# %% ../../nbs/api/analysis/04_calibration.ipynb #17ca9075
 def calibrate(
     subject: Subject,  # A learner, or a model
     batches: Batches | None = None,  # Validation batches, for a model; they are then also the ones scored
@@ -72,8 +73,9 @@ def calibrate(
     stages = {"before": scored.logits, "after": scored.logits / temperature}
     bins = pd.concat({stage: _bins(logits, scored.y) for stage, logits in stages.items()}, names=["stage"])
     losses = {stage: F.cross_entropy(logits, scored.y).item() for stage, logits in stages.items()}
-    gaps = (bins["accuracy"] - bins["confidence"]).abs() * bins["count"]
-    table = pd.DataFrame({"log_loss": losses}).assign(calibration_error=gaps.groupby("stage").sum() / len(scored.y))
+    metric = Classes.metric("calibration_error")
+    errors = {stage: metric(logits.double().softmax(1).numpy(), scored.y.numpy()) for stage, logits in stages.items()}
+    table = pd.DataFrame({"log_loss": losses, "calibration_error": errors})
     return Calibration(temperature, table, bins)
 
 # %% ../../nbs/api/analysis/04_calibration.ipynb #2ac3f4d0

@@ -30,7 +30,7 @@ def _class_weights(f: Features, model: nn.Module) -> Tensor:
         weight = weight @ torch.block_diag(*matrices)
     return weight.sum(1)
 
-# %% ../../nbs/api/analysis/02_imbalance.ipynb #51d71a66
+# %% ../../nbs/api/analysis/02_imbalance.ipynb #b69b8b83
 def class_report(
     subject: Subject,  # A learner, or a model
     batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
@@ -41,7 +41,7 @@ def class_report(
     "Each class's `recall`, `precision`, `count` of images and summed head `weight`."
     f = cache(subject, batches, split=split, layer=layer)
     n_out = len(f.classes)
-    predicted = f.logits.argmax(1)
+    predicted = f.decide(f.logits)
     hits = f.y[predicted == f.y].bincount(minlength=n_out).double()
     count = f.y.bincount(minlength=n_out)
     columns = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Maps', 'head_logits', 'standardising', 'activation_maps', 'plot_maps']
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #421c24b8
+# %% ../../nbs/api/analysis/05_maps.ipynb #5541f06e
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ from fastai.learner import Learner
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .features import Subject, class_index, model_of, output_layers
+from .features import Decider, Subject, class_index, model_of, output_layers
 from .votes import NO_VOTE, cast_votes, each_head
 from ..data.loaders import normalizer
-from ..evaluation.evaluate import class_names
+from ..evaluation.matching import class_names
 from ..models.probe import hooked, probing, reference
 from ..models.spread import place_logits, votes_by_place
 from ..plots import by_name, short, show_image, tile_rows
@@ -96,7 +96,7 @@ def _vote_map(votes: Tensor, k: int, size: torch.Size) -> Tensor:
     evidence = (votes[:, k] - votes.mean(1)).float().cpu().view(1, 1, rows, -1)
     return F.interpolate(evidence, size, mode="bilinear")[0]
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #df6b69e0
+# %% ../../nbs/api/analysis/05_maps.ipynb #cc42aae3
 def activation_maps(
     subject: Subject,  # A learner, or a model
     image: object,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
@@ -115,7 +115,7 @@ def activation_maps(
             logits, feature_map = _logits_and_feature_map(model, layers, x.requires_grad_())
             voters = logits
         classes = class_names(subject, logits.shape[1])
-        k = int(logits.mean(0).argmax()) if cls is None else class_index(cls, classes)
+        k = int(Decider.of(subject)(logits.mean(0, keepdim=True))) if cls is None else class_index(cls, classes)
         maps = _vote_map(voters, k, x.shape[2:]) if dense else _heat(model, logits[:, k], feature_map, x.shape[2:])
     votes = cast_votes(voters.detach()).cpu()
     mean, std = standardising(subject)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['maximize', 'plot_images']
 
-# %% ../../nbs/api/analysis/06_maximize.ipynb #4834887f
+# %% ../../nbs/api/analysis/06_maximize.ipynb #4ff8b40f
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ from .features import Subject, class_index, labelled_batches, model_of, output_l
 from .maps import head_logits, standardising
 from ..data.loaders import ImageLoaders
 from ..data.reader import Size, as_shape
-from ..evaluation.evaluate import class_names
+from ..evaluation.matching import class_names
 from ..models.probe import probing, reference
 from ..plots import by_name, show_image, tile_rows
 from ..utils.checks import check_float, check_int

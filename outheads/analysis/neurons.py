@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Neurons', 'plot_neurons']
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #cd281b5d
+# %% ../../nbs/api/analysis/01_neurons.ipynb #302f9cf7
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Self
@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .features import Batches, Features, Subject, cache, class_index, own_copy
+from .features import Batches, Decider, Features, Subject, cache, class_index, own_copy
 from ..heads.paper import EnsembleHead
 from ..plots import panel_row, plot_ablation
 from ..utils.checks import check_int
@@ -42,10 +42,12 @@ def _summed_importance(f: Features, a: Tensor) -> Tensor:
     sums = [_importance(f, a, torch.full((len(a),), k)).sum(0) for k in range(len(f.classes))]
     return torch.stack(sums)
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #ed28a335
+# %% ../../nbs/api/analysis/01_neurons.ipynb #cd110328
 def _confidence_lost(f: Features, a: Tensor) -> float:
     "The drop in the predicted class's probability, summed over the images."
-    confidence, predicted = f.head(a).softmax(1).max(1)
+    logits = f.head(a)
+    predicted = f.decide(logits)
+    confidence = logits.softmax(1).gather(1, predicted[:, None])[:, 0]
     top_neuron = _importance(f, a, predicted).argmax(1, keepdim=True)
     ablated = a.scatter(1, top_neuron, 0.0)
     left = f.head(ablated).softmax(1).gather(1, predicted[:, None])[:, 0]
@@ -63,10 +65,13 @@ def _ablated_logits(f: Features, keep: Tensor) -> Iterator[tuple[Tensor, Tensor]
         else:
             yield torch.stack([f.head(a * row)[:, k] for k, row in enumerate(keep)], dim=1), y
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #24bbeb16
+# %% ../../nbs/api/analysis/01_neurons.ipynb #66fa819b
 def _accuracy(f: Features, keep: Tensor) -> float:
     hits = 0.0
     for logits, y in _ablated_logits(f, keep):
+        if f.decide.rule is not None:
+            hits += (f.decide(logits) == y).sum().item()
+            continue
         best = logits == logits.amax(1, keepdim=True)
         label_is_best = best.gather(1, y[:, None])[:, 0].double()
         hits += (label_is_best / best.sum(1)).sum().item()
@@ -86,7 +91,7 @@ def _curve(f: Features, ranks: Tensor, m: Sequence[int] | None, *, union: bool, 
     accuracies = [_accuracy(f, ranks < count if keep_top else ranks >= count) for count in counts]
     return pd.DataFrame({"m": counts, "accuracy": accuracies})
 
-# %% ../../nbs/api/analysis/01_neurons.ipynb #f9e51ef3
+# %% ../../nbs/api/analysis/01_neurons.ipynb #eb84e360
 class Neurons:
     "The neurons before the output layer of a `Learner`, or of a model on `batches` of `(inputs, labels)`."
 
@@ -110,14 +115,14 @@ class Neurons:
         y = labels.as_subclass(Tensor).long().cpu()
         n_out = head(a[:1]).shape[1]
         self = cls.__new__(cls)
-        self._f = Features(head, a, y, [str(k) for k in range(n_out)])
+        self._f = Features(head, a, y, [str(k) for k in range(n_out)], Decider.of(head))
         return self
 
     def importance(self, cls: int | str | None = None) -> Tensor:
         "Gradient × activation `(images, neurons)`, for a class's name or index, or each image's predicted class."
         f = self._f
         if cls is None:
-            return torch.cat([_importance(f, a, f.head(a).argmax(1)) for a, _ in f.chunks()])
+            return torch.cat([_importance(f, a, f.decide(f.head(a))) for a, _ in f.chunks()])
         k = class_index(cls, f.classes)
         return torch.cat([_importance(f, a, torch.full_like(y, k)) for a, y in f.chunks()])
 

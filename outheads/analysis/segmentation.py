@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['mask_report', 'plot_masks', 'Segmentation', 'segment']
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #0c4a5c30
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #c1d868e0
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,10 +37,10 @@ from ..plots import plain_text, show_image, tile_rows
 from ..sources.paths import walk
 from ..sources.scans import find_cases
 from ..tasks.segmentation import decide, masks_of
-from ..training.predictor import finite, set_logits
+from ..training.predictor import finite, predict_set, rule_of_learner
 from ..utils.checks import check_int
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #bc24882a
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #642211d5
 def mask_report(
     learn: Learner,  # Trained on `mask_dls`
     *,
@@ -49,7 +49,7 @@ def mask_report(
     "The `dice` and `jaccard` of each volume and foreground class."
     task = masks_of(getattr(learn, "dls", None))
     ds = learn.dls[split_index(learn, split)].dataset
-    counts = task.evidence(task.predict(set_logits(learn, ds), ds.cases), ds.cases)
+    counts = task.evidence(predict_set(learn, ds), ds.cases)
     return task.breakdown(counts.numpy(), list(dict.fromkeys(case.unit for case in ds.cases)))
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #b71a9a47
@@ -94,7 +94,7 @@ def _fullest(ds: ImageSet, n: int) -> list[int]:
     ranks = sizes.groupby(np.array(volumes)).rank("first", ascending=False)
     return np.lexsort((-sizes, ranks))[:n].tolist()
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #58047043
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #214f0e35
 def plot_masks(
     learn: Learner,  # Trained on `mask_dls`
     *,
@@ -107,7 +107,8 @@ def plot_masks(
     rows = _fullest(ds, check_int("n", n))
     images = torch.stack([ds.reader.pixels(ds.rows[i]) for i in rows])
     logits = list(_head_logits(learn, images))
-    masks = {"truth": [ds.targets[i] for i in rows], "prediction": [each.mean(0).argmax(0) for each in logits]}
+    predicted = [decide(each.mean(0), each.shape[2:], rule_of_learner(learn)) for each in logits]
+    masks = {"truth": [ds.targets[i] for i in rows], "prediction": predicted}
     doubts = [disagreement(each[None])[0].numpy() for each in logits if len(each) > 1]
     return _overlays(images, masks, doubts, list(task.names))
 
@@ -144,7 +145,7 @@ def _one_scan(item: AnyImage | Scan, reader: ScanReader) -> Scan:
         raise ValueError(problems[0] if problems else f"it holds {len(found)} scans; give one")
     return reader.read_files(found[0].files)
 
-# %% ../../nbs/api/analysis/08_segmentation.ipynb #e2c8a5a5
+# %% ../../nbs/api/analysis/08_segmentation.ipynb #9fd7b8da
 def segment(
     learn: Learner,  # Trained on `mask_dls`, or opened from a file
     scan: AnyImage | Scan,  # An image, a volume's file, or the folder of a DICOM series
@@ -159,7 +160,7 @@ def segment(
         raise ValueError(f"Cannot read {name}: {error}.") from error
     labels, doubts = [], []
     for logits in _head_logits(learn, slices):
-        labels.append(decide(logits.mean(0), to_slices(read).shape[2:]))
+        labels.append(decide(logits.mean(0), to_slices(read).shape[2:], rule_of_learner(learn)))
         if len(logits) > 1:
             doubts.append(disagreement(logits[None])[0].numpy())
     return Segmentation(np.stack(labels), np.stack(doubts) if doubts else None, list(task.names), read, reader.values)

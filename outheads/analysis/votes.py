@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_VOTE', 'each_head', 'cast_votes', 'disagreement', 'Votes', 'plot_votes']
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #f7814716
+# %% ../../nbs/api/analysis/03_votes.ipynb #48c5878e
 import math
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from .features import Batches, Subject, cache, labelled_batches, model_of
+from .features import Batches, Decider, Subject, cache, labelled_batches, model_of
 from ..heads.paper import EnsembleHead
 from ..models.spread import place_logits, votes_by_place
 from ..plots import add_legend, by_name, panel_row
@@ -46,7 +46,7 @@ def disagreement(logits: Tensor) -> Tensor:
     mean_entropy = torch.special.entr(p).sum(2).mean(1)
     return (entropy_of_mean - mean_entropy).clamp(min=0)
 
-# %% ../../nbs/api/analysis/03_votes.ipynb #80a70cae
+# %% ../../nbs/api/analysis/03_votes.ipynb #83b33058
 class Votes:
     "The `logits` `(images, heads, classes)` of an ensemble's heads or a dense head's places. Built like `Neurons`."
 
@@ -57,7 +57,7 @@ class Votes:
         *,
         split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
     ) -> None:
-        model = model_of(subject)
+        model, self._decide = model_of(subject), Decider.of(subject)
         if votes_by_place(model):
             logits, labels = [], []
             for inputs, y in labelled_batches(subject, batches, split):
@@ -94,7 +94,9 @@ class Votes:
     @property
     def images(self) -> pd.DataFrame:
         "For each image: if it is `correct`, its `confidence`, `disagreement`, and the share of votes in `dissent`."
-        confidence, predicted = self.logits.mean(1).double().softmax(1).max(1)
+        together = self.logits.mean(1)
+        predicted = self._decide(together)
+        confidence = together.double().softmax(1).gather(1, predicted[:, None])[:, 0]
         votes = cast_votes(self.logits)
         voting = votes != NO_VOTE
         dissenting = voting & (votes != predicted[:, None])

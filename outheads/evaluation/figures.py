@@ -6,7 +6,7 @@
 __all__ = ['WIDTH', 'NAMED', 'Panel', 'alone', 'together', 'draw_estimates', 'estimates_panel', 'draw_confusion', 'Curve',
            'draw_curves', 'draw_reliability', 'draw_against', 'draw_residuals', 'draw_pictures', 'pictures_panel']
 
-# %% ../../nbs/api/evaluation/02_figures.ipynb #8431b7d2
+# %% ../../nbs/api/evaluation/02_figures.ipynb #af394fbe
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,9 +20,9 @@ from numpy import ndarray
 from PIL import Image
 
 from .intervals import Estimate
-from ..plots import BLUE, GREY, ORANGE, figure_bytes, plain_text, short
+from ..plots import BLUE, GREY, ORANGE, figure_bytes, find_glyphs, plain_text, short
 
-# %% ../../nbs/api/evaluation/02_figures.ipynb #d49f7321
+# %% ../../nbs/api/evaluation/02_figures.ipynb #75dd876b
 WIDTH = 4.5  # inches
 
 
@@ -32,8 +32,11 @@ class Panel(NamedTuple):
 
 
 class _Shown(Figure):
-    def _repr_png_(self) -> bytes:
-        return figure_bytes(self)
+    def _repr_png_(self) -> bytes | None:
+        return figure_bytes(self) if find_glyphs(self) else None
+
+    def _repr_svg_(self) -> str | None:
+        return None if find_glyphs(self) else figure_bytes(self, "svg").decode()
 
 
 def alone(panel: Panel) -> Figure:

@@ -6,7 +6,7 @@
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
            'Question', 'question_of', 'cell', 'positive_of', 'questions']
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #7dc3a9a7
+# %% ../../nbs/api/evaluation/01_scored.ipynb #443805d9
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,12 +18,12 @@ import pandas as pd
 from numpy import ndarray
 from PIL import Image
 
-from .intervals import UNDEFINED, Estimate, Jackknife, estimate, leave_outs
+from .intervals import UNDEFINED, Estimate, Jackknife, auc_worth, estimate, leave_outs
 from ..tasks.base import Task
 from ..tasks.classification import Classes
 from ..tasks.metrics import SHARE, Metric, auc, average_precision
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #c89012c7
+# %% ../../nbs/api/evaluation/01_scored.ipynb #61a86a08
 OWN_BLOCKS = 40  # a user's metric is called once for each draw, and may be slow
 
 
@@ -42,6 +42,7 @@ class Scored:
     decisions: ndarray | None = None  # if not the task's
     deciding: Metric | None = None  # by which a study chose the model
     deciding_draws: ndarray | None = None  # as a study stored them, for a metric whose function it cannot store
+    unknown: Sequence[str] = ()  # the model's labels that these data say nothing of
 
     def __post_init__(self) -> None:
         self.evidence, self.answers = np.asarray(self.evidence), np.asarray(self.answers)
@@ -89,8 +90,24 @@ class Scored:
         if metric.function is None:
             return np.array([math.nan])
         weights = leave_outs(self.patients, OWN_BLOCKS) if metric == self.own_metric else self.jackknife.weights
-        evidence = self.task.as_evidence(self.given) if metric.decided else self.evidence
-        return metric.function(evidence, self.answers, weights)
+        if self.decisions is not None and self.task.judges_decisions(metric):
+            return metric.function(self.task.as_evidence(self.given), self.answers, weights)
+        return metric.function(self.task.seen_by(metric, self.evidence), self.answers, weights)
+
+    def without(self, names: Sequence[str]) -> Self:
+        "These units, where the labels or mask classes `names` are unknown. With one class each, none is."
+        view = self.task.view
+        kept = [k for k, name in enumerate(self.task.names) if name not in names or (view, k) == ("masks", 0)]
+        if view not in ("labels", "masks") or len(kept) == len(self.task.names):
+            return self
+        known = tuple(self.task.names[k] for k in kept)
+        if len(known) <= (view == "masks"):
+            raise ValueError(f"These data have none of the model's labels, {list(names)}. Use the same names.")
+        unknown = [name for name in self.task.names if name not in known]
+        scored = replace(self, task=replace(self.task, names=known), evidence=self.evidence[:, kept], unknown=unknown)
+        if view == "masks":
+            return scored
+        return replace(scored, answers=self.answers[:, kept], decisions=self.given[:, kept])
 
     def subset(self, rows: ndarray) -> Self:
         "The units in `rows`, with what their scores need."
@@ -106,7 +123,7 @@ class Scored:
             deciding_draws=None,
         )
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #98f949c5
+# %% ../../nbs/api/evaluation/01_scored.ipynb #194a13d9
 SENSITIVITY = Metric("sensitivity", percent=True)
 SPECIFICITY = Metric("specificity", percent=True)
 PPV = Metric("ppv", percent=True, spelling="PPV")
@@ -133,7 +150,8 @@ class Question:
     def figures(self, jackknife: Jackknife) -> dict[str, Estimate]:
         "Those of `YES_OR_NO`, by name."
         true, given = self.true, self.given
-        rarer = min(jackknife.count(true), jackknife.count(~true))
+        positives, negatives = jackknife.count(true), jackknife.count(~true)
+        rarer = min(positives, negatives)
         areas = auc(self.scores, true, jackknife.weights)
         precisions = average_precision(self.scores, true, jackknife.weights)
         return {
@@ -141,8 +159,8 @@ class Question:
             "specificity": jackknife.share(~given, ~true),
             "ppv": jackknife.share(true, given),
             "npv": jackknife.share(~true, ~given),
-            "auc": estimate(areas.round(12), SHARE, rarer),
-            "average_precision": estimate(precisions.round(12), SHARE, rarer) if rarer else UNDEFINED,
+            "auc": estimate(areas.round(12), SHARE, rarer, auc_worth(areas[0], positives, negatives)),
+            "average_precision": estimate(precisions.round(12), SHARE, rarer, positives) if rarer else UNDEFINED,
         }
 
 

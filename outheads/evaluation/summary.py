@@ -64,7 +64,7 @@ def _levels(values: pd.Series) -> dict[str, np.ndarray]:
         levels = {name: np.flatnonzero(text == name) for name in natural_order(text[~missing])}
     return levels | ({"(missing)": np.flatnonzero(missing)} if missing.any() else {})
 
-# %% ../../nbs/api/evaluation/04_summary.ipynb #8bebbb0f
+# %% ../../nbs/api/evaluation/04_summary.ipynb #5d1318f9
 class Evaluation:
     "What `evaluate` returns."
 
@@ -109,7 +109,12 @@ class Evaluation:
         first = f"{count:,} {split} examples of {patients:,} patients, with 95% intervals."
         if all(group is None for group in self.scored.groups):
             first = f"{count:,} {split} examples, with 95% intervals that take them to be independent."
-        return [first, *self.view.notes()]
+        notes = [first, *self.view.notes()]
+        if patients < 2:
+            notes.append("One patient cannot show how much patients differ, so there are no intervals.")
+        if unknown := ", ".join(map(repr, self.scored.unknown)):
+            notes.append(f"These data say nothing of {unknown}, which the scores therefore leave out.")
+        return notes
 
     def tables(
         self,

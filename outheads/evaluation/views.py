@@ -6,7 +6,7 @@
 __all__ = ['WORST', 'AGREEMENT', 'VIEWS', 'View', 'LabelsView', 'confusion', 'most_confused', 'ClassesView', 'NumbersView',
            'MasksView', 'view_of']
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #76edc9dc
+# %% ../../nbs/api/evaluation/03_views.ipynb #4abcde38
 import math
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -14,11 +14,12 @@ from pathlib import PurePath
 import numpy as np
 import pandas as pd
 from numpy import ndarray
+from scipy import special
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from . import figures
 from .figures import Curve, Panel
-from .intervals import UNDEFINED, Estimate, estimate
+from .intervals import UNDEFINED, Estimate, auc_worth, estimate, gap_estimate, mean_worth
 from outheads.evaluation.scored import (
     AUC,
     AVERAGE_PRECISION,
@@ -34,10 +35,11 @@ from outheads.evaluation.scored import (
     question_of,
 )
 from ..plots import short
+from ..tasks.classification import binned_gaps, claims
 from ..tasks.metrics import Metric
 from ..tasks.segmentation import foreground_mean, overlaps
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #d7a9e07b
+# %% ../../nbs/api/evaluation/03_views.ipynb #7e5910e5
 WORST = 9
 
 
@@ -58,13 +60,8 @@ class View:
         "The few that a breakdown shows."
         return self.metrics()[:3]
 
-    def patients_behind(self, metric: Metric) -> int:
-        "On how many patients `metric` rests."
-        return self.scored.n_patients
-
     def score(self, metric: Metric) -> Estimate:
-        count = self.patients_behind(metric)
-        return estimate(self.scored.draws(metric).round(12), metric.bounds, count) if count else UNDEFINED
+        return estimate(self.scored.draws(metric).round(12), metric.bounds, self.scored.n_patients)
 
     def notes(self) -> list[str]:
         return []
@@ -112,7 +109,7 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
     draw_precisions = partial(figures.draw_curves, precisions, "sensitivity (recall)", "PPV (precision)", "steps-post")
     return {"ROC curve and AUC": Panel(draw_rocs, height), "Precision-recall curve": Panel(draw_precisions, height)}
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #65552bd8
+# %% ../../nbs/api/evaluation/03_views.ipynb #4e668a30
 class LabelsView(View):
     "Six figures and two curves for each output, calibration, and the most confident errors."
 
@@ -129,33 +126,51 @@ class LabelsView(View):
         "The figures of each question."
         return [question.figures(self.scored.jackknife) for question in self.questions]
 
-    def patients_behind(self, metric: Metric) -> int:
-        everyone = self.scored.n_patients
+    def score(self, metric: Metric) -> Estimate:
         if metric.name not in ("balanced_accuracy", "auc", "average_precision", "macro_f1"):
-            return everyone
-        varied = [column for column in self.true.T if column.any() and not column.all()]
-        if not varied:
-            return everyone if metric.decided else 0
-        effective = len(varied) ** 2 / sum(1 / self.scored.jackknife.count(column) for column in varied)
-        return min(round(effective), everyone)
+            return super().score(metric)
+        count = self.scored.jackknife.count
+        sizes = [(count(column), count(~column)) for column in self.true.T if column.any() and not column.all()]
+        if not sizes:
+            return super().score(metric) if metric.decided else UNDEFINED
+        draws, behind = self.scored.draws(metric).round(12), mean_worth([positives for positives, _ in sizes])
+        worth = behind if metric.name == "average_precision" else math.inf
+        if metric.name == "auc":
+            worth = mean_worth([auc_worth(draws[0], *size) for size in sizes])
+        return estimate(draws, metric.bounds, min(round(behind), self.scored.n_patients), worth)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         table = pd.DataFrame({self.kind: self.task.names, "count": self.true.sum(0).astype(str)})
+        table["sum of probabilities"] = [f"{each:.1f}" for each in self.scored.evidence.sum(0)]
         for metric in YES_OR_NO:
             table[metric.title] = [cell(metric, found[metric.name]) for found in self.each]
         return {f"Each {self.kind}": table}
+
+    def misstated(self) -> dict[str, float]:
+        "The outputs whose probabilities add up to over 1.5 times their count, or under 2/3 of it, beyond chance."
+        by_patient = np.zeros((self.scored.n_patients, len(self.questions)))
+        np.add.at(by_patient, self.scored.patients, self.scored.evidence - self.true)
+        sums, counts = self.scored.evidence.sum(0), self.true.sum(0)
+        error = np.sqrt(np.maximum((by_patient**2).sum(0), sums))
+        clear = abs(sums - counts) > special.ndtri(1 - 0.025 / len(sums)) * error
+        large = np.maximum(sums, counts) > 1.5 * np.minimum(sums, counts)
+        return {self.task.names[k]: sums[k] / counts[k] for k in np.flatnonzero(clear & large & (counts > 0))}
+
+    def notes(self) -> list[str]:
+        found = ", ".join(f"{name!r} {ratio:.2g} times" for name, ratio in list(self.misstated().items())[:5])
+        return [f"The probabilities expect {found} as often as it occurs here."] if found else []
 
     def drawn(self) -> list[int]:
         "The outputs that get a curve."
         return list(range(len(self.questions)))
 
-    def claims(self) -> tuple[ndarray, ndarray, str, str]:
+    def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         "Probabilities `(n, M)`, whether each came true, and what to call the two."
         return self.scored.evidence, self.true, "probability of a label", "share that have it"
 
     def bins(self) -> pd.DataFrame:
         "For each bin of claims, their mean `probability` and `count`, and the share that came true."
-        claimed, true, *_ = self.claims()
+        claimed, true, *_ = self.claimed()
         places, rows = np.minimum(10 * claimed, 9).astype(int), []
         for place in np.unique(places):
             inside = places == place
@@ -165,7 +180,7 @@ class LabelsView(View):
 
     def panels(self) -> dict[str, Panel]:
         curves = _curve_panels([(self.questions[k], self.each[k]) for k in self.drawn()])
-        *_, x, y = self.claims()
+        *_, x, y = self.claimed()
         return curves | {"Calibration": Panel(partial(figures.draw_reliability, self.bins(), x, y))}
 
     def confidence(self) -> ndarray:
@@ -193,7 +208,7 @@ def most_confused(counts: ndarray, most: int) -> ndarray:
     errors = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
     return np.sort(np.argsort(-errors, kind="stable")[:most])
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #997f05e9
+# %% ../../nbs/api/evaluation/03_views.ipynb #83e6aac7
 class ClassesView(LabelsView):
     "Labels that exclude one another."
 
@@ -215,12 +230,16 @@ class ClassesView(LabelsView):
     def score(self, metric: Metric) -> Estimate:
         if self.positive is not None and any(metric.name == each.name for each in YES_OR_NO):
             return self.each[self.positive][metric.name]
+        if metric.name == "calibration_error":
+            pairs = zip(*claims(self.scored.evidence, self.scored.answers), strict=True)
+            return gap_estimate(((binned_gaps(p, true), p) for p, true in pairs), self.scored.patients)
         return super().score(metric)
 
     def notes(self) -> list[str]:
+        notes = super().notes()
         if self.positive is None:
-            return []
-        notes = [f"The positive class is {self.task.names[self.positive]!r}."]
+            return notes
+        notes.append(f"The positive class is {self.task.names[self.positive]!r}.")
         if self.scored.threshold is not None and self.scored.decisions is None:
             notes.append(
                 f"It is given at a probability of {self.scored.threshold:.4g} or more, as chosen on validation data."
@@ -232,7 +251,7 @@ class ClassesView(LabelsView):
     def drawn(self) -> list[int]:
         return super().drawn() if self.positive is None else [self.positive]
 
-    def claims(self) -> tuple[ndarray, ndarray, str, str]:
+    def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         evidence = self.scored.evidence
         if (k := self.positive) is not None:
             return evidence[:, [k]], self.true[:, [k]], f"probability of {short(self.task.names[k])}", "observed share"

@@ -41,12 +41,12 @@ _ABOUT = {
     "adjusted_ordinal": "For grades. One score is trained, and predicts with a lift for rare grades.",
 }
 
-# %% ../../nbs/api/widgets/01_explorer.ipynb #4b6f417b
+# %% ../../nbs/api/widgets/01_explorer.ipynb #cb786278
 def _example_head(spec: str, n_in: int, n_out: int) -> nn.Module:
     head = make_head(spec, n_in, n_out)
     if isinstance(head, RuledHead):
         head.counts += 0.5 ** torch.arange(n_out)
-        head.settle(head.learned(torch.rand(200, n_in)))
+        head.settle(head(torch.rand(200, n_in)))
     return head
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #1f96bb5c

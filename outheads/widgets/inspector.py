@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ensemble_inspector']
 
-# %% ../../nbs/api/widgets/04_inspector.ipynb #0eb01eaf
+# %% ../../nbs/api/widgets/04_inspector.ipynb #29991823
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -23,7 +23,8 @@ from ..analysis.maps import Maps, activation_maps, plot_maps
 from ..analysis.maximize import maximize, plot_images
 from ..analysis.votes import NO_VOTE
 from ..data.loaders import ImageLoaders
-from ..evaluation.evaluate import class_names, item_ids
+from ..evaluation.evaluate import item_ids
+from ..evaluation.matching import class_names
 from ..heads.paper import EnsembleHead
 from ..models.spread import votes_by_place
 from ..utils.checks import check_int

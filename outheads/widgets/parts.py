@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LIMIT_MB', 'reveal', 'picture', 'draw', 'note', 'styled', 'bars', 'still', 'Controls', 'Panel', 'Upload']
 
-# %% ../../nbs/api/widgets/00_parts.ipynb #11280799
+# %% ../../nbs/api/widgets/00_parts.ipynb #649368fc
 import base64
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -16,9 +16,9 @@ import ipywidgets as w
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from ..plots import BLUE, ORANGE, figure_bytes
+from ..plots import BLUE, ORANGE, legible
 
-# %% ../../nbs/api/widgets/00_parts.ipynb #872f50f5
+# %% ../../nbs/api/widgets/00_parts.ipynb #24de514a
 def reveal(widget: w.Widget, shown: bool) -> None:
     widget.layout.display = None if shown else "none"
 
@@ -31,7 +31,7 @@ def picture() -> w.Image:
 def draw(image: w.Image, figure: Figure | None) -> None:
     "Show `figure` in `image`, or hide it."
     if figure is not None:
-        image.value = figure_bytes(figure)
+        image.format, image.value = legible(figure)
         plt.close(figure)
     reveal(image, figure is not None)
 
