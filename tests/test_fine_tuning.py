@@ -203,8 +203,7 @@ def test_the_warm_start_samples_a_sorted_torch_loader_at_random():
 
 
 def pretrained_vision_learner(dls, trained_body, **kwargs):
-    *layers, _, _, _ = deepcopy(trained_body).children()  # without its pooling and output layer
-    return vision_learner(dls, lambda pretrained: nn.Sequential(*layers), cut=len(layers), metrics=accuracy, **kwargs)
+    return vision_learner(dls, lambda pretrained: deepcopy(trained_body), metrics=accuracy, **kwargs)
 
 
 def linear_layers(learn):
@@ -243,6 +242,14 @@ def test_a_refused_head_leaves_the_hidden_layer(dls, trained_body):
 
 
 def test_a_pretrained_vision_learner_gets_its_own_statistics(dls):
-    learn = set_head(vision_learner(dls, lambda pretrained: resnet18(), cut=-2), "trained", warm_start=False)
+    learn = set_head(vision_learner(dls, lambda pretrained: resnet18()), "trained", warm_start=False)
     assert np.allclose(input_stats(learn), imagenet_stats)
     assert not np.allclose(input_stats(head_learner(dls, tiny_net())), imagenet_stats), "dls itself is unchanged"
+
+
+def test_a_head_for_grades_refuses_the_alphabets_order():
+    names = np.array(["high", "low", "middle"])[LABELS[:60] % 3]
+    for dls in (image_dls((IMAGES[:60], names), progress=False), block_dls(IMAGES[:60], names, CategoryBlock)):
+        with pytest.raises(ValueError, match="alphabet"):
+            head_learner(dls, "compact", "ordinal")
+        head_learner(dls, "compact", "adjusted")

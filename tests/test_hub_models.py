@@ -23,11 +23,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from outheads import compare, fold, get_head, head_learner, image_dls, open_model, swap_head
-from outheads.data.reader import Framing, Reader
+from outheads.data.reader import Reader
 from outheads.models.backbone import as_backbone
 from outheads.models.expects import IMAGENET_STATS, Expects, from_processor, from_timm
 from outheads.models.nets import low_res_stem
-from outheads.recipes import RECIPES, Recipe
+from outheads.recipes import RECIPES
 from outheads.training.predictor import set_temperature
 from outheads.training.saved import input_stats, model_card
 from outheads.training.schedules import refining_rates
@@ -134,11 +134,11 @@ def test_a_folders_model_trains_and_then_needs_no_folder(photos, arch, head):
         open_model("learner.pkl")
 
 
-def test_loaders_that_were_made_first_are_read_again_as_the_processor_would_with_no_margin(photos):
+def test_loaders_that_were_made_first_are_read_again_whole_as_the_processor_would(photos):
     saved("dinov2")
     learn = head_learner(photos, "dinov2")
     images = [Image.open(name) for name in learn.dls.valid_ds.ids]
-    expected = processor()(images, size={"shortest_edge": 32}, return_tensors="pt")["pixel_values"]
+    expected = processor()(images, size={"height": 32, "width": 32}, return_tensors="pt")["pixel_values"]
     assert_close(learn.dls.valid.one_batch()[0].as_subclass(torch.Tensor), expected, atol=0.02, rtol=0)
     assert photos.valid.one_batch()[0].shape[2:] == (70, 50)
     for theirs in (photos.valid, photos.test_dl(photos.valid_ds.ids)):
@@ -159,7 +159,7 @@ def test_loaders_that_were_made_first_are_read_again_as_the_processor_would_with
 def test_images_are_prepared_as_the_library_prepares_them(library):
     expects = from_processor(library()) if callable(library) else from_timm(library)
     assert Expects(**json.loads(json.dumps(asdict(expects)))) == expects
-    reader = Reader(**asdict(Framing.of(expects.size, Recipe(), expects)))
+    reader = Reader(expects.size, expects.squash, crop=expects.crop, interpolation=expects.interpolation)
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     for image in (photo(0, (100, 150)), photo(1, (30, 20)), photo(2, (32, 32))):
         if callable(library):
@@ -414,7 +414,7 @@ def test_dinov2_from_the_hub_gives_the_librarys_class_token():
         expects, model = backbone.record, backbone.build()
     except OSError:
         pytest.skip("needs the hub, or its cache")
-    reader = Reader(**asdict(Framing.of(expects.size, Recipe(), expects)))
+    reader = Reader(expects.size, expects.squash, crop=expects.crop, interpolation=expects.interpolation)
     mean, std = (torch.tensor(each)[:, None, None] for each in expects.stats)
     ours = features(model, (torch.tensor(reader.decode(image))[None] / 255 - mean) / std)
     theirs = hf.AutoModel.from_pretrained(name)(
@@ -432,9 +432,9 @@ def test_transformers_is_told_to_fetch_no_kernels(monkeypatch):
 
 
 def test_nothing_on_record_means_the_datas_statistics_however_it_is_spelled(photos):
-    torch.save(as_backbone("small").build().state_dict(), "small.pth")
+    torch.save(as_backbone("compact").build().state_dict(), "mine.pth")
     expected = input_stats(head_learner(photos, tiny_net()))
-    for arch in (tiny_net(), lambda: tiny_net(), "small:weights=small.pth"):
+    for arch in (tiny_net(), lambda: tiny_net(), "compact:weights=mine.pth"):
         with pytest.warns(UserWarning, match="does not say how its images were standardised"):
             assert input_stats(head_learner(photos, arch, pretrained=True, warm_start=False)) == expected
 

@@ -147,5 +147,6 @@ def test_the_decay_follows_the_training_set_unless_it_is_given(n, decay):
 
 def test_the_decay_counts_the_examples_of_a_torch_loader():
     dl = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.rand(3000, 4), torch.arange(3000) % 2), 50)
-    learn = head_learner(DataLoaders(dl, dl), nn.Linear(4, 2), recipe="strong", loss_func=nn.CrossEntropyLoss())
+    model = nn.Sequential(nn.Linear(4, 2))
+    learn = head_learner(DataLoaders(dl, dl), model, recipe="strong", loss_func=nn.CrossEntropyLoss())
     assert learn.wd == 0.002

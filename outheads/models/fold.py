@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tests_flipped', 'fold']
 
-# %% ../../nbs/api/models/12_fold.ipynb #1d4212e9
+# %% ../../nbs/api/models/12_fold.ipynb #d45b17b0
 from collections import OrderedDict
 from copy import deepcopy
 from typing import cast
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..heads.base import Configured, linear_map
+from ..heads.grades import RuledHead
 from .adapters import Adapted, KeepHeads
 from .blocks import FixedBatchNorm
 from .nets import UNet, WideBlock
@@ -50,10 +51,12 @@ def _traced(module: nn.Module) -> nn.Module:
     except Exception as error:
         raise ValueError(f"Cannot fold {type(module).__name__}: torch.fx cannot trace it ({error}).") from error
 
-# %% ../../nbs/api/models/12_fold.ipynb #4cc5553c
+# %% ../../nbs/api/models/12_fold.ipynb #6511aa5d
 def _folded(module: nn.Module, like: Tensor) -> nn.Module:
     "`module` and its children, with each of our classes folded or traced."
     head = module.inner if isinstance(module, Adapted) else module
+    if isinstance(head, RuledHead) and head.rule is not None:
+        return module  # a plain layer would lose the rule
     shape = getattr(head, "replaced_layer", None)
     if shape:
         n_in, n_out, rank = shape
@@ -108,11 +111,11 @@ def _mirrored(network: nn.Module) -> nn.Module:
     graph.output(plain.add(flipped).div(2).node)
     return fx.GraphModule({"network": network}, graph)
 
-# %% ../../nbs/api/models/12_fold.ipynb #0618406b
+# %% ../../nbs/api/models/12_fold.ipynb #99c8320b
 def fold(
     model: nn.Module,  # The network, such as `learn.model`; it is left as it is
 ) -> nn.Module:
-    "A copy of `model` in eval mode, with the same predictions and no class of this package in it."
+    "A copy of `model` in eval mode, with the same predictions and no class of this package but a head with a rule."
     if not isinstance(model, nn.Module):
         raise TypeError(f"fold takes a model, such as learn.model; got a {type(model).__name__}.")
     copy = deepcopy(model).eval()

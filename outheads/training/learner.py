@@ -6,7 +6,7 @@
 __all__ = ['Batch', 'first_batch', 'task_of', 'needs_sign', 'head_splitter', 'NewHead', 'install_head', 'set_head',
            'recipe_callbacks', 'head_learner', 'ingredients']
 
-# %% ../../nbs/api/training/06_learner.ipynb #fbefa7a4
+# %% ../../nbs/api/training/06_learner.ipynb #87195969
 from dataclasses import dataclass, replace
 from typing import Any
 from warnings import warn
@@ -38,6 +38,7 @@ from ..models.probe import all_or_nothing, example_inputs, reference
 from ..models.swap import get_head, put_head, spec_name
 from ..recipes import RECIPES, Recipe, choose_recipe
 from ..tasks.base import Task
+from ..tasks.classification import Classes
 from ..tasks.kinds import task_of_targets
 from ..tasks.rules import Loss
 from . import warm
@@ -122,7 +123,7 @@ def _drop_hidden_layer(top: nn.Sequential) -> None:
         del top[-7:]
         top.append(nn.Linear(hidden[2].weight.shape[1], output.out_features).to(output.weight))
 
-# %% ../../nbs/api/training/06_learner.ipynb #5f771d2f
+# %% ../../nbs/api/training/06_learner.ipynb #3a3a5198
 @dataclass(frozen=True)
 class NewHead:
     "The arguments of `set_head`."
@@ -158,6 +159,8 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
                 f"The head would have {n_out} outputs, but dls has {n_classes} classes. Pass n_out={n_classes}."
             )
         task_of(learn.dls, yb).check_model(model, xb, yb[0] if yb else None)
+        if any(ruled.ordered for ruled in ruled_heads(model)):
+            (task or Classes(tuple(map(str, getattr(learn.dls, "vocab", ()))))).check_order()
         held = warm.trusted_norms(model) if keep else []
         if warmed:
             model.to(getattr(learn.dls, "device", None))
@@ -254,7 +257,7 @@ def _regroup(learn: Learner) -> None:
     if frozen:
         learn.freeze_to(-1 if frozen == n_groups - 1 else frozen)
 
-# %% ../../nbs/api/training/06_learner.ipynb #4ecc873b
+# %% ../../nbs/api/training/06_learner.ipynb #2d2d2746
 def set_head(
     learn: Learner,  # From `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`
     spec: Spec,  # A head or block variant, as in `swap_head`
@@ -272,12 +275,14 @@ def set_head(
             "The opt_func of this learner is an optimiser that is already built, and would never train the new head. "
             "Use opt_func=partial(OptimWrapper, opt=torch.optim.SGD), or the like."
         )
-    (x, *_), yb = first_batch(learn.dls)
     backbone = as_backbone(learn.model, vars(learn).get("pretrained") or None)
-    if _fastai_top(learn) and isinstance(normalizer(learn.dls), DataNormalize):
-        _standardise(learn, backbone, x)  # fastai took the statistics of `image_dls` for the user's own
-    new = NewHead(spec, n_out, layer, warm_start, keep_statistics)
-    install_head(learn, new, warm_by_default=backbone.pretrained and task_of(learn.dls, yb).warm_start)
+    warm_by_default = False
+    if backbone.pretrained:
+        (x, *_), yb = first_batch(learn.dls)
+        warm_by_default = task_of(learn.dls, yb).warm_start
+        if _fastai_top(learn) and isinstance(normalizer(learn.dls), DataNormalize):
+            _standardise(learn, backbone, x)  # fastai took the statistics of `image_dls` for the user's own
+    install_head(learn, NewHead(spec, n_out, layer, warm_start, keep_statistics), warm_by_default=warm_by_default)
     _regroup(learn)
     return learn
 
@@ -309,7 +314,7 @@ def _recipe_kwargs(recipe: Recipe, n_images: int, asked: bool, given: dict[str, 
     defaults = {"opt_func": OPTIMIZERS[recipe.optimizer], "splitter": head_splitter, **settings}
     return defaults | given | {"cbs": [*recipe_callbacks(recipe), *L(given.get("cbs"))]}
 
-# %% ../../nbs/api/training/06_learner.ipynb #2db50742
+# %% ../../nbs/api/training/06_learner.ipynb #8458b428
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
@@ -347,7 +352,7 @@ def head_learner(
 
     n_images = getattr(dls.train, "n", None) or len(dls.train) * getattr(dls.train, "batch_size", 1)
     learn = Learner(dls, model, **_recipe_kwargs(recipe, n_images, asked_for is not None, learner_kwargs))
-    if dls is not given:
+    if dls is not given or (isinstance(dls, ImageLoaders) and getattr(dls.train_ds.reader, "ranges", None)):
         learn.add_cb(MatchReader(dls))
     with all_or_nothing(model):
         backbone.set_stem(model, recipe.stem, max(x.shape[-2:]))
