@@ -159,13 +159,13 @@ def turned(voxels, seed):
     return nibabel.Nifti1Image(voxels, LPS).as_reoriented(np.c_[rng.permutation(3), rng.choice([-1, 1], 3)])
 
 
-def save_dicom(folder, names, order):
+def save_dicom(folder, names, order, volume=VOLUME):
     Path(folder).mkdir(parents=True)
     series = pydicom.uid.generate_uid()
     for name, z in zip(names, order, strict=True):
         data = pydicom.Dataset()
         data.SOPClassUID, data.SeriesInstanceUID, data.InstanceNumber = pydicom.uid.CTImageStorage, series, 1
-        data.set_pixel_data((VOLUME[:, :, z].T + 1000 + z).astype(np.uint16) * 2, "MONOCHROME2", 16)
+        data.set_pixel_data((volume[:, :, z].T + 1000 + z).astype(np.uint16) * 2, "MONOCHROME2", 16)
         data.RescaleSlope, data.RescaleIntercept, data.PixelSpacing = 0.5, -1000 - z, [0.8, 0.8]
         data.ImagePositionPatient, data.ImageOrientationPatient = [0, 0, 1.5 * z], [1, 0, 0, 0, 1, 0]
         data.save_as(Path(folder, name), enforce_file_format=True)
@@ -210,21 +210,22 @@ def test_dicom_slices_are_rescaled_and_ordered_by_position():
 
 
 def test_chaos_layouts_and_a_sliver_test_set():
-    order = [4, 3, 2, 1, 0]
+    order, rng = [4, 3, 2, 1, 0], np.random.default_rng(0)
     for scans, ground, scan, mask in [
         ("CT/1/DICOM_anon", "CT/1/Ground", "i000{i},0000b.dcm", "liver_GT_00{i}.png"),
         ("CT/2/DICOM_anon", "CT/2/Ground", "IMG-0005-0000{next}.dcm", "liver_GT_00{i}.png"),
         ("MR/1/T1DUAL/DICOM_anon/InPhase", "MR/1/T1DUAL/Ground", "IMG-04-{next}.dcm", "IMG-04-{next}.png"),
         ("MR/1/T2SPIR/DICOM_anon", "MR/1/T2SPIR/Ground", "IMG-02-{next}.dcm", "IMG-02-{next}.png"),
     ]:
-        save_dicom(f"chaos/Train_Sets/{scans}", [scan.format(i=i, next=i + 1) for i in range(5)], order)
+        names = [scan.format(i=i, next=i + 1) for i in range(5)]
+        save_dicom(f"chaos/Train_Sets/{scans}", names, order, rng.integers(500, size=VOLUME.shape))
         for i, z in enumerate(order):
             save(VOLUME[:, :, z].T > 0, Path("chaos/Train_Sets", ground, mask.format(i=i, next=i + 1)))
     save_dicom("chaos/Train_Sets/MR/1/T1DUAL/DICOM_anon/OutPhase", "abcde", order)
     Path("sliver").mkdir()
     for name, voxels in [("orig", VOLUME), ("seg", (VOLUME > 0).astype(np.uint8))]:
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(voxels.T), f"sliver/liver-{name}001.mhd")
-    with pytest.warns(UserWarning, match="out-of-phase|is the same as"):
+    with pytest.warns(UserWarning, match="out-of-phase"):
         dls = mask_dls("chaos", test="sliver")
     np.testing.assert_array_equal(all_labels(dls), np.tile(VOLUME.T > 0, (5, 1, 1)))
     assert len({*dls.train_ds.groups, *dls.valid_ds.groups}) == 3

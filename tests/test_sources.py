@@ -83,7 +83,7 @@ def test_dataloaders_keep_their_split():
 
 
 def test_copies_across_splits_are_mentioned():
-    with pytest.warns(UserWarning, match=r"1 test image.*test:images\[0\] is the same as train:images\[39\]"):
+    with pytest.warns(UserWarning, match=r"1 training image.*train:images\[39\], which is the same as test:images\[0\]"):
         image_dls({"train": (IMAGES[:40], LABELS[:40]), "test": (IMAGES[39:60], LABELS[39:60])})
 
 
@@ -121,11 +121,11 @@ def test_cifar(name, home):
     kind, x = getattr(torchvision.datasets, name.upper()), np.random.randint(256, size=(4, 3, 32, 32), dtype="uint8")
     (folder := home / kind.base_folder).mkdir()
     for file, _ in kind.train_list + kind.test_list:
-        batch = {"data": x.reshape(4, -1), "labels" if name == "cifar10" else "fine_labels": [1, 0, 0, 1]}
+        pixels = x if "test" in file else np.random.randint(256, size=x.shape, dtype="uint8")
+        batch = {"data": pixels.reshape(4, -1), "labels" if name == "cifar10" else "fine_labels": [1, 0, 0, 1]}
         (folder / file).write_bytes(pickle.dumps(batch))
     (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: ["ship", "bird"]}))
-    with pytest.warns(UserWarning, match="also in the training"):
-        dls = image_dls(name)
+    dls = image_dls(name)
     test = dls[2].dataset
     assert np.array_equal(test.images, x) and [e.label for e in test.items] == ["bird", "ship", "ship", "bird"]
     assert dls.suggested == RECIPES[name]
