@@ -36,9 +36,10 @@ def _default_folder(options: dict[str, Any], *also_free: str) -> str:
     fixed = {name: value for name, value in sorted(options.items()) if name not in free}
     return f"outheads-study-{hashlib.sha256(repr(fixed).encode()).hexdigest()[:6]}"
 
-# %% ../nbs/api/90_cli.ipynb #b8ddca0b
+# %% ../nbs/api/90_cli.ipynb #446a321e
 def _shown(study: "Study", out: str) -> int:
-    print(f"\n{study}\n\nThe report, with plots, is {Path(out, 'report.html')}")
+    print(f"\n{study}\n\nThe report is {Path(out, 'report.html')}, and names nobody.")
+    print("The worst errors, with their files and pictures, are in private.html beside it.")
     return int((study.runs["status"] != "ok").any())
 
 
@@ -65,19 +66,25 @@ def _choose(**options: Any) -> int:
         print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
 
-# %% ../nbs/api/90_cli.ipynb #ccf75898
-def _check(out: str = "outheads-check.png", **options: Any) -> int:
+# %% ../nbs/api/90_cli.ipynb #a9a6cf04
+def _check(out: str | None = None, **options: Any) -> int:
+    from PIL import Image
+
     from outheads.data.preview import check
-    from outheads.plots import figure_bytes
     from outheads.utils.files import check_outside, write_bytes
 
-    sheet = Path(out).expanduser()
+    sheet, mark = Path(out or "outheads-check.png").expanduser(), {"Software": "outheads check"}
     if sheet.suffix.lower() != ".png":
         raise ValueError(f"out ({out}) is for the sheet of images. Give it a name that ends in .png.")
+    if out and sheet.exists():
+        with Image.open(sheet) as image:
+            if image.info.get("Software") != mark["Software"]:
+                raise FileExistsError(f"out ({out}) exists, and is not an earlier sheet. Choose another name.")
     found = check(**options)
     print(found)
     check_outside(sheet, [options["source"], options.get("images"), options.get("masks")])
-    write_bytes(sheet, figure_bytes(found.plot()))
+    found.plot().savefig(png := io.BytesIO(), format="png", dpi=90, metadata=mark)
+    write_bytes(sheet, png.getvalue())
     print(f"\nA sheet of images, as the network will see them, is {sheet}")
     return 0
 

@@ -47,7 +47,7 @@ def _from_format_1(old: Data) -> Data:
         "examples": 0,
     }
 
-# %% ../../nbs/api/compat/04_studies.ipynb #71ea08bc
+# %% ../../nbs/api/compat/04_studies.ipynb #192ef7e5
 def _own(text: str = "", compared: bool = True) -> Data:
     return {"own": {"text": text, "compared": compared}}
 
@@ -107,10 +107,14 @@ def _arms(old: Data, sizes: Data) -> list[Data]:
 
 
 def _from_format_3(old: Data) -> Data:
-    settings = old["settings"]
+    settings, task = old["settings"], old["task"]
+    if task["name"] in ("classes", "grades") and len(task["names"]) == 2:
+        positive = {"positive": settings.get("positive") or task["names"][1]}
+        settings, task = settings | positive, task | positive
     sizes = settings.get("sizes") or {settings["arch"]: settings["size"]}
     return old | {
         "format": 4,
+        "task": task,
         "settings": _settings(settings, sizes),
         "arms": _arms(settings, sizes),
         "inner": old.get("inner", []),

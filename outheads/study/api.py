@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['run_study', 'compare', 'choose', 'Trained', 'train_model']
 
-# %% ../../nbs/api/study/24_api.ipynb #186a25a8
+# %% ../../nbs/api/study/24_api.ipynb #91ad4329
 import math
 import os
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from ..utils.checks import check_int
 from ..utils.files import check_new_file, check_outside, write_bytes, write_tensors
 from ..utils.notices import announce, notebook_warnings, progress_bar
 
-# %% ../../nbs/api/study/24_api.ipynb #72666d72
+# %% ../../nbs/api/study/24_api.ipynb #4930d83a
 @cache
 def _shared_features() -> TemporaryDirectory[str]:
     return TemporaryDirectory()
@@ -80,7 +81,16 @@ def _publish(study: Study) -> None:
         results.keep_own_scores()
     write_report(study, home)
     if results.manifest.settings.choosing and study.decision:
-        write_bytes(home / "model.safetensors", study.model_file(study.decision.given).read_bytes())
+        _put_model(home / "model.safetensors", study.model_file(study.decision.given).read_bytes())
+
+
+def _put_model(path: Path, model: bytes) -> None:
+    "Another model that is at `path` moves aside."
+    if path.exists() and path.read_bytes() != model:
+        names = (path.with_name(f"earlier-model-{number}.safetensors") for number in count(1))
+        kept = path.rename(next(name for name in names if not name.exists()))
+        announce(f"The model of the earlier call is now {kept}")
+    write_bytes(path, model)
 
 # %% ../../nbs/api/study/24_api.ipynb #d7116bbb
 def _announcement(prepared: Prepared, manifest: Manifest, n_workers: int) -> str:

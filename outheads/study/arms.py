@@ -32,7 +32,7 @@ Rank = Callable[[Job], tuple[float, float]]  # by validation data; lower is bett
 def mean_rank(jobs: Iterable[Job], rank: Rank) -> tuple[float, ...]:
     return tuple(np.mean([rank(job) for job in jobs], axis=0))
 
-# %% ../../nbs/api/study/07_arms.ipynb #521a01f9
+# %% ../../nbs/api/study/07_arms.ipynb #f29d79c9
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Arm(ABC):
     "One row of a study."
@@ -40,7 +40,7 @@ class Arm(ABC):
     name: str  # no more than it takes to tell it from the study's others
     head: str  # with its options spelled out
     arch: str  # the backbone's name and, if its weights are the user's own, a hash of those
-    label: str  # the same, for people
+    label: str  # the same for readers, with no folder in it
     framing: Mapping[str, Any]  # the size at which the backbone gets its images, and how they are resized to it
 
     kind: ClassVar[str]

@@ -100,12 +100,12 @@ class Best(str):
         vars(best).update(lr=job.lr, wd=job.wd, epochs=job.epochs, seed=job.seed, fold=job.fold)
         return best
 
-# %% ../../nbs/api/study/19_decide.ipynb #3e0983ca
+# %% ../../nbs/api/study/19_decide.ipynb #9012b1d6
 def task_of_job(results: Results, job: Job) -> Task:
-    "The study's task, with the threshold of `job` if it has one."
+    "The study's task, with the rule or the threshold of `job`."
     settings = results.manifest.settings
     if settings.sensitivity is None:
-        return results.task
+        return results.task_of(job)
     held_out = results.evidence([job.after or job], results.plan.arm(job.arm).held_out)
     return Judging(None, settings.sensitivity, settings.positive).settled(results.task, *held_out)
 

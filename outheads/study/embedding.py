@@ -30,7 +30,6 @@ from ..recipes import RECIPES
 from .trainer import own_randomness
 from ..tasks.base import Task
 from ..training.learner import head_learner
-from ..training.precision import autocast
 from ..training.predictor import finite
 from ..training.saved import Card, input_stats, model_card
 from ..utils.files import fingerprint, read_tensors, write_tensors
@@ -46,18 +45,17 @@ def _learner(backbone: Backbone, head: str, like: ImageSet, stats: Stats | None)
         torch.manual_seed(0)
         return head_learner(dls, backbone.fresh(), head, warm_start=False)
 
-# %% ../../nbs/api/study/09_embedding.ipynb #86ee3410
-def _embed(learn: Learner, ds: ImageSet, precision: str) -> Tensor:
+# %% ../../nbs/api/study/09_embedding.ipynb #ec3b32f7
+def _embed(learn: Learner, ds: ImageSet) -> Tensor:
     device = learn.dls.device
     model, batches = learn.model.to(device), []
     pixels = 2**19 if device.type == "cpu" else 2**22
     with probing(model), hooked(filter(is_head, model.modules()), lambda head, args, out: args[0]):
         for x, _ in learn.dls.valid.new(ds, bs=max(pixels // int(np.prod(ds.reader.size)), 1)):
-            with autocast(precision, device):
-                batches.append(finite(model(x.as_subclass(Tensor)).flatten(1)))
+            batches.append(finite(model(x.as_subclass(Tensor)).flatten(1)))
     return torch.cat(batches)
 
-# %% ../../nbs/api/study/09_embedding.ipynb #51302109
+# %% ../../nbs/api/study/09_embedding.ipynb #94d25839
 PART = 128  # images
 
 
@@ -70,14 +68,13 @@ class Embedding:
     train: ImageSet  # the images outside the test set, for statistics where the backbone has none
     everything: ImageSet
     pixels: str  # a hash of both sets
-    precision: str
     notes: dict[str, Any] = field(init=False)  # this and `_all` are there after `load`
     _all: Tensor = field(init=False)
 
     @cached_property
     def key(self) -> str:
         parts = [self.backbone.identity(), self.backbone.pretrained, list(self.pools), self.everything.reader.key]
-        return fingerprint([*parts, self.pixels, self.precision])[:16]
+        return fingerprint([*parts, self.pixels])[:16]
 
     def load(self, folder: Path, *, progress: bool = False) -> None:
         "Read the features from `folder`, and compute those that are not there."
@@ -110,7 +107,7 @@ class Embedding:
         ds = self.everything
         part = replace(ds, cases=ds.cases[rows], rows=ds.rows[rows], targets=np.asarray(ds.targets)[rows])
         learn, self.notes = self._embedder
-        features = _embed(learn, part, self.precision)
+        features = _embed(learn, part)
         write_tensors(path, {"features": features}, self.notes)
         return features
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fits_frozen', 'Part', 'FrozenFold', 'whole_fold', 'frozen_folds', 'Fits', 'Bench', 'FrozenArm']
 
-# %% ../../nbs/api/study/10_frozen.ipynb #7093785f
+# %% ../../nbs/api/study/10_frozen.ipynb #48fa7836
 import time
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +21,7 @@ from ..analysis.calibration import fit_temperature
 from ..data.corpus import Corpus
 from ..data.sets import ImageSet
 from ..data.splits import Fold, inner_parts, used
+from ..heads.decisions import rule_as_json
 from ..heads.grades import RuledHead
 from ..heads.paper import TrainedHead
 from ..heads.table import HEADS, make_head
@@ -82,7 +83,7 @@ def frozen_folds(corpus: Corpus, splits: Sequence[Fold], thinned: bool = False) 
         found.append(FrozenFold(fit, inner, *(part if len(part.rows) else None for part in others)))
     return found
 
-# %% ../../nbs/api/study/10_frozen.ipynb #4b4b215c
+# %% ../../nbs/api/study/10_frozen.ipynb #1a561566
 class Fits:
     "The heads of one fold on one kind of features."
 
@@ -116,17 +117,14 @@ class Fits:
             judge[part] = number
         logits = probes(self.z)[torch.arange(len(judge)), judge]
 
-        scaled: list[Tensor] = [head.weight, head.bias]
+        if not self.y.is_floating_point() and (logits.argmax(1) != self.y).any():
+            temperature = fit_temperature(logits, self.y)
+            for tensor in head.weight, head.bias, logits:
+                tensor /= temperature
         if isinstance(head, RuledHead):
             head.counts += self.y.bincount(self.weights, minlength=head.n_out)
             head.settle(logits)
-            logits, scaled = head.ruled(logits), [head.slope]
-
-        has_errors = not self.y.is_floating_point() and (logits.argmax(1) != self.y).any()
-        temperature = fit_temperature(logits, self.y) if has_errors else 1.0
-        for tensor in scaled:
-            tensor /= temperature
-        return head, logits / temperature
+        return head, logits
 
     def _blank(self, spec: str) -> TrainedHead:
         with own_randomness():
@@ -158,7 +156,7 @@ class Bench:
             self._fits[fold, pool] = Fits(self.embedding.features(pool), self.folds[fold], self.pipeline)
         return self._fits[fold, pool]
 
-# %% ../../nbs/api/study/10_frozen.ipynb #2c642b17
+# %% ../../nbs/api/study/10_frozen.ipynb #1ef5dce2
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FrozenArm(Arm):
     "A head on the features of a backbone that keeps its weights."
@@ -236,16 +234,16 @@ class FrozenArm(Arm):
 
     def _outcome(self, job: Job) -> Outcome:
         began, fits = time.perf_counter(), self._bench.fits(job.fold, job.pool)
-        if not job.final:
-            fits.solve(job.spec, PENALTIES)  # each solution is the start of the next
+        if job.fold != WHOLE:  # each solution is the start of the next, so all are found, whichever job comes first
+            fits.solve(job.spec, PENALTIES)
         head, held_out = fits.head(job.spec, job.wd)
 
         fold, task = fits.fold, fits.task
         inner, answers = task.evidence_from([held_out], fold.fit.ds.cases), task.answers(fold.fit.ds.cases)
-        metrics = self._bench.judging.metrics(task.metrics)
-        scores = {metric.name: metric(inner.double().numpy(), answers) for metric in metrics}
+        rule = head.rule if isinstance(head, RuledHead) else None
+        scores = self._bench.judging.scores(task.deciding_by(rule), inner.double().numpy(), answers)
         parameters = self._bench.embedding.notes["parameters"] + sum(p.numel() for p in head.parameters())
-        outcome = Outcome(Run(job, Status.OK, valid=scores, parameters=parameters))
+        outcome = Outcome(Run(job, Status.OK, valid=scores, rule=rule_as_json(rule), parameters=parameters))
 
         if job.final:
             logits = head(fits.features).index_put([fold.fit.rows], held_out)

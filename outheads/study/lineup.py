@@ -80,7 +80,7 @@ def _pools(backbone: Backbone) -> tuple[str, ...]:
         warn(f"{backbone.name} does not seem to be pretrained, and its frozen features may be poor.", stacklevel=2)
     return tuple(backbone.poolings) if backbone.pool == "own" else (backbone.pool,)
 
-# %% ../../nbs/api/study/14_lineup.ipynb #5e51ad21
+# %% ../../nbs/api/study/14_lineup.ipynb #2be50613
 def line_up(
     settings: Settings,  # Resolved
     heads: Sequence[str],
@@ -89,10 +89,12 @@ def line_up(
     framing: Callable[[str, bool], Framing],  # Of a backbone by its name, frozen or not
 ) -> list[Arm]:
     "The arms, still without data, and the baseline first."
-    counts = Counter(backbone.name for backbone in backbones.values())
+    counts = Counter(backbone.public_name for backbone in backbones.values())
 
     def common(head: str, arch: str, frozen: bool) -> dict[str, Any]:
-        label = backbones[arch].name if counts[backbones[arch].name] == 1 else arch
+        label = backbones[arch].public_name
+        if counts[label] > 1:
+            label += f" {fingerprint([arch])[:12]}"
         if settings.frozen and settings.trains:
             name = f"{head} on {'frozen' if frozen else 'fine-tuned'} {label}"
         else:

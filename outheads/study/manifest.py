@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['FORMAT', 'Tested', 'Manifest', 'read_manifest', 'write_manifest', 'refuse_changes', 'library_versions', 'begin']
 
-# %% ../../nbs/api/study/13_manifest.ipynb #08b49354
-from collections.abc import Sequence
+# %% ../../nbs/api/study/13_manifest.ipynb #8afd029a
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..compat.studies import upgraded_study
 from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..evaluation.evaluate import unit_columns
-from .arms import Arm
+from .arms import Arm, spoken
 from .frozen import FrozenArm
 from .plan import Plan
 from .search import Search
@@ -29,7 +29,7 @@ from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
 
-# %% ../../nbs/api/study/13_manifest.ipynb #ec4da039
+# %% ../../nbs/api/study/13_manifest.ipynb #6432020f
 FORMAT = 4
 
 
@@ -43,13 +43,15 @@ class Tested:
     columns: dict[str, list[str]] = field(default_factory=dict)  # of the user's table
 
     @classmethod
-    def of(cls, ds: ImageSet, columns: Sequence[str] = ()) -> Self:
+    def of(cls, ds: ImageSet, levels: Mapping[str, Mapping[str, str]]) -> Self:
+        "`levels` has, for each column that is kept, what stands for each of its values."
         firsts = [ds.cases[unit[0]] for unit in by_unit(ds.cases)]
         ids = [case.unit or case.id for case in firsts]
-        cells = unit_columns(ds.cases).reindex(columns=columns, fill_value="").to_dict("list") if columns else {}
+        table = unit_columns(ds.cases).reindex(columns=list(levels), fill_value="")
+        cells = {name: [own.get(cell, "mixed") for cell in table[name]] for name, own in levels.items()}
         return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
 
-# %% ../../nbs/api/study/13_manifest.ipynb #3e45a1f4
+# %% ../../nbs/api/study/13_manifest.ipynb #aa3367a0
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     "The content of `study.json`."
@@ -69,6 +71,7 @@ class Manifest:
     networks: dict[str, str]
     description: str
     warnings: list[str]
+    earlier: list[str] = field(default_factory=list)  # the other analyses that have been run in this folder
     versions: dict[str, str]
 
     @property
@@ -106,7 +109,7 @@ class Manifest:
                 found.append(f"size was {was} and is now {now}")
         return list(dict.fromkeys(found))
 
-# %% ../../nbs/api/study/13_manifest.ipynb #740d9a15
+# %% ../../nbs/api/study/13_manifest.ipynb #71c765a5
 def _arm(data: dict[str, Any], settings: Settings) -> Arm:
     own = {name: value for name, value in data.items() if name != "kind"}
     return FrozenArm(**own) if data["kind"] == FrozenArm.kind else TrainedArm(**own, recipe=settings.training)
@@ -131,7 +134,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         "search": Search(**data["search"]),
         **{name: [Tested(**fold) for fold in data[name]] for name in ("test", "valid", "inner")},
     }
-    return Manifest(**{each.name: data[each.name] for each in fields(Manifest)})
+    return Manifest(**{each.name: data[each.name] for each in fields(Manifest) if each.name in data})
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -148,9 +151,21 @@ def refuse_changes(folder: Path, changes: Sequence[str]) -> None:
     if changes:
         raise ValueError(f"{folder} holds another study: {'; '.join(changes)}. Repeat its call, or choose another out.")
 
-# %% ../../nbs/api/study/13_manifest.ipynb #bde1a8ed
+# %% ../../nbs/api/study/13_manifest.ipynb #a3c64c90
 def library_versions() -> dict[str, str]:
     return {"outheads": __version__} | {name: version(name) for name in ("torch", "fastai", "timm", "torchvision")}
+
+
+def _analysis(manifest: Manifest) -> str:
+    return f"{manifest.metric.title} decided among {', '.join(spoken(arm.name) for arm in manifest.arms)}"
+
+
+def _earlier(folder: Path, old: Manifest, new: Manifest) -> list[str]:
+    before, now = ({(arm.kind, arm.head, arm.arch) for arm in each.arms} for each in (old, new))
+    is_included = before == now if new.settings.choosing else before <= now
+    if (is_included and old.metric.name == new.metric.name) or not any(folder.glob("runs/*.safetensors")):
+        return old.earlier
+    return [each for each in dict.fromkeys([*old.earlier, _analysis(old)]) if each != _analysis(new)]
 
 
 def begin(folder: Path, new: Manifest) -> Manifest:
@@ -173,6 +188,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
             caution=old.caution,
             networks=old.networks | new.networks,
             versions=old.versions,
+            earlier=_earlier(folder, old, new),
             warnings=list(dict.fromkeys(old.warnings + new.warnings)),
         )
 

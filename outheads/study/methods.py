@@ -65,10 +65,10 @@ def _schedule(recipe: Recipe, pretrained: bool) -> str:
         return "the rate divided by ten after 15 epochs without progress in the validation loss"
     return "the rate divided by ten after 70% and after 90% of the epochs"
 
-# %% ../../nbs/api/study/21_methods.ipynb #a2b165b1
+# %% ../../nbs/api/study/21_methods.ipynb #675b6168
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.training
-    name = " or ".join(dict.fromkeys(without_hash(arm.arch) for arm in manifest.arms))
+    name = " or ".join(dict.fromkeys(without_hash(arm.label) for arm in manifest.arms))
     network = "outheads' small convolutional network" if name == "small" else name
     start = "fine-tuned from pretrained weights" if settings.pretrained else "trained from random weights"
     if recipe.average:
@@ -142,7 +142,7 @@ def _seeds_and_choice(manifest: Manifest) -> str:
         sentences.append("The reported model is the run with the best validation score.")
     return " ".join(sentences)
 
-# %% ../../nbs/api/study/21_methods.ipynb #71be3090
+# %% ../../nbs/api/study/21_methods.ipynb #186361ae
 def _choice(manifest: Manifest) -> str:
     settings, text = manifest.settings, _seeds_and_choice(manifest)
     if len(manifest.test) > 1:
@@ -150,9 +150,12 @@ def _choice(manifest: Manifest) -> str:
     if settings.sensitivity is not None:
         text += f" Its threshold was set for a sensitivity of {settings.sensitivity:.0%} on validation data."
         text += " Tuning and the comparison of output layers did not use that threshold."
-    return f"{text} No choice was made on test data.".lstrip()
+    if not manifest.earlier:
+        return f"{text} No choice was made on test data.".lstrip()
+    tried = "; ".join(manifest.earlier)
+    return f"{text} Within this analysis no choice was made on test data, but it was not the first on them: {tried}."
 
-# %% ../../nbs/api/study/21_methods.ipynb #c98c3ba5
+# %% ../../nbs/api/study/21_methods.ipynb #50a3bf27
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
     text = f"The 95% interval of a score is from a jackknife over test {'patients' if grouped else manifest.task.units}"
@@ -164,9 +167,9 @@ def _statistics(manifest: Manifest) -> str:
         )
     libraries = _listed([f"{name} {manifest.versions[name]}" for name in ("outheads", "fastai", "torch")])
     precision = manifest.settings.training.precision
-    if precision == "float32":
+    if precision == "float32" or not manifest.plan.trained:
         return f"{text} We used {libraries}."
-    return f"{text} We used {libraries}, with mixed precision ({precision})."
+    return f"{text} We used {libraries}, with mixed precision ({precision}) in training."
 
 
 def methods(manifest: Manifest) -> str:

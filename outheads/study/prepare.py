@@ -5,15 +5,13 @@
 # %% auto #0
 __all__ = ['Ingredients', 'resolve', 'storable', 'Prepared', 'prepare', 'manifest_of']
 
-# %% ../../nbs/api/study/15_prepare.ipynb #7d912a89
+# %% ../../nbs/api/study/15_prepare.ipynb #8805bb44
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from fastcore.foundation import L
 
@@ -34,6 +32,7 @@ from .embedding import Embedding
 from .frozen import Bench, FrozenArm, frozen_folds, whole_fold
 from .lineup import line_up, named_backbones, named_heads
 from .manifest import Manifest, Tested, library_versions, read_manifest, refuse_changes
+from .privacy import breakdowns
 from .search import Search
 from outheads.study.settings import (
     Own,
@@ -47,13 +46,14 @@ from outheads.study.settings import (
 from .trained import TrainedArm
 from .trainer import Judging, Trainee, is_built_in
 from .workers import study_precision
+from ..tasks.classification import Classes, Grades, needs_order
 from ..tasks.metrics import Metric, own_metric
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.arguments import tagged
 from ..utils.files import fingerprint
 from ..utils.notices import collected_warnings
 
-# %% ../../nbs/api/study/15_prepare.ipynb #49b398e3
+# %% ../../nbs/api/study/15_prepare.ipynb #30c41ad5
 @dataclass(frozen=True)
 class Ingredients:
     "Resolved settings, and what their names stand for."
@@ -72,8 +72,7 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     "Fill in all that `given` leaves open. `single` is for one model, whose recipe may suit its head."
     settings = with_defaults(following(given, stored.settings) if stored else given)
     check_given(given, settings)
-    if settings.heads is not None:
-        named_heads(settings.heads, settings.baseline or "trained")  # refuses an unknown one
+    asked = {} if settings.heads is None else named_heads(settings.heads, settings.baseline or "trained")
     if is_demo := settings.source is None and settings.masks is None:
         settings = settings.filled(
             source=digits(), size=16, per_class=10, flip=stored.settings.training.flip if stored else False
@@ -87,12 +86,12 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
         settings = settings.filled(folds=5)
     task = choose_task(listing, settings.task)
     metric = own_metric(settings.metric) if callable(settings.metric) else task.metric(settings.metric)
+    if task is Classes and settings.task is None and needs_order(settings.metric, list(asked)):
+        task = Grades
     rivals = task.rivals(settings.metric, listing.classes)
     if settings.frozen:
         task.check_frozen()
-    heads = named_heads(
-        ["trained", *rivals] if settings.heads is None else settings.heads, settings.baseline or "trained"
-    )
+    heads = asked or named_heads(["trained", *rivals], settings.baseline or "trained")
 
     backbones = named_backbones(settings)
     first = next(iter(backbones.values()))
@@ -104,6 +103,9 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     }
     suggested = suggested_recipe(listing, next(iter(sizes.values())), settings)
     settings = _with_recipe(settings, suggested, first.pretrained, next(iter(heads)) if single else None)
+    if settings.training.wd == "auto":
+        decay = stored.settings.training.wd if stored else settings.training.decay(_n_training(listing, settings))
+        settings = replace(settings, recipe=replace(settings.training, wd=decay))
     settings = replace(settings, task=task.name, pretrained=first.pretrained)
     settings = settings.filled(warm_start=first.pretrained and task.warm_start)
     if settings.trains:
@@ -119,6 +121,15 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
 
     arms = line_up(settings, list(heads), backbones, rivals, framing)
     return Ingredients(settings, listing, heads, backbones, metric, pipeline, arms, is_demo)
+
+
+def _n_training(listing: Listing, settings: Settings) -> int:
+    "About how many images a fit will have, before the split is drawn."
+    if settings.folds:
+        n = len(listing.examples) * (1 - 1 / settings.folds) * 0.8
+    else:
+        n = len(listing.splits.get("train", [])) * 0.8 ** (3 - len(listing.splits))
+    return round(min(n, (settings.per_class or n) * max(len(listing.classes), 1)))
 
 
 def _with_recipe(settings: Settings, suggested: Recipe, pretrained: bool, head: str | None) -> Settings:
@@ -200,12 +211,12 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> float:
         ) from error
     return value
 
-# %% ../../nbs/api/study/15_prepare.ipynb #7cdecc78
-def _embedding(backbone: Backbone, arm: FrozenArm, corpus: Corpus, splits: Sequence[Fold], precision: str) -> Embedding:
+# %% ../../nbs/api/study/15_prepare.ipynb #9d303058
+def _embedding(backbone: Backbone, arm: FrozenArm, corpus: Corpus, splits: Sequence[Fold]) -> Embedding:
     fold = Fold(whole_fold(splits).train, used(splits), [])
     pixels = fingerprint([each.pixel_digest for each in corpus.at(part)] for part in fold)
     train, everything = corpus.unloaded(fold)
-    return Embedding(backbone, arm.pools, train, everything, pixels, precision)
+    return Embedding(backbone, arm.pools, train, everything, pixels)
 
 
 def _equipped(
@@ -221,7 +232,7 @@ def _equipped(
         backbone, way = found.backbones[arm.arch], _framing(arm)
         if isinstance(arm, FrozenArm):
             if arm.arch not in benches:
-                embedding = _embedding(backbone, arm, corpora[way], splits, settings.training.precision)
+                embedding = _embedding(backbone, arm, corpora[way], splits)
                 benches[arm.arch] = Bench(embedding, folds, judging, found.pipeline)
             arms.append(replace(arm, bench=benches[arm.arch]))
         elif isinstance(arm, TrainedArm):
@@ -230,7 +241,7 @@ def _equipped(
             arms.append(replace(arm, trainee=trainee, folds=sets[way], judging=judging))
     return arms
 
-# %% ../../nbs/api/study/15_prepare.ipynb #196db78f
+# %% ../../nbs/api/study/15_prepare.ipynb #bff866b0
 @dataclass(frozen=True)
 class Prepared:
     "A study that is ready to run."
@@ -270,6 +281,8 @@ def prepare(given: Settings, folder: Path | None = None, *, cache: Path | None =
         corpus = next(iter(corpora.values()))
         corpus.check(splits)
         corpus.task.check_metric(found.metric.name)
+        if needs_order(None, list(found.heads)):
+            corpus.task.check_order()
 
         judging = Judging(None if found.metric.is_cost else found.metric, settings.sensitivity, settings.positive)
         arms = _equipped(found, corpora, splits, judging)
@@ -278,25 +291,13 @@ def prepare(given: Settings, folder: Path | None = None, *, cache: Path | None =
         tried = [_try_scoring(sets[1], judging) for sets in folds if len(sets[1])]
     return Prepared(found, arms, corpus, splits, folds, warnings, memo, sum(tried))
 
-# %% ../../nbs/api/study/15_prepare.ipynb #d638c43b
-def _useful_columns(corpus: Corpus) -> list[str]:
-    table = pd.DataFrame([example.columns for example in corpus.examples]).fillna("")
-    numeric = {name for name in table if pd.to_numeric(table[name][table[name] != ""], errors="coerce").notna().all()}
-    return [name for name in table if table[name].nunique() > 1 and (name in numeric or table[name].nunique() <= 12)]
-
-# %% ../../nbs/api/study/15_prepare.ipynb #7fef56c2
+# %% ../../nbs/api/study/15_prepare.ipynb #e37cac9d
 def _description(prepared: Prepared) -> str:
     found, settings, recipe = prepared.found, prepared.found.settings, prepared.found.settings.training
-    if found.is_demo:
-        name = "scikit-learn's digits"
-    elif isinstance(settings.source, str | os.PathLike):
-        name = str(settings.source)
-    else:
-        name = "arrays" if isinstance(settings.source, tuple) else type(settings.source).__name__
+    lines = ["The images are scikit-learn's digits." * found.is_demo, prepared.data_in_words]
     if settings.folds:
-        name += f", in the first of {settings.folds} folds"
-
-    lines, networks = [f"{name}: {prepared.data_in_words}"], ", ".join(map(without_hash, found.backbones))
+        lines.append(f"Those counts are of the first of {settings.folds} folds.")
+    networks = ", ".join(dict.fromkeys(without_hash(arm.label) for arm in prepared.arms))
     for bench in prepared.benches[:1]:
         fit, inner, *_ = bench.folds[0]
         lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")
@@ -310,14 +311,14 @@ def _description(prepared: Prepared) -> str:
 
 
 def manifest_of(prepared: Prepared) -> Manifest:
-    found, corpus, columns = prepared.found, prepared.corpus, _useful_columns(prepared.corpus)
+    found, corpus, columns = prepared.found, prepared.corpus, breakdowns(prepared.corpus.examples)
     networks = {name: digest for arm in prepared.arms for name, digest in arm.network().items()}
     if callable(found.settings.metric):
         networks[f"metric {found.metric.title}"] = f"{prepared.tried:.4g}, {found.metric.direction:+}"
     return Manifest(
         settings=storable(found),
         arms=tuple(prepared.arms),
-        task=corpus.task,
+        task=Judging(positive=found.settings.positive).with_positive(corpus.task),
         data=corpus.fingerprint(prepared.splits),
         splits=prepared.splits,
         test=[Tested.of(test, columns) for _, _, test in prepared.folds],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
-# %% ../../nbs/api/study/22_report.ipynb #8699e0ca
+# %% ../../nbs/api/study/22_report.ipynb #b3a64314
 import base64
 import re
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from ..plots import figure_bytes, html_figure, html_table, html_text
 from .arms import spoken
+from .privacy import redacted
 from .verdict import advice, comparisons, finding, interval, loading_code, model_in_words
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
@@ -133,7 +134,7 @@ def as_html(study: "Study") -> str:
     parts += map(html_text, [*_problems(study), study.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
-# %% ../../nbs/api/study/22_report.ipynb #166190b1
+# %% ../../nbs/api/study/22_report.ipynb #a196dfd3
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 54em; margin: 1.5em auto; padding: 0 1em; color: #1a1a1a }
 h1 { font-size: 1.6em; margin-bottom: .4em }
@@ -142,7 +143,7 @@ h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em }
 p, li, code { overflow-wrap: anywhere }
 .decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em }
 .decision p:first-child { font-size: 1.1em }
-.warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em }
+.warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em; white-space: pre-line }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9em }
 th, td { padding: .25em .5em; text-align: right; border-bottom: 1px solid #ddd }
@@ -173,14 +174,24 @@ _SECTION = """{% macro show(tables, figures, notes) %}
 {% endmacro -%}
 """
 
-# %% ../../nbs/api/study/22_report.ipynb #84930351
-_PAGE = """<!doctype html>
+# %% ../../nbs/api/study/22_report.ipynb #b1636a66
+_TOP = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>outheads study</title><style>{{ style|safe }}</style>
-<h1>Which model to use</h1>
+<title>{{ title }}</title><style>{{ style|safe }}</style>
+"""
+_PRIVATE_PAGE = """<h1>Private: do not share</h1>
+<p class="warning">This page names your files and patients, and shows some of your images.
+To share the results, send <a href="report.html">report.html</a>, which does not.</p>
+{{ show(*errors) }}
+<h2>The data, and warnings</h2>
+{% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
+{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
+</html>
+"""
+_PAGE = """<h1>Which model to use</h1>
 <div class="decision">
   <p>{{ decision }}</p>
-  {% if loading %}<p>Load it with <code>{{ loading }}</code></p>{% endif %}
+  {% if loading %}<p>In the study's folder, load it with <code>{{ loading }}</code></p>{% endif %}
   {% for line in finding %}<p>{{ line }}</p>{% endfor %}
   {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
 </div>
@@ -192,12 +203,13 @@ _PAGE = """<!doctype html>
 <h2 id="warnings">The data, and warnings</h2>
 {% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
 {% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
+<p>This page names no file and no patient. Those, and the worst errors, are in the study's private.html.</p>
 <h2>Methods</h2><p>{{ methods }}</p>
 <h2>Terms</h2><dl>{% for term, meaning in terms.items() %}<dt>{{ term }}<dd>{{ meaning }}{% endfor %}</dl>
 </html>
 """
 
-# %% ../../nbs/api/study/22_report.ipynb #a8e83a12
+# %% ../../nbs/api/study/22_report.ipynb #6599e732
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
     "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
@@ -209,8 +221,8 @@ _TERMS = {
     "pooling": "Which features the head reads: the backbone's own, or rich, with statistics of its patches too.",
     "ordinal": "A head with one score, which is cut into grades so that they come in the training set's proportions.",
     "expected": "The plain head, with its expected grade cut in the same way as the ordinal head's score.",
-    "adjusted": "The plain head, with each probability divided by its class's share of the training set.",
-    "adjusted_ordinal": "A head with one score for all grades, and each probability divided by its grade's share.",
+    "adjusted": "The plain head, with each class favoured in the decision by how rare it is in the training set.",
+    "adjusted_ordinal": "A head with one score for all grades, and each grade favoured in the decision by its rarity.",
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
     "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
@@ -223,7 +235,7 @@ _TERMS = {
     "dependency": "How much a prediction's probability falls when its most important neuron is silenced.",
 }
 
-# %% ../../nbs/api/study/22_report.ipynb #2b8b2fd5
+# %% ../../nbs/api/study/22_report.ipynb #8b0c839f
 class _Section(NamedTuple):
     tables: dict[str, pd.DataFrame]
     figures: dict[str, Any]
@@ -235,9 +247,11 @@ def _model_section(study: "Study") -> _Section:
         return _Section({}, {})
     evaluation = study.evaluate()
     columns = evaluation.scored.columns
-    few = [name for name in columns if 1 < columns[name].nunique() <= 12][:4]
+    few = [name for name in columns if columns[name].nunique() > 1][:4]
     breakdowns = {f"By {name}": evaluation.table_by(name) for name in few}
-    return _Section(evaluation.tables() | breakdowns, evaluation.figures(), evaluation.notes())
+    return _Section(
+        evaluation.tables(private=False) | breakdowns, evaluation.figures(private=False), evaluation.notes()
+    )
 
 
 def _heads_section(study: "Study") -> _Section:
@@ -248,24 +262,44 @@ def _heads_section(study: "Study") -> _Section:
         )
     return _Section({_caption(study): summary(study)} | _other_tables(study), figures)
 
-# %% ../../nbs/api/study/22_report.ipynb #1203835e
+# %% ../../nbs/api/study/22_report.ipynb #b7bf24dd
 def _page(study: "Study", model: _Section, heads: _Section) -> str:
     heading, rivals = comparisons(study)
+    manifest = study.results.manifest
+    ids = {name for fold in [*manifest.test, *manifest.valid, *manifest.inner] for name in [*fold.ids, *fold.groups]}
+    ids -= set(manifest.task.names)
     words: dict[str, object] = {
         "decision": model_in_words(study),
-        "loading": loading_code(study),
+        "loading": loading_code(study, "."),
         "finding": finding(study),
         "heading": heading,
         "comparisons": rivals,
         "advice": advice(study) if rivals else [],
-        "warnings": [*study.warnings, *_problems(study)],
-        "description": study.description,
+        "warnings": [redacted(each, ids) for each in [*study.warnings, *_problems(study)]],
+        "description": redacted(study.description, ids),
         "methods": study.methods,
     }
     used = " ".join([str(words), *(table.to_csv() for each in (model, heads) for table in each.tables.values())])
     terms = {term: meaning for term, meaning in _TERMS.items() if re.search(rf"\b{term}", used, re.IGNORECASE)}
-    template = Environment(autoescape=True).from_string(_SECTION + _PAGE)
-    return template.render(style=_STYLE, model=model, heads=heads, terms=terms, **words)
+    return _render(_PAGE, title="outheads study", model=model, heads=heads, terms=terms, **words)
+
+
+def _private_page(study: "Study") -> str:
+    errors = _Section({}, {})
+    if study.is_scored:
+        evaluation = study.evaluate()
+        figures = {title: _encoded(figure_bytes(each, "svg")) for title, each in evaluation.private_figures().items()}
+        errors = _Section(evaluation.private_tables(), figures)
+    words = {"description": study.description, "warnings": [*study.warnings, *_problems(study)]}
+    return _render(_PRIVATE_PAGE, title="Private: outheads study", errors=errors, **words)
+
+
+def _render(page: str, **values: object) -> str:
+    return Environment(autoescape=True).from_string(_SECTION + _TOP + page).render(style=_STYLE, **values)
+
+
+def _encoded(svg: bytes) -> str:
+    return base64.b64encode(svg).decode()
 
 # %% ../../nbs/api/study/22_report.ipynb #bf88f254
 _IN_LATEX = {"±": r"$\pm$", "×": r"$\times$", "²": r"$^2$", "<": "$<$", ">": "$>$", "|": "$|$", "−": "-", "≤": r"$\le$"}
@@ -277,7 +311,7 @@ def as_latex(title: str, table: pd.DataFrame) -> str:
     text = f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\\end{{table}}\n"
     return re.sub(r"(?m)^\[", "{}[", text).translate(str.maketrans(_IN_LATEX))
 
-# %% ../../nbs/api/study/22_report.ipynb #7b3c4d95
+# %% ../../nbs/api/study/22_report.ipynb #72d83876
 def _write_figures(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
     "Returns each figure's SVG, encoded for the page."
     folder.mkdir(exist_ok=True)
@@ -285,12 +319,14 @@ def _write_figures(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
     for title, figure in figures.items():
         name = "-".join(re.findall(r"[a-z0-9]+", title.lower())[:6])
         write_bytes(folder / f"{name}.svg", svg := figure_bytes(figure, "svg"))
-        encoded[title] = base64.b64encode(svg).decode()
+        encoded[title] = _encoded(svg)
     return encoded
 
-# %% ../../nbs/api/study/22_report.ipynb #682c0f23
+# %% ../../nbs/api/study/22_report.ipynb #ab5ae23b
 def write_report(study: "Study", folder: Path) -> None:
-    "Write `report.html` into `folder`, and beside it the tables, the figures and the methods."
+    "Write `report.html` into `folder`, and beside it the tables, the figures, the methods and `private.html`."
+    for stale in folder.glob("figures/*.svg"):
+        stale.unlink()
     names = ["table", "runs", "trials", study.results.task.details] + (["predictions"] if study.is_scored else [])
     for name in names:
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
@@ -302,3 +338,4 @@ def write_report(study: "Study", folder: Path) -> None:
     )
     model, heads = (each._replace(figures=_write_figures(each.figures, folder / "figures")) for each in sections)
     write_text(folder / "report.html", _page(study, model, heads))
+    write_text(folder / "private.html", _private_page(study))

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Results', 'open_results']
 
-# %% ../../nbs/api/study/17_results.ipynb #4fec43d3
+# %% ../../nbs/api/study/17_results.ipynb #44d97fdc
 import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 from numpy import ndarray
 
 from ..evaluation.intervals import leave_outs
+from ..heads.decisions import rule_from_json
 from . import stats
 from .arms import Arm
 from .manifest import Manifest, Tested, read_manifest
@@ -22,10 +23,11 @@ from .plan import Final
 from .runs import Job, Run, Status
 from .store import Store
 from .trainer import Judging
+from ..tasks.base import Task
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
 
-# %% ../../nbs/api/study/17_results.ipynb #3572fc3b
+# %% ../../nbs/api/study/17_results.ipynb #6692474c
 class Results:
     "The runs of the study that `manifest` describes. `metric` is the user's own, where its function is at hand."
 
@@ -40,6 +42,7 @@ class Results:
         self.scored = {place: job for place, job in self.finals.items() if job and self.run(job).status == Status.OK}
         self.deciding = {place: job for place, job in self.scored.items() if place.setting == self.plan.settings[-1]}
 
+        self._stored = lru_cache(64)(store.evidence)
         self._fresh: set[str] = set()  # the keys of the draws that the function at hand has given
         self._own_path = store.home / "own-scores.json"
         self._own_scores = read_json(self._own_path) if self._own_path.exists() else {}
@@ -60,16 +63,26 @@ class Results:
 
     def evidence(self, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
         "The evidence of `jobs`, and the right answers."
-        evidence = np.concatenate([self.store.evidence(job, split) for job in jobs])
+        evidence = np.concatenate([self._stored(job, split) for job in jobs])
         return evidence, np.concatenate([self.tested(job, split).labels for job in jobs])
+
+    def task_of(self, job: Job) -> Task:
+        "The study's task, deciding by the rule of `job`."
+        return self.task.deciding_by(rule_from_json(self.run(job).rule))
+
+    def seen_by(self, metric: Metric, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
+        "What `metric` is given of `jobs`: each one's decisions if it judges those, and else its probabilities."
+        parts = [(job, *self.evidence([job], split)) for job in jobs]
+        seen = [self.task_of(job).seen_by(metric, evidence) for job, evidence, _ in parts]
+        return np.concatenate(seen), np.concatenate([answers for *_, answers in parts])
 
     def draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> ndarray:
         "The score of `jobs`, and then that without each patient in turn."
         if metric.function and metric in self.task.metrics:
-            return metric.function(*self.evidence(jobs, split), leave_outs(self.groups(jobs, split)))
+            return metric.function(*self.seen_by(metric, jobs, split), leave_outs(self.groups(jobs, split)))
         weights, key = leave_outs(self.groups(jobs, split), 40), " ".join([split, *(job.key for job in jobs)])
         if metric.function and key not in self._fresh:
-            draws = metric.function(*self.evidence(jobs, split), weights)
+            draws = metric.function(*self.seen_by(metric, jobs, split), weights)
             self._own_scores[key] = [float(each) if math.isfinite(each) else None for each in draws]
             self._fresh.add(key)
         return np.array(self._own_scores.get(key, [None] * len(weights)), float)
@@ -80,7 +93,7 @@ class Results:
             write_json(self._own_path, self._own_scores)
 
     def test_scores(self, jobs: Sequence[Job]) -> dict[str, float]:
-        scores = self.task.scores(*self.evidence(jobs))
+        scores = {metric.name: metric(*self.seen_by(metric, jobs)) for metric in self.task.metrics}
         if self.ranking.name not in scores:
             scores[self.ranking.name] = float(self.draws(jobs, self.ranking)[0])
         return scores

@@ -51,7 +51,7 @@ class Status(StrEnum):
     DIVERGED = "diverged"  # its loss or its output stopped being a number
     FAILED = "failed"  # it crashed, and the next call tries it again
 
-# %% ../../nbs/api/study/01_runs.ipynb #83f5e576
+# %% ../../nbs/api/study/01_runs.ipynb #56a6b8b4
 @dataclass
 class Run:
     "What came of `job`."
@@ -62,6 +62,7 @@ class Run:
     seconds: float = 0.0
     parameters: int | None = None
     valid: dict[str, float] = field(default_factory=dict)  # the validation scores
+    rule: dict[str, Any] | None = None  # by which its head decides, if not for the likeliest class
     error: str = ""
     dependency: float | None = None  # this and `neurons` are a final run's neuron measures
     neurons: dict[str, list[float]] = field(default_factory=dict)

@@ -35,7 +35,7 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
     except (OSError, RuntimeError, ValueError):  # the run has not begun, has just ended, or will start afresh
         return []
 
-# %% ../../nbs/api/study/02_store.ipynb #876c05cd
+# %% ../../nbs/api/study/02_store.ipynb #842d296f
 class Store:
     "The runs in a study's folder."
 
@@ -53,14 +53,14 @@ class Store:
             with _unless_damaged(path):
                 run = Run.from_json(read_json(path))
                 if run.job.final and run.status == Status.OK:
-                    read_tensors(self.path("runs", run.job), notes_only=True)
+                    read_tensors(self.path("runs", run.job))
                 runs[path.stem] = run
         return runs
 
     def has_model(self, job: Job) -> bool:
         if (path := self.path("models", job)).exists():
             with _unless_damaged(path):
-                return bool(read_tensors(path, notes_only=True)[1])
+                return bool(read_tensors(path)[1])
         return False
 
     def evidence(self, job: Job, split: str = "test") -> ndarray:

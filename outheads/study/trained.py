@@ -38,7 +38,7 @@ def joined(first: ImageSet, *others: ImageSet) -> ImageSet:
         targets=[target for ds in sets if ds.targets is not None for target in ds.targets],
     )
 
-# %% ../../nbs/api/study/08_trained.ipynb #9b9518d5
+# %% ../../nbs/api/study/08_trained.ipynb #99901d3c
 CHECKPOINT_SECONDS = float(os.environ.get("OUTHEADS_CHECKPOINT_SECONDS", 55))
 
 
@@ -100,7 +100,7 @@ class TrainedArm(Arm):
             warn(f"Training on all images failed ({cause}), so the model is the best validated one.", stacklevel=2)
             return
         (weights, card), (validated, its_card) = outcome.model, read_tensors(store.path("models", job.after))
-        weights |= {name: value for name, value in validated.items() if name.endswith((".cuts", ".slope"))}
+        weights |= {name: value for name, value in validated.items() if name.endswith(".cuts")}
         card["task"] = its_card["task"]
         store.save(outcome)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Save', 'OUT_OF_MEMORY', 'is_built_in', 'head_name', 'Phase', 'Trainee', 'Judging', 'Fit', 'own_randomness', 'train']
 
-# %% ../../nbs/api/study/05_trainer.ipynb #d511ca39
+# %% ../../nbs/api/study/05_trainer.ipynb #640f52ae
 import gc
 import math
 import time
@@ -26,6 +26,7 @@ from torch import Tensor
 from ..analysis.neurons import Neurons
 from ..data.loaders import make_loaders, with_stats
 from ..data.sets import ImageSet
+from ..heads.decisions import rule_as_json
 from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone
 from ..models.swap import VARIANTS, spec_name
@@ -39,7 +40,7 @@ from ..training.callbacks import keep_best_by
 from ..training.learner import head_learner, ingredients
 from ..training.pipeline import Pipeline
 from ..training.precision import MixedForward, auto_precision, scaling_callbacks
-from ..training.predictor import NotFinite, evidence_on, predict_set
+from ..training.predictor import NotFinite, deciding_task, evidence_on, predict_set, rule_of_learner
 from ..training.saved import input_stats, model_card
 from ..training.schedules import refine
 
@@ -133,7 +134,7 @@ class Trainee:
         torch.manual_seed(noise)
         return learn
 
-# %% ../../nbs/api/study/05_trainer.ipynb #660b1187
+# %% ../../nbs/api/study/05_trainer.ipynb #93fd0fbc
 @dataclass(frozen=True)
 class Judging:
     "What a study adds to its task's own way of scoring."
@@ -145,10 +146,18 @@ class Judging:
     def metrics(self, usual: Sequence[Metric]) -> list[Metric]:
         return [*usual, self.metric] if self.metric and self.metric not in usual else list(usual)
 
+    def scores(self, task: Task, evidence: ndarray, answers: ndarray) -> dict[str, float]:
+        "Every score of `evidence`, under the rule of `task`."
+        task = self.with_positive(task)
+        return {metric.name: task.score(metric, evidence, answers) for metric in self.metrics(task.metrics)}
+
+    def with_positive(self, task: Task) -> Task:
+        return task if self.positive is None else task.with_positive(self.positive)
+
     def settled(self, task: Task, evidence: ndarray, answers: ndarray) -> Task:
         "`task`, with the threshold that this validation `evidence` gives, if one is wanted."
         if self.sensitivity is None:
-            return task
+            return self.with_positive(task)
         return task.at_sensitivity(evidence, answers, self.sensitivity, self.positive)
 
 # %% ../../nbs/api/study/05_trainer.ipynb #2e0fe85d
@@ -181,7 +190,7 @@ def _epochs_to_validate(fit: Fit) -> set[int]:
     points = min(fit.epochs, 10) if fit.job.final else 0
     return {math.ceil(fit.epochs * (i + 1) / points) for i in range(points)}
 
-# %% ../../nbs/api/study/05_trainer.ipynb #38573695
+# %% ../../nbs/api/study/05_trainer.ipynb #112342eb
 class _Curve(Callback):
     "Add a point to the curve of `run` after each epoch, and end the fit if it diverges."
 
@@ -209,7 +218,7 @@ class _Curve(Callback):
             return  # an epoch that a resumed fit skips
         point = {"epoch": len(self._run.curve) + 1, "train_loss": torch.stack(self._losses).mean().item()}
         for metric in self._metrics if self._tallies else ():
-            if math.isfinite(score := self._task.tallied_score(self._tallies, metric)):
+            if math.isfinite(score := deciding_task(self.learn, self._task).tallied_score(self._tallies, metric)):
                 point[f"valid_{metric.name}"] = score
         self._losses, self._tallies = [], []
         if not math.isfinite(point["train_loss"]):
@@ -276,7 +285,7 @@ def _measure_neurons(learn: Learner, run: Run) -> None:
             "expressivity": kept["accuracy"].tolist(),
         }
 
-# %% ../../nbs/api/study/05_trainer.ipynb #5da632b8
+# %% ../../nbs/api/study/05_trainer.ipynb #eb16ae73
 def _score(learn: Learner, fit: Fit, outcome: Outcome) -> None:
     valid, task = fit.sets[1], fit.sets[1].task
     stored = evidence_on(learn, valid)
@@ -284,7 +293,8 @@ def _score(learn: Learner, fit: Fit, outcome: Outcome) -> None:
     if fit.job.final:
         outcome.tensors = predict_set(learn, fit.sets[2]) | {"valid": stored}
         _measure_neurons(learn, outcome.run)
-    outcome.run.valid = {metric.name: metric(evidence, answers) for metric in fit.judging.metrics(task.metrics)}
+    outcome.run.valid = fit.judging.scores(deciding_task(learn, task), evidence, answers)
+    outcome.run.rule = rule_as_json(rule_of_learner(learn))
     if fit.keep_model:
         weights = {name: value.cpu() for name, value in learn.model.state_dict().items()}
         card = model_card(learn, fit.trainee.backbone, fit.trainee.head)

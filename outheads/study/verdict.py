@@ -45,7 +45,7 @@ def interval(mean: float, low: float, high: float, metric: Metric) -> str:
 def amount(value: float, metric: Metric) -> str:
     return f"{metric.show(value)} points" if metric.percent else metric.show(value)
 
-# %% ../../nbs/api/study/20_verdict.ipynb #b4be3b08
+# %% ../../nbs/api/study/20_verdict.ipynb #0ab9a592
 def _how_good(study: "Study") -> str:
     manifest, metric, (value, low, high) = study.results.manifest, study.results.ranking, study.score
     if math.isnan(value):
@@ -85,11 +85,16 @@ def model_in_words(study: "Study") -> str:
             f"It gives {task.names[task.positive_index]!r} at a probability of {task.threshold:.6g} or more, set on "
             f"validation data for a sensitivity of {sensitivity:.0%}. Heads were tuned and compared with no threshold."
         )
+    if earlier := results.manifest.earlier:
+        sentences.append(
+            f"These test images were scored before, when {'; and when '.join(earlier)}. The best of several such "
+            "scores is too high, so publish them all."
+        )
     return " ".join(sentences)
 
-# %% ../../nbs/api/study/20_verdict.ipynb #ceaf9ce0
-def loading_code(study: "Study") -> str:
-    "The Python that gives the study's model, if it has one."
+# %% ../../nbs/api/study/20_verdict.ipynb #2b2c4b73
+def loading_code(study: "Study", folder: str | None = None) -> str:
+    "The Python that gives the study's model, if it has one. `folder` stands in for the study's own."
     if study.decision is None:
         return ""
     if study.is_temporary:
@@ -97,8 +102,8 @@ def loading_code(study: "Study") -> str:
     arm = study.results.plan.arm(study.decision.given.arm)
     own = [] if is_built_in(arm.head) else [arm.head]
     if not is_known(arm.arch):
-        own.append(f"arch={without_hash(arm.arch)}")
-    return f"Study.open({study.results.store.folder.as_posix()!r}).learner({', '.join(own)})"
+        own.append(f"arch={without_hash(arm.label)}")
+    return f"Study.open({folder or study.results.store.folder.as_posix()!r}).learner({', '.join(own)})"
 
 # %% ../../nbs/api/study/20_verdict.ipynb #38cf8a32
 def _obstacle(plan: Plan) -> str | None:
