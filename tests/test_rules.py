@@ -42,12 +42,12 @@ def graded(n, shares=(0.55, 0.25, 0.15, 0.05), seed=0):
     return (levels[:, None, None] + 8 * rng.standard_normal((n, 8, 8))).clip(0, 255).astype(np.uint8), grades
 
 
-def fitted(head, **options):
+def fitted(head, epochs=3, **options):
     torch.manual_seed(0)
     dls = image_dls(graded(500), recipe="sgd:shift=0,lr=0.03", bs=50)
     learn = head_learner(dls, tiny_net(8, 4), head, **options)
     with learn.no_bar(), learn.no_logging():
-        learn.fit(3)
+        learn.fit(epochs)
     return learn
 
 
@@ -121,7 +121,7 @@ def test_a_study_shows_the_plain_head_with_the_same_rule_beside_ordinal():
 
 @pytest.mark.parametrize("name", RULED)
 def test_probabilities_add_up_to_each_grades_share_and_every_way_to_predict_decides_alike(name):
-    learn, (images, grades) = fitted(name), graded(400, seed=1)
+    learn, (images, grades) = fitted(name, epochs=20), graded(400, seed=1)
     loss, rule = learn.loss_func, get_head(learn.model).rule
     with learn.no_bar():
         p, _, given = learn.get_preds(dl=learn.dls.test_dl(list(images)), with_decoded=True)
