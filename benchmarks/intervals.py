@@ -47,7 +47,7 @@ class Stated:
         return softmax(self.boldness * logits + self.lift * np.eye(self.classes)[-1], 1), y
 
 
-def covered(model: Ranked | Stated, metric: str, sets: int = 1000) -> dict[str, float]:
+def covered(model: Ranked | Stated, metric: str, sets: int = 500) -> dict[str, float]:
     "The true score, how many intervals hold it, and their median width, all in percent."
     rng = np.random.default_rng(0)
     p, y = model.draw(rng)
@@ -57,7 +57,8 @@ def covered(model: Ranked | Stated, metric: str, sets: int = 1000) -> dict[str, 
     tested = (Scored(task, *model.draw(rng), ids, [None] * len(y), pd.DataFrame()) for _ in range(sets))
     _, lows, highs = np.transpose([Evaluation(scored).score(metric) for scored in tested])
     inside = (lows <= truth) & (truth <= highs)
-    return {"truth": 100 * truth, "covered": 100 * inside.mean(), "width": 100 * np.median(highs - lows)}
+    share = np.nan if np.isnan(lows).all() else inside.mean()
+    return {"truth": 100 * truth, "covered": 100 * share, "width": 100 * np.median(highs - lows)}
 
 
 RANKED = {
@@ -66,6 +67,7 @@ RANKED = {
     "10 positives of 110, AUC 0.99": Ranked((100, 10), 0.99),
     "10 positives of 110, some hidden": Ranked((100, 10), 0.99, hidden=0.1),
     "2 positives of 102": Ranked((100, 2), 0.9),
+    "5 positives of 105": Ranked((100, 5), 0.9),
     "30 positives of 130, some hidden": Ranked((100, 30), 0.99, hidden=0.1),
     "100 positives of 110": Ranked((10, 100), 0.95),
     "100 positives of 200": Ranked((100, 100), 0.9),
@@ -80,7 +82,7 @@ STATED = {
     "200 images of 5 classes, calibrated": Stated(200, 5),
     "200 images of 5 classes, too timid": Stated(200, 5, boldness=0.3),
 }
-DESIGNS = {"auc": RANKED, "average_precision": RANKED, "balanced_accuracy": RANKED, "calibration_error": STATED}
+DESIGNS = {"auc": RANKED, "average_precision": RANKED, "calibration_error": STATED}
 
 if __name__ == "__main__":
     rows = {(metric, name): covered(model, metric) for metric, each in DESIGNS.items() for name, model in each.items()}

@@ -136,7 +136,7 @@ def test_threshold_is_the_best_point_of_the_roc_curve(positive, wanted):
     task = scored.task.at_sensitivity(scored.evidence, scored.answers, wanted, positive)
     true, scores = scored.answers == int(positive), scored.evidence[:, int(positive)]
     alarms, hits, cuts = sk.roc_curve(true, scores, drop_intermediate=False)
-    i = np.argmax(hits >= wanted)
+    i = np.flatnonzero(alarms == alarms[np.argmax(hits >= wanted)])[-1]
     expected = [hits[i], 1 - alarms[i], sk.accuracy_score(true, scores >= cuts[i])]
     expected.append(sk.average_precision_score(true, scores))
     evaluation = Evaluation(replace(scored, task=task))
@@ -164,7 +164,8 @@ def test_a_score_is_the_tables_and_rests_on_the_rarer_class():
     y = (np.arange(102) < 2).astype(int)
     evaluation = Evaluation(made_up(2, 102, answers=y, evidence=np.eye(2)[y]))
     for name, row in evaluation.table.iterrows():
-        assert list(evaluation.score(name)) == approx(row.tolist())
+        assert list(evaluation.score(name)) == approx(row.tolist(), nan_ok=True)
+    assert np.isnan(evaluation.score("average_precision").low) and "has no interval" in repr(evaluation)
     assert evaluation.score(Classes.metric("auc")).low < 0.5
     with pytest.raises(ValueError, match="metric"):
         evaluation.score("dice")
@@ -365,7 +366,9 @@ def test_an_overstated_class_shows_in_the_calibration_error():
 
 def test_what_is_shared_names_nobody():
     ids = [f"Ann Lee {i}.png" for i in range(150)]
-    evaluation = Evaluation(made_up(2, names=["猫", "狗"], ids=ids, groups=ids, picture=lambda _: Image.new("L", (8, 8))))
+    evaluation = Evaluation(
+        made_up(2, names=["猫", "狗"], ids=ids, groups=ids, picture=lambda _: Image.new("L", (8, 8)))
+    )
 
     def text(tables, figures):
         return "".join([*map(str, tables.values()), *(figure_bytes(each, "svg").decode() for each in figures.values())])

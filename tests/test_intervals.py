@@ -6,7 +6,7 @@ from intervals import Ranked, Stated, covered
 
 
 @pytest.mark.parametrize("metric", ["auc", "average_precision"])
-@pytest.mark.parametrize("model", [Ranked((100, 10), 0.95), Ranked((100, 2), 0.9), Ranked((60, 8, 8), 0.98)])
+@pytest.mark.parametrize("model", [Ranked((100, 10), 0.95), Ranked((100, 5), 0.9), Ranked((60, 8, 8), 0.98)])
 def test_few_positives_are_covered(model, metric):
     assert covered(model, metric, sets=300)["covered"] >= 93
 

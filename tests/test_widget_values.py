@@ -132,8 +132,8 @@ def test_the_inspector_refuses_other_targets():
 def test_the_newer_heads_work_or_are_refused(head, dls, undrawn):
     learn = oh.head_learner(dls, tiny_net(width=4), head, pretrained=False)
     learn.fit(1)
-    predicted, labels = learn.get_preds()
-    accuracy = float((predicted.argmax(1) == labels).float().mean())
+    _, labels, predicted = learn.get_preds(with_decoded=True)
+    accuracy = float((predicted == labels).float().mean())
     shown = re.search(r"top 0 of 4 neurons removed: model ([\d.]+)%", words(oh.ablation_explorer(learn)))
     assert float(shown[1]) / 100 == pytest.approx(accuracy, abs=1.1 / len(labels))  # one image lies on the median cut
     if head == "dense":

@@ -6,7 +6,7 @@
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
            'Question', 'question_of', 'cell', 'positive_of', 'questions']
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #443805d9
+# %% ../../nbs/api/evaluation/01_scored.ipynb #d94f8544
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,15 @@ import pandas as pd
 from numpy import ndarray
 from PIL import Image
 
-from .intervals import UNDEFINED, Estimate, Jackknife, auc_worth, estimate, leave_outs
+from outheads.evaluation.intervals import (
+    UNDEFINED,
+    Estimate,
+    Jackknife,
+    auc_worth,
+    estimate,
+    leave_outs,
+    precision_estimate,
+)
 from ..tasks.base import Task
 from ..tasks.classification import Classes
 from ..tasks.metrics import SHARE, Metric, auc, average_precision
@@ -123,7 +131,7 @@ class Scored:
             deciding_draws=None,
         )
 
-# %% ../../nbs/api/evaluation/01_scored.ipynb #194a13d9
+# %% ../../nbs/api/evaluation/01_scored.ipynb #0adb870d
 SENSITIVITY = Metric("sensitivity", percent=True)
 SPECIFICITY = Metric("specificity", percent=True)
 PPV = Metric("ppv", percent=True, spelling="PPV")
@@ -160,7 +168,7 @@ class Question:
             "ppv": jackknife.share(true, given),
             "npv": jackknife.share(~true, ~given),
             "auc": estimate(areas.round(12), SHARE, rarer, auc_worth(areas[0], positives, negatives)),
-            "average_precision": estimate(precisions.round(12), SHARE, rarer, positives) if rarer else UNDEFINED,
+            "average_precision": precision_estimate(precisions.round(12), rarer, positives) if rarer else UNDEFINED,
         }
 
 

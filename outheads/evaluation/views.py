@@ -6,7 +6,7 @@
 __all__ = ['WORST', 'AGREEMENT', 'VIEWS', 'View', 'LabelsView', 'confusion', 'most_confused', 'ClassesView', 'NumbersView',
            'MasksView', 'view_of']
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #4abcde38
+# %% ../../nbs/api/evaluation/03_views.ipynb #209b2d92
 import math
 from functools import cached_property, partial
 from pathlib import PurePath
@@ -19,7 +19,16 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from . import figures
 from .figures import Curve, Panel
-from .intervals import UNDEFINED, Estimate, auc_worth, estimate, gap_estimate, mean_worth
+from outheads.evaluation.intervals import (
+    FEWEST_POSITIVES,
+    UNDEFINED,
+    Estimate,
+    auc_worth,
+    estimate,
+    gap_estimate,
+    mean_worth,
+    precision_estimate,
+)
 from outheads.evaluation.scored import (
     AUC,
     AVERAGE_PRECISION,
@@ -109,7 +118,7 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
     draw_precisions = partial(figures.draw_curves, precisions, "sensitivity (recall)", "PPV (precision)", "steps-post")
     return {"ROC curve and AUC": Panel(draw_rocs, height), "Precision-recall curve": Panel(draw_precisions, height)}
 
-# %% ../../nbs/api/evaluation/03_views.ipynb #4e668a30
+# %% ../../nbs/api/evaluation/03_views.ipynb #48945fc7
 class LabelsView(View):
     "Six figures and two curves for each output, calibration, and the most confident errors."
 
@@ -134,10 +143,11 @@ class LabelsView(View):
         if not sizes:
             return super().score(metric) if metric.decided else UNDEFINED
         draws, behind = self.scored.draws(metric).round(12), mean_worth([positives for positives, _ in sizes])
-        worth = behind if metric.name == "average_precision" else math.inf
-        if metric.name == "auc":
-            worth = mean_worth([auc_worth(draws[0], *size) for size in sizes])
-        return estimate(draws, metric.bounds, min(round(behind), self.scored.n_patients), worth)
+        patients = min(round(behind), self.scored.n_patients)
+        if metric.name == "average_precision":
+            return precision_estimate(draws, patients, behind)
+        worth = mean_worth([auc_worth(draws[0], *size) for size in sizes]) if metric.name == "auc" else math.inf
+        return estimate(draws, metric.bounds, patients, worth)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         table = pd.DataFrame({self.kind: self.task.names, "count": self.true.sum(0).astype(str)})
@@ -158,7 +168,13 @@ class LabelsView(View):
 
     def notes(self) -> list[str]:
         found = ", ".join(f"{name!r} {ratio:.2g} times" for name, ratio in list(self.misstated().items())[:5])
-        return [f"The probabilities expect {found} as often as it occurs here."] if found else []
+        notes = [f"The probabilities expect {found} as often as it occurs here."] if found else []
+        if any(0 < self.scored.jackknife.count(column) < FEWEST_POSITIVES for column in self.true.T):
+            notes.append(
+                f"An average precision that rests on fewer than {FEWEST_POSITIVES} patients has no interval, "
+                "because it tends to be too high."
+            )
+        return notes
 
     def drawn(self) -> list[int]:
         "The outputs that get a curve."
