@@ -54,10 +54,12 @@ def logistic(study: oh.Study, metric: str) -> float:
 def ours(data: Path, work: Path, name: str) -> Rows:
     source = data / name if name == "cub20" else data / name / "labels.csv"
     for metric in METRICS[name]:
-        study = oh.choose(source, metric=metric, out=work / name, fine_tune=False, progress=False)
+        began = time.process_time()
+        study = oh.choose(source, metric=metric, out=work / name, progress=False)
+        seconds = {"cpu_seconds": round(time.process_time() - began)}
         best, (value, low, high) = study.best, study.score
         model = f"{best} on {best.arch}, {best.pool}"
-        yield {"metric": metric, "method": "choose", "value": value, "low": low, "high": high, "model": model}
+        yield {"metric": metric, "method": "choose", "value": value, "low": low, "high": high, "model": model} | seconds
         yield {"metric": metric, "method": "LogisticRegressionCV", "value": logistic(study, metric)}
         for row in study.table.to_dict("records"):
             gap = {name: row[name] for name in ("difference", "low", "high")}

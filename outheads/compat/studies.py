@@ -130,7 +130,7 @@ def upgraded_study(data: Data) -> Data:
         data = _from_format_1(data)
     return _from_format_3(data) if data["format"] <= 3 else data
 
-# %% ../../nbs/api/compat/04_studies.ipynb #7ec3f562
+# %% ../../nbs/api/compat/04_studies.ipynb #c7bc1956
 def _followed(backbone: Backbone, size: tuple[int, int], rule: str) -> Expects | None:
     source, found = backbone.source, backbone.record
     if found is None or rule == "none":
@@ -153,6 +153,12 @@ def stored_framing(framing: Mapping[str, Any], backbone: Backbone, recipe: Recip
     "The `framing` that a study has stored for an arm on `backbone`."
     if "rule" not in framing:
         return Framing(**framing)
+    if backbone.pretrained and backbone.built_here and backbone.record is None:
+        raise ValueError(
+            f"This study cannot carry on: {backbone.name} does not say how its images were standardised, and began "
+            "with ImageNet's statistics where it now gets your data's. Study.open still gives its finished runs. To "
+            "begin again, choose another out."
+        )
     size = tuple(framing["size"])
     expects = _followed(backbone, size, framing["rule"])
     if expects is None or expects.interpolation is None or recipe.squash or recipe.short_side:

@@ -13,7 +13,7 @@ from .manifest import Manifest
 from .settings import Settings
 from ..training.pipeline import Pipeline, in_words, recipe_in_words
 
-# %% ../../nbs/api/study/21_methods.ipynb #73714d28
+# %% ../../nbs/api/study/21_methods.ipynb #7e09b522
 def _listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
@@ -39,7 +39,8 @@ def _data(manifest: Manifest) -> str:
     sizes = [
         f"{height} × {width}" for height, width in dict.fromkeys(tuple(arm.framing["size"]) for arm in manifest.arms)
     ]
-    return f"{text} Images were resized to {' or '.join(sizes)} pixels."
+    whole = ", whole and without keeping their proportions" * all(arm.framing.get("squash", 0) for arm in manifest.arms)
+    return f"{text} Images were resized to {' or '.join(sizes)} pixels{whole}."
 
 # %% ../../nbs/api/study/21_methods.ipynb #1a104f32
 def _pipeline(settings: Settings) -> dict[str, str]:

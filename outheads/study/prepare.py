@@ -159,7 +159,7 @@ def storable(found: Ingredients) -> Settings:
     }
     return settings_from_json(settings_as_json(replace(settings, **values)))
 
-# %% ../../nbs/api/study/15_prepare.ipynb #d6c72529
+# %% ../../nbs/api/study/15_prepare.ipynb #2a83900f
 def _framing(arm: Arm) -> tuple[Framing, bool]:
     return Framing(**arm.framing), arm.frozen
 
@@ -178,7 +178,10 @@ def _read(
             refuse_changes(folder, [f"the images, labels or split differ ({counts})"])
         first = Corpus.read(found.listing, framing, settings, wanted=used(splits), **how)
         if first.fingerprint(splits) != stored.data:
-            refuse_changes(folder, ["the images, labels or split differ"])
+            had_none = all(fold.groups == fold.ids for fold in stored.test)
+            is_new = had_none and any(example.group for example in found.listing.examples)
+            hint = " (patients are found now and were not then; groups=False leaves them out)" if is_new else ""
+            refuse_changes(folder, [f"the images, labels or split differ{hint}"])
     else:
         splitting = Splitting(per_class=settings.per_class, folds=settings.folds, need_test=need_test)
         first, splits = read_folds(found.listing, framing, splitting, settings, **how)
