@@ -6,7 +6,7 @@
 __all__ = ['Subject', 'Batches', 'model_of', 'split_index', 'labelled_batches', 'class_index', 'Decider', 'Features',
            'output_layers', 'own_copy', 'cache']
 
-# %% ../../nbs/api/analysis/00_features.ipynb #eaa70f8b
+# %% ../../nbs/api/analysis/00_features.ipynb #5f2fc190
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from copy import deepcopy
@@ -20,9 +20,8 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..data.loaders import restandardised
 from ..evaluation.evaluate import in_order
-from ..evaluation.matching import Matching, class_names
+from ..evaluation.matching import Matching, class_names, standardised_for
 from ..heads.base import linear_map
 from ..heads.decisions import Rule
 from ..heads.grades import RuledHead
@@ -52,7 +51,7 @@ def split_index(learn: Learner, split: str) -> int:
         raise ValueError(f"This learner has no {split} data. Choose another split, or pass batches, such as a test_dl.")
     return index
 
-# %% ../../nbs/api/analysis/00_features.ipynb #00b16100
+# %% ../../nbs/api/analysis/00_features.ipynb #c1fd49a4
 def _batches(learn: Learner, split: str) -> Iterator[Sequence[Tensor]]:
     with in_order(learn.dls[split_index(learn, split)]) as dl:
         yield from dl
@@ -68,10 +67,9 @@ def labelled_batches(
     if isinstance(batches, str | DataLoaders):
         raise TypeError("The second argument is batches, such as dls.valid. To pick a learner's split, use split=.")
     y, matching = None, Matching.of(subject, batches)
-    for *inputs, y in _batches(subject, split) if batches is None else batches:
+    for *inputs, y in _batches(subject, split) if batches is None else standardised_for(subject, batches):
         if not inputs or y.is_floating_point() or y.numel() != len(y):
             raise ValueError("This analysis needs one class index for each input, so single-label data with labels.")
-        inputs[0] = restandardised(inputs[0], batches, getattr(subject, "dls", None))
         labels = matching(y.as_subclass(Tensor).cpu().flatten().long())
         plain = [x.as_subclass(Tensor) for x in inputs]
         yield tuple(x.to(like) if x.is_floating_point() else x.to(like.device) for x in plain), labels

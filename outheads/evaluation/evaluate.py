@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_order', 'unit_pictures', 'unit_columns', 'item_ids', 'scored_on', 'scored_by', 'evaluate']
 
-# %% ../../nbs/api/evaluation/05_evaluate.ipynb #1b974ca9
+# %% ../../nbs/api/evaluation/05_evaluate.ipynb #dc1f666f
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -25,9 +25,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
+from ..data.dls import MatchReader
 from ..data.rows import load
 from ..data.sets import ImageSet
-from .matching import MatchClasses, Matching, class_names, matched_case
+from .matching import MatchClasses, Matching, class_names, matched_case, standardised_for
 from .scored import Scored, questions
 from .summary import Evaluation, Values, values_for
 from ..sources.listing import SPLITS
@@ -53,13 +54,14 @@ def _get_preds(learn: Learner, dl: DataLoader, **options: object) -> tuple[Tenso
     with in_order(dl) as ordered, learn.no_bar(), learn.no_logging():
         return learn.get_preds(dl=ordered, **options)
 
-# %% ../../nbs/api/evaluation/05_evaluate.ipynb #c82dd480
+# %% ../../nbs/api/evaluation/05_evaluate.ipynb #56140650
 def _outputs(learn: Learner, dl: DataLoader) -> Iterator[Tensor]:
     ds = dl.dataset
     step = max(2**24 // math.prod(ds.reader.size), 1)
+    cbs = [] if any(isinstance(cb, MatchReader) for cb in learn.cbs) else [MatchReader(learn.dls)]
     for start in range(0, len(ds), step):
         part = replace(ds, rows=ds.rows[start : start + step], targets=None, split_idx=1)
-        yield finite(_get_preds(learn, dl.new(part), act=noop)[0])
+        yield finite(_get_preds(learn, dl.new(part), act=noop, cbs=cbs)[0])
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #fe068276
 def _small(image: Tensor | Image.Image) -> Image.Image:
@@ -173,14 +175,14 @@ def _of_any_set(learn: Learner, dl: DataLoader, matching: Matching, split: str) 
         return replace(scored, decisions=decoded.numpy().astype(answers.dtype))
     return scored
 
-# %% ../../nbs/api/evaluation/05_evaluate.ipynb #7aff3ef4
+# %% ../../nbs/api/evaluation/05_evaluate.ipynb #acc18b5a
 def scored_on(learn: Learner, dl: DataLoader, split: str = "test") -> Scored:
     "What `learn` predicts for the loader `dl`."
     if not hasattr(dl, "dataset") or not len(dl.dataset):
         raise ValueError("dl must be a loader with some images, such as learn.dls.test_dl(files, with_labels=True).")
     matching = Matching.of(learn, dl)
     read = _of_our_set if isinstance(dl.dataset, ImageSet) else _of_any_set
-    return read(learn, dl, matching, split).without(matching.lacking)
+    return read(learn, standardised_for(learn, dl), matching, split).without(matching.lacking)
 
 
 def scored_by(learn: Learner, split: str) -> Scored:
