@@ -94,7 +94,11 @@ def test_running_numbers_are_no_patients(name):
 def test_a_named_patient_on_both_sides_is_refused(name):
     files = [(i, f"{'ab'[p % 2]}/{name.format(p=p, i=i, side=['left', 'right'][i])}") for p, i in np.ndindex(8, 2)]
     root = touch(f"{['train', 'test'][i]}/{file}" for i, file in files)
-    for source, test in [(root, None), (root / "train", root / "test"), ({s: root / s for s in ("train", "test")}, None)]:
+    for source, test in [
+        (root, None),
+        (root / "train", root / "test"),
+        ({s: root / s for s in ("train", "test")}, None),
+    ]:
         with pytest.raises(ValueError, match="in both .*groups=False"):
             listed(source, test)
         assert len(listed(source, test, groups=False).examples) == 16
@@ -137,7 +141,9 @@ def test_a_column_that_may_name_patients_is_asked_about(columns):
 
 def test_ordinary_columns_raise_no_question():
     kinds = ["cat", "dog", "fox"] * 12
-    root = table(label=ROWS % 3, animal=kinds, age=20 + ROWS // 2, sex=["F", "M"] * 18, age_group=ROWS % 5, id=ROWS + 99)
+    root = table(
+        label=ROWS % 3, animal=kinds, age=20 + ROWS // 2, sex=["F", "M"] * 18, age_group=ROWS % 5, id=ROWS + 99
+    )
     assert {e.group for e in listed(root).examples} == {None}
 
 

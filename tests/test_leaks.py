@@ -158,7 +158,11 @@ def test_warnings_are_stored_and_stand_in_the_verdict_and_the_report():
     (root / "test/cat/0.png").write_bytes((root / "train/dog/1.png").read_bytes())
     quick(root, per_class=None, seeds=1, epochs=1, out="study")
     verdict, page = Study.open("study").verdict, Path("study/report.html").read_text(encoding="utf-8")
-    for text in ("1 training image(s) are copies or near-copies", "conflicting labels", "The test set has no images of"):
+    for text in (
+        "1 training image(s) are copies or near-copies",
+        "conflicting labels",
+        "The test set has no images of",
+    ):
         assert text in verdict and text in page
     assert "<fox>" in verdict and "<fox>" not in page
 

@@ -83,7 +83,9 @@ def test_dataloaders_keep_their_split():
 
 
 def test_copies_across_splits_are_mentioned():
-    with pytest.warns(UserWarning, match=r"1 training image.*train:images\[39\], which is the same as test:images\[0\]"):
+    with pytest.warns(
+        UserWarning, match=r"1 training image.*train:images\[39\], which is the same as test:images\[0\]"
+    ):
         image_dls({"train": (IMAGES[:40], LABELS[:40]), "test": (IMAGES[39:60], LABELS[39:60])})
 
 
