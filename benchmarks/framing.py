@@ -2,7 +2,7 @@
 
     python benchmarks/framing.py DATA [SIDE]   # DATA is a folder with tiles and cub20
 
-The features are those of a frozen facebook/dinov2-small, at about SIDE x SIDE pixels (140). The head is ridge regression
+The features are those of a frozen facebook/dinov2-small, at about SIDE x SIDE pixels (140). The head is a ridge
 on one-hot classes of equal weight, with its penalty chosen by leave-one-out. The score is balanced accuracy (on cub20,
 whose classes are of one size, that is accuracy) over five folds, by specimen on tiles, and the mean of five such draws.
 The interval is a paired bootstrap, over specimens or images, of the gain on squashing.

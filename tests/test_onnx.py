@@ -24,8 +24,8 @@ from torch import nn
 from outheads import HEADS, head_learner, image_dls, swap_head
 from outheads.cli import main
 from outheads.data.reader import Reader
-from outheads.models.backbone import as_backbone
 from outheads.heads.decisions import ByThreshold
+from outheads.models.backbone import as_backbone
 from outheads.training.framing import GraphImage, by_item_transforms, by_reader, runner
 from outheads.training.onnx import to_onnx
 from outheads.training.predict import predict_images

@@ -362,7 +362,7 @@ def from_its_home(model: nn.Module) -> Expects | None:
             return library_of(home).expects()
     return None
 
-# %% ../../nbs/api/models/09_hub.ipynb #1aef2a61
+# %% ../../nbs/api/models/09_hub.ipynb #cee8da1c
 def forget_paths(model: nn.Module) -> None:
     "Take out of `model` the folders and files that its libraries have noted."
     for part in model.modules():
@@ -371,7 +371,7 @@ def forget_paths(model: nn.Module) -> None:
             if "pretrained_cfg" not in noted and (found := from_its_home(part)):
                 noted["pretrained_cfg"] = record_of(found)
             noted["name_or_path"] = ""
-            _forget_in_config(part.config)
+            _forget_in_config(noted["config"])
         for record in filter(None, map(noted.get, ("pretrained_cfg", "default_cfg"))):
             for key in ("file", "state_dict"):
                 record.pop(key, None)

@@ -17,7 +17,6 @@ from warnings import warn
 from .listing import Example, Listing, natural_order
 from .options import Options
 from ..tasks.multilabel import MultiLabel, part_stands_alone, parts, separator
-from ..tasks.regression import Regression
 
 # %% ../../nbs/api/sources/02_labels.ipynb #89135433
 def given_classes(options: Options) -> list[str]:

@@ -134,7 +134,7 @@ def choose(
     with notebook_warnings():
         return run_study(given)
 
-# %% ../../nbs/api/study/24_api.ipynb #16bb245f
+# %% ../../nbs/api/study/24_api.ipynb #28478c1f
 class Trained(NamedTuple):
     task: Task
     metric: Metric
@@ -166,7 +166,9 @@ def train_model(
     if progress := prepared.found.settings.progress:
         announce(prepared.data_in_words)
 
-    fit = arm.fit(Job(name, arm.recipe.lr, arm.recipe.wd, arm.recipe.epochs, seed), arm.folds[0], keep_model=True)
+    fit = arm.fit(
+        Job(name, arm.recipe.lr, float(arm.recipe.wd), arm.recipe.epochs, seed), arm.folds[0], keep_model=True
+    )
     with progress_bar(total=fit.epochs, unit="epoch", disable=not progress) as bar:
         outcome = train(fit, save=lambda so_far: bar.update(len(so_far.run.curve) - bar.n), every=5)
         bar.update(len(outcome.run.curve) - bar.n)

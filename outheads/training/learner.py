@@ -103,7 +103,7 @@ def head_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
     groups = body[:middle], body[middle:end], [*body[end:], *new]
     return [group for group in groups if group]
 
-# %% ../../nbs/api/training/06_learner.ipynb #55d7d544
+# %% ../../nbs/api/training/06_learner.ipynb #6210c045
 _HIDDEN = [nn.BatchNorm1d, nn.Dropout, nn.Linear, nn.ReLU, nn.BatchNorm1d, nn.Dropout]
 
 
@@ -121,7 +121,7 @@ def _drop_hidden_layer(top: nn.Sequential) -> None:
     *hidden, output = top[-7:]
     if [type(m) for m in hidden] == _HIDDEN and isinstance(output, nn.Linear) and output.in_features == 512:
         del top[-7:]
-        top.append(nn.Linear(hidden[2].weight.shape[1], output.out_features).to(output.weight))
+        top.append(nn.Linear(next(hidden[2].parameters()).shape[1], output.out_features).to(output.weight))
 
 # %% ../../nbs/api/training/06_learner.ipynb #3a3a5198
 @dataclass(frozen=True)
