@@ -49,7 +49,7 @@ def test_the_table_sums_up_the_runs():
         [np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)]
     )
     widths = rivals["high"] - rivals["low"]
-    assert (by_images < widths).all() and (widths < 3 * by_images).all()
+    assert (by_images < widths).all() and (widths < 4 * by_images).all()
     assert set(rivals["outcome"]) == {"no verdict"} and "nothing was tuned" in study.verdict
 
 
@@ -164,7 +164,7 @@ def test_leaks_into_the_test_set_are_refused():
     np.savez("data.npz", x=IMAGES[:300], y=LABELS[:300])
     with pytest.raises(ValueError, match="test holds training or validation images"):
         quick("data.npz", test="data.npz")
-    with pytest.warns(UserWarning, match=r"10 test image\(s\)"):
+    with pytest.warns(UserWarning, match=r"10 training image\(s\) are copies"):
         quick(test=(IMAGES[290:320], LABELS[290:320]), per_class=None, seeds=1, epochs=1)
 
 

@@ -55,7 +55,9 @@ def test_the_learners_tools(dls, name, loaders):
     assert torch.allclose(augmented, plain) == (loaders == "fastai")
 
     interp = ClassificationInterpretation.from_learner(learn)
-    assert (interp.confusion_matrix() == confusion_matrix(y, logits.argmax(1), labels=range(10))).all()
+    rule = getattr(get_head(learn.model), "rule", None) if loaders == "ours" else None
+    decided = rule(probabilities) if rule else logits.argmax(1)
+    assert (interp.confusion_matrix() == confusion_matrix(y, decided, labels=range(10))).all()
     interp.plot_top_losses(2)
     assert f"{item_losses.max():.2f}" in plt.gcf().axes[0].get_title()
     learn.show_results(max_n=2)
@@ -179,7 +181,9 @@ def test_foreign_loaders_are_standardised_as_in_fastai():
 
 def test_a_pretrained_learner_reads_the_original_loaders_right(dls):
     before = dls.valid.one_batch()[0]
-    learn = head_learner(dls, tiny_net, pretrained=True, recipe="finetune")
+    network = tiny_net()
+    network.pretrained_cfg = {"mean": [0.5] * 3, "std": [0.1] * 3}
+    learn = head_learner(dls, network, pretrained=True, recipe="finetune")
     assert torch.equal(dls.valid.one_batch()[0], before) and not torch.allclose(learn.dls.valid.one_batch()[0], before)
     assert_close(learn.get_preds(dl=dls.test_dl(dls.valid.items))[0], learn.get_preds()[0], atol=1e-3, rtol=0)
 

@@ -17,7 +17,7 @@ QUICK = {"seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
 
 def test_heads_learn_cifar(real_data):
     study = compare(real_data / "cifar10.npz", heads=["ensemble"], per_class=30, epochs=8, **QUICK)
-    assert "300 training, 1,000 validation, 2,000 test" in study.description
+    assert "299 training, 1,000 validation, 2,000 test" in study.description, "one is a near-copy of a test image"
     assert study.runs["accuracy"].iloc[-1] > 0.2
 
 

@@ -37,6 +37,7 @@ def test_only_the_private_page_names_people_files_or_folders(tmp_path):
         Image.fromarray(picture).save(root / f"okafor_{chr(97 + i // 26)}{chr(97 + i % 26)}.png")
         p = i // 6
         about = {"patient": f"{'Mm'[i == 7]}bappe{p}", "tel": 700900100 + p, "carer": f"Lindqvist {p}", "age": 50 + p}
+        about["seen_by"] = f"Dr Xavier{p % 2}"
         site = "north" if p < 10 else "south" if p < 19 else "Lindqvist's"
         rows.append(
             {"image": f"okafor_{chr(97 + i // 26)}{chr(97 + i % 26)}.png", "label": grade, "site": site} | about
@@ -50,10 +51,10 @@ def test_only_the_private_page_names_people_files_or_folders(tmp_path):
         *(out / name for name in ("report.html", "methods.txt", "tables.tex", "model.safetensors")),
         *out.glob("figures/*"),
     ]:
-        assert not re.search("jsmith|okafor|bappe|7009001|Lindqvist", readable(path)), path.name
+        assert not re.search("jsmith|okafor|bappe|7009001|Lindqvist|Xavier", readable(path)), path.name
     report, private = readable(out / "report.html"), readable(out / "private.html")
     assert "By site" in report and "By age" in report and "Skipped 1 of the images" in report
-    assert "okafor_aa.png" in private and private.count("image/png") > 3
+    assert "Dr Xavier1" in private and "okafor_aa.png" in private and private.count("image/png") > 3
     assert report.count("image/png") == 1, "the confusion matrix is its only picture"
     assert not re.search("7009001|Lindqvist", readable(out / "study.json"))
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
-# %% ../../nbs/api/study/22_report.ipynb #b3a64314
+# %% ../../nbs/api/study/22_report.ipynb #edf032d3
 import base64
 import re
 from collections.abc import Callable, Sequence
@@ -16,9 +16,10 @@ import pandas as pd
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
+from ..evaluation.summary import Evaluation
 from ..plots import figure_bytes, html_figure, html_table, html_text
 from .arms import spoken
-from .privacy import redacted
+from .privacy import is_impersonal, redacted
 from .verdict import advice, comparisons, finding, interval, loading_code, model_in_words
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
@@ -235,20 +236,24 @@ _TERMS = {
     "dependency": "How much a prediction's probability falls when its most important neuron is silenced.",
 }
 
-# %% ../../nbs/api/study/22_report.ipynb #8b0c839f
+# %% ../../nbs/api/study/22_report.ipynb #9f4afc50
 class _Section(NamedTuple):
     tables: dict[str, pd.DataFrame]
     figures: dict[str, Any]
     notes: Sequence[str] = ()
 
 
+def _breakdowns(evaluation: Evaluation, *, shared: bool) -> dict[str, pd.DataFrame]:
+    columns = evaluation.scored.columns
+    names = [name for name in columns if columns[name].nunique() > 1 and is_impersonal(name, columns[name]) == shared]
+    return {f"By {name}": evaluation.table_by(name) for name in names[:4]}
+
+
 def _model_section(study: "Study") -> _Section:
     if not study.is_scored:
         return _Section({}, {})
     evaluation = study.evaluate()
-    columns = evaluation.scored.columns
-    few = [name for name in columns if columns[name].nunique() > 1][:4]
-    breakdowns = {f"By {name}": evaluation.table_by(name) for name in few}
+    breakdowns = _breakdowns(evaluation, shared=True)
     return _Section(
         evaluation.tables(private=False) | breakdowns, evaluation.figures(private=False), evaluation.notes()
     )
@@ -262,7 +267,7 @@ def _heads_section(study: "Study") -> _Section:
         )
     return _Section({_caption(study): summary(study)} | _other_tables(study), figures)
 
-# %% ../../nbs/api/study/22_report.ipynb #b7bf24dd
+# %% ../../nbs/api/study/22_report.ipynb #72438bce
 def _page(study: "Study", model: _Section, heads: _Section) -> str:
     heading, rivals = comparisons(study)
     manifest = study.results.manifest
@@ -289,7 +294,7 @@ def _private_page(study: "Study") -> str:
     if study.is_scored:
         evaluation = study.evaluate()
         figures = {title: _encoded(figure_bytes(each, "svg")) for title, each in evaluation.private_figures().items()}
-        errors = _Section(evaluation.private_tables(), figures)
+        errors = _Section(evaluation.private_tables() | _breakdowns(evaluation, shared=False), figures)
     words = {"description": study.description, "warnings": [*study.warnings, *_problems(study)]}
     return _render(_PRIVATE_PAGE, title="Private: outheads study", errors=errors, **words)
 

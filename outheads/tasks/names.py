@@ -105,9 +105,10 @@ def grade_order(names: Sequence[str]) -> tuple[str, ...] | None:
             return tuple(name for _, name in sorted(zip(places, names, strict=True)))
     return None
 
-# %% ../../nbs/api/tasks/03_names.ipynb #2a8e1db4
+# %% ../../nbs/api/tasks/03_names.ipynb #b95705b8
 _NOT = ("no", "non", "not", "without")
 _NOTHING = {*_WELL.split("|"), "false", "benign", "ok", "good", "intact", "uninfected", "n", "0"} - {*_NOT}
+_NOTHING |= {"clear", "safe", "stable", "viable", "alive", "survived", "survivor"}
 _SOMETHING = {"yes", "y", "true", "positive", "pos", "present", "abnormal", "malignant", "ill", "sick", "diseased"}
 
 
@@ -116,8 +117,10 @@ def _finding(word: str, other: str) -> int:
     parts = word.split("_")
     if parts[0] in _NOT:
         return 1 if "_".join(parts[1:]) in _NOTHING else -1
-    if word in [prefix + other for prefix in (*_NOT, "un")]:
+    if word in [prefix + other for prefix in _NOT]:
         return 1 if other in _NOTHING else -1
+    if word == f"un{other}" and other in _NOTHING:
+        return 1
     if word in _NOTHING or {"normal", "healthy", "benign"} & {parts[0], parts[-1]}:
         return -1
     return int(word in _SOMETHING)

@@ -6,10 +6,12 @@
 __all__ = ['Step', 'Batch', 'as_transforms', 'OwnAugmentation', 'augment_with', 'described', 'Pipeline', 'in_words',
            'recipe_in_words', 'warn_of_what_is_left']
 
-# %% ../../nbs/api/training/12_pipeline.ipynb #74a80ab9
+# %% ../../nbs/api/training/12_pipeline.ipynb #9952b722
 import inspect
 import json
+import os
 import random
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
@@ -43,6 +45,7 @@ from ..sources.options import Source
 from ..tasks.base import Task
 from ..tasks.classification import Classes
 from .weighting import BalancedDL, ClassWeights, Loss, OwnLoss, plain_weights, weights_of_classes
+from ..utils.files import fingerprint
 
 # %% ../../nbs/api/training/12_pipeline.ipynb #0cc3a85f
 Step = Callable[..., Any]  # a transform of fastai's or torchvision's, or a function
@@ -159,11 +162,13 @@ def augment_with(dls: ImageLoaders, steps: Sequence[Step]) -> None:
     late = OwnAugmentation([step for step in steps if _is_late(step)], dls.train_ds.rng, Normalize.order + 1)
     dls.train.after_batch = fasttransform.Pipeline([*kept, *(each for each in (early, late) if each.steps)])
 
-# %% ../../nbs/api/training/12_pipeline.ipynb #0c39c102
+# %% ../../nbs/api/training/12_pipeline.ipynb #9db7f775
 def described(thing: object, depth: int = 5) -> str:
     "The name of `thing` and its settings, which are the same in every process."
     if isinstance(thing, Tensor | np.ndarray | np.generic):
         return shorten(repr(thing.tolist()), 200)
+    if isinstance(thing, os.PathLike) or (isinstance(thing, str) and re.search(r"[/\\]|\.[A-Za-z]\w{1,4}$", thing)):
+        return f"file {fingerprint([str(thing)])[:6]}"
     if isinstance(thing, Enum | str | int | float | None):
         return repr(thing.name if isinstance(thing, Enum) else thing)
     if isinstance(thing, list | tuple | L) and depth:
