@@ -147,6 +147,84 @@ def test_ordinary_columns_raise_no_question():
     assert {e.group for e in listed(root).examples} == {None}
 
 
+PEOPLE = ROWS // 3
+NAMES = np.array([f"{first} {last}" for first in ("Ann", "Bo", "Cy") for last in ("Bell", "Cole", "Dunn", "Eck")])
+
+
+def named_table(name, **columns):
+    files = [name.format(i=i, person=i // 6, pair=i // 2) for i in ROWS]
+    pd.DataFrame({"file": files, "label": ROWS // 6 % 2} | columns).to_csv(touch(files) / "labels.csv", index=False)
+    return Path("data")
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("{i}.png", {"slide_id": ROWS // 2, "animal_id": ROWS // 6}),
+        ("{i}.png", {"lesion_id": ROWS, "animal_id": ROWS // 6}),
+        ("patient{person}_{i}.png", {"study_id": ROWS // 2}),
+        ("clip{pair}_frame{i}.png", {"case_id": ROWS // 6}),
+        ("mouse{person:02}_{i}.png", {}),
+        ("{i}.png", {"patient_id": ROWS // 6, "scanner_id": ROWS % 7}),
+    ],
+)
+def test_the_coarsest_guess_is_the_patient(name, columns):
+    assert partition([e.group for e in listed(named_table(name, **columns)).examples]) == partition(ROWS // 6)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("clip{pair}_frame{i}.png", {}), ("{i}.png", {"slide_id": ROWS // 2})])
+def test_a_narrow_group_does_not_hide_a_doubtful_column(name, columns):
+    with pytest.raises(ValueError, match="groups='dog_id'"):
+        listed(named_table(name, dog_id=ROWS // 6, **columns))
+
+
+@pytest.mark.parametrize(
+    "name", ["Name", "surname", "patient_last_name", "nhs_number", "hospital_no", "eid", "RID", "ear_tag"]
+)
+def test_names_and_numbers_with_one_label_each_are_asked_about(name):
+    with pytest.raises(ValueError, match=f"groups='{name}'"):
+        listed(table(label=PEOPLE % 2, **{name: NAMES[PEOPLE] if "name" in name.lower() else 40 + PEOPLE}))
+
+
+def test_many_folders_within_the_classes_are_asked_about():
+    owners = {f"{'ab'[p % 2]}/{NAMES[p]}/{i}.png": p for i, p in enumerate(PEOPLE)}
+    with pytest.raises(ValueError, match="folders within the classes.*groups=False") as refusal:
+        listed(touch(owners))
+    assert_grouped(listed("data", groups=re.search('groups="(.*?)"', str(refusal.value))[1]), owners)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"age": 40 + PEOPLE, "thickness": PEOPLE / 7, "width": 1000 + PEOPLE},
+        {"common_name": NAMES[PEOPLE], "dish": NAMES[PEOPLE], "subclass_id": PEOPLE},
+        {"site_id": ROWS % 3, "fold_id": ROWS % 5},
+        {"scan": np.resize(["CT", "MR", "PET"], N), "group": np.resize(["sham", "low", "high"], N)},
+        {"plant": np.resize(["tomato", "potato", "corn", "grape", "apple", "pepper", "rice"], N)},
+        {"subject": np.resize(["indoor", "outdoor"], N)},
+    ],
+    ids=lambda columns: next(iter(columns)),
+)
+def test_kinds_and_measurements_are_no_patients(columns):
+    assert {e.group for e in listed(table(label=PEOPLE % 2, **columns)).examples} == {None}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["{c}_{i}.png", "{c[0]}_{i}.png", "id_{i}.png", "{c}_cells_phase_{i}.png", "{size}px-{i}.png", "{size}x_{i}.png"],
+)
+def test_counts_and_sizes_are_no_patients(name):
+    places = [(split, c) for split in ("train", "test") for c in ("person", "mouse", "car")]
+    names = [f"{s}/{c}/{name.format(c=c, i=i, size=100 * (1 + i // 2))}" for s, c in places for i in range(14)]
+    assert {e.group for e in listed(touch(names)).examples} == {None}
+
+
+@pytest.mark.parametrize("name", ["p{p}.png", "patient_{p}.png", "id_70{p}.png"])
+def test_a_patient_may_have_one_image_in_each_class(name):
+    owners = {f"{c}/{name.format(p=p)}": p for c in ("pre", "after") for p in range(8)}
+    assert_grouped(listed(touch(owners)), owners)
+
+
 FINDINGS = {"Ulcer": ROWS % 2, "Rash": ROWS // 2 % 2, "Scar": ROWS // 4 % 2}
 
 

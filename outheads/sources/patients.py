@@ -6,11 +6,11 @@
 __all__ = ['VOCABULARY', 'Clue', 'Found', 'names_column', 'find_group', 'patient_column', 'is_patient_folder', 'names_patient',
            'scan_patients', 'set_apart', 'with_patients', 'patients_of']
 
-# %% ../../nbs/api/sources/03_patients.ipynb #19ced40f
+# %% ../../nbs/api/sources/03_patients.ipynb #a1a714a3
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -27,7 +27,7 @@ from .listing import SPLITS, Example, Listing, split_named, words
 from .options import Groups, Options
 from ..tasks.regression import Regression
 
-# %% ../../nbs/api/sources/03_patients.ipynb #7e922681
+# %% ../../nbs/api/sources/03_patients.ipynb #15e8b7d1
 VOCABULARY = {  # the words, and the places in which they count
     "patient subject": "plain column image lettered scan folder",
     "participant person": "plain column image",
@@ -42,7 +42,8 @@ VOCABULARY = {  # the words, and the places in which they count
     "group": "numbered doubtful",
     "study": "visit folder",
     "studyinstance exam accession slide wsi": "visit",
-    "animal mouse rat plant individual volunteer child infant family specimen sample": "doubtful",
+    "animal mouse rat individual volunteer child infant": "doubtful image",
+    "plant family specimen sample": "doubtful",
     "video clip series scan session visit encounter admission": "doubtful",
 }
 
@@ -76,7 +77,7 @@ def find_group(groups: Groups, name: str) -> str:
         return group
     raise ValueError(f"groups ({groups!r}) finds nothing in {name}. It must match the path of every image.")
 
-# %% ../../nbs/api/sources/03_patients.ipynb #24cfc8d9
+# %% ../../nbs/api/sources/03_patients.ipynb #12964af0
 _ID = "(id|ids|uid|uuid|no|nr|num|number|code|name|key|identifier|idx|index|ref|hash|anon|anonymi[sz]ed|unique)"
 _PLAIN = [*(rf"{word}(id|no|nr|number|code|name)?" for word in _words_in("plain")), "pat?id|pid"]
 _NUMBERED = rf"{_any_word('numbered')}(id|no|nr|number)"
@@ -96,8 +97,14 @@ def _several(table: pd.DataFrame) -> int:
     return min(5, max(3, len(table) // 2))
 
 
+def _are_words(values: Iterable[str]) -> bool:
+    return all(re.fullmatch(r"\D{2,}", str(value)) for value in values)
+
+
 def patient_column(table: pd.DataFrame, *, sure: bool = False) -> str | None:
     "The column that names each row's patient or other group. With `sure`, only one that could be nothing else."
+    topics = [n for n in _called(table, "subject") if table[n].nunique() == 2 and _are_words(table[n])]
+    table = table.drop(columns=topics)
     plain = [name for pattern in _PLAIN for name in _called(table, pattern)]
     numbered = _called(table, _NUMBERED)
     if sure:
@@ -148,9 +155,9 @@ _CLUES: list[tuple[str, Clue]] = [
     *(("their names", _in_name(pattern)) for pattern in (_WORD, _SIDE, _SERIES)),
 ]
 
-# %% ../../nbs/api/sources/03_patients.ipynb #a79d2aba
+# %% ../../nbs/api/sources/03_patients.ipynb #8e9498e4
 _CODED_FOLDER = r"(?:^|/)(?![^/]*(?:batch|part|image|shard|chunk)|n\d{8}/)([^/]*\d{4}[^/]*)(?=/)"
-_NO_CODE = re.compile(r"\d{1,3}|[xyz]\d+|\d+x\d+|n\d{8}")  # a count, a place, a size, one of ImageNet's classes
+_NO_CODE = re.compile(r"\d{1,3}|[xyz]\d+|\d+(x\d*|px|dpi|[mun]m)|n\d{8}")  # a count, place, size or ImageNet class
 _ROBOFLOW = re.compile(r"_[a-z]+\.rf\.\w+$")
 
 
@@ -209,7 +216,7 @@ def _codes(examples: list[Example], names: list[str], by_class: bool) -> Found:
                 return codes
     return [None] * len(examples)
 
-# %% ../../nbs/api/sources/03_patients.ipynb #56f69b82
+# %% ../../nbs/api/sources/03_patients.ipynb #e1d7aa4b
 class _Guess(NamedTuple):
     how: str
     found: Found
@@ -226,6 +233,24 @@ def _short_names(examples: list[Example]) -> list[str]:
     return ["/".join(path[shared:]) for path in paths]
 
 
+def _counts_files(example: Example, patient: str, n_files: int) -> bool:
+    "Whether `patient` ends the file's name, and is a running number after `id` or the start of the class's name."
+    match = re.fullmatch(r"([a-z]+)[-_ ]?(\d+)", patient)
+    if not match or int(match[2]) > n_files or not PurePath(example.id.lower()).stem.endswith(patient):
+        return False
+    return match[1] == "id" or any(word.startswith(match[1]) for word in words(str(example.label)))
+
+
+def _tells_patients(examples: list[Example], found: dict[int, str]) -> bool:
+    "Whether what a clue `found`, by the images' positions, is of use."
+    if not 1 < len(set(map(_plain, found.values()))) < len(found):
+        return False
+    pairs = {(str(examples[i].label).lower(), patient) for i, patient in found.items()}
+    if len(dict(pairs)) == len(pairs) and all(set(words(label)) <= set(words(name)) for label, name in pairs):
+        return False
+    return not all(_counts_files(examples[i], patient, len(examples)) for i, patient in found.items())
+
+
 def _from_files(examples: list[Example], by_class: bool) -> _Guess | None:
     "The patients that the headers and names of `examples` show."
     names = _short_names(examples)
@@ -233,7 +258,7 @@ def _from_files(examples: list[Example], by_class: bool) -> _Guess | None:
     ways = []
     for how, clue in _CLUES:
         new = {i: patient for i, e in enumerate(examples) if i not in found and (patient := clue(e, names[i]))}
-        if 1 < len(set(map(_plain, new.values()))) < len(new):
+        if _tells_patients(examples, new):
             found |= new
             ways.append(how)
     rest = [i for i in range(len(examples)) if i not in found]
@@ -243,54 +268,86 @@ def _from_files(examples: list[Example], by_class: bool) -> _Guess | None:
         return None
     return _Guess(ways[0] if ways else "codes in their names", [found.get(i) for i in range(len(examples))])
 
-# %% ../../nbs/api/sources/03_patients.ipynb #19ef62ea
+# %% ../../nbs/api/sources/03_patients.ipynb #8b06a107
+_MANY = 10
+_NO_INDIVIDUAL = (  # words in the names of finer classes and of measurements
+    r"(sub|super)?(class|category|type|label|species)|breed|variety|genus|taxon|common|scientific|diagnosis|dx|icd\d*"
+    r"|grade|age|year|count|weight|height|width|length|area|size|price"
+)
+
+
 def _lies_within(inner: Sequence[Hashable], outer: Sequence[Hashable]) -> bool:
     "Whether the images that share a value of `inner` share one of `outer` too."
     pairs = {(one, other) for one, other in zip(inner, outer, strict=True) if one}
     return len(pairs) == len({one for one, _ in pairs})
 
 
-def _doubtful_columns(table: pd.DataFrame, labels: list[str | None]) -> dict[str, Found]:
-    suggestive = _identifying(table, "visit", "short", "doubtful")
+def _like_individuals(found: Found, labels: list[str | None]) -> bool:
+    "Whether there are many values, which repeat, and which leave a tenth as much doubt about the label as there was."
+    counts = Counter((value, label) for value, label in zip(found, labels, strict=True) if value)
+    commonest = {value: count for (value, _), count in reversed(counts.most_common())}
+    if not _MANY <= len(commonest) <= counts.total() / 2:
+        return False
+    by_label = Counter(label for _, label in counts.elements())
+    return counts.total() - sum(commonest.values()) <= (counts.total() - max(by_label.values())) / 10
+
+
+def _is_doubtful(name: str, found: Found, labels: list[str | None], known: bool) -> bool:
+    "Whether the column `name` may hold patients. It is `known` if its name is in the vocabulary."
+    values, parts = set(filter(None, found)), words(name)
+    called_id = bool({"id", "uid", "who"} & set(parts))
+    if not known and any(re.fullmatch(_NO_INDIVIDUAL, word) for word in parts):
+        return False
+    if known or called_id:
+        fewest = _MANY if _are_words(values) and not called_id else 3 if known else 6
+        return len(values) >= fewest or _lies_within(found, labels)
+    named = any(re.fullmatch(rf"{_ID}|tag|\w*name|\w{{1,2}}id", word) for word in parts)
+    coded = all(re.fullmatch(r"\d{4,}", value) if is_number(value) else re.search(r"\d", value) for value in values)
+    return (named or coded) and _like_individuals(found, labels)
+
+
+def _doubtful_columns(table: pd.DataFrame, labels: list[str | None], by_class: bool) -> dict[str, Found]:
+    known = _identifying(table, "visit", "short", "doubtful")
     doubtful = {}
     for name in table:
         values = {cell: plain_value(cell) for cell in table[name].unique()}
         found = [values[cell] for cell in table[name]]
         counts = Counter(filter(None, found))
-        if not 2 < len(counts) < counts.total():
-            continue
-        one_label = _lies_within(found, labels)
-        if one_label and len(counts) == len(set(labels)):
-            continue
-        named = name in suggestive or {"id", "uid", "who"} & set(words(name))
-        coded = 10 <= len(counts) <= counts.total() / 2 and all(
-            re.search(r"\d", v) and not is_number(v) for v in counts
-        )
-        if named or (coded and one_label):
+        measured = not by_class and (name in known or "id" in words(name))  # each may have a number of its own
+        restates = not measured and not _share_in_mixed_classes(labels, found)
+        if 2 < len(counts) < counts.total() and not restates and _is_doubtful(name, found, labels, name in known):
             doubtful[name] = found
     return doubtful
 
-# %% ../../nbs/api/sources/03_patients.ipynb #cafa8b49
+# %% ../../nbs/api/sources/03_patients.ipynb #4a1beb35
 _NO_PATIENTS = "groups=False (--no-groups)"
 
 
-def _best_guess(examples: list[Example], by_class: bool) -> _Guess | None:
+def _best_guess(examples: list[Example], by_class: bool, given: _Guess | None = None) -> _Guess | None:
     table = pd.DataFrame([example.columns for example in examples], dtype=object).fillna("")
-    doubtful = _doubtful_columns(table, [example.label for example in examples])
-    known = _identifying(table[list(doubtful)], "visit", "short", "doubtful")
-    varied = [name for name in known if len(set(doubtful[name]) - {None}) >= _several(table)]
-    from_files = _from_files(examples, by_class)
-    guesses = [*filter(None, [from_files]), *(_Guess(f"the column {name!r}", doubtful[name]) for name in varied)]
+    doubtful = _doubtful_columns(table, [example.label for example in examples], by_class)
+    guesses = [guess for guess in (given, _from_files(examples, by_class)) if guess]
+    for name in _identifying(table[list(doubtful)], "visit", "short", "doubtful"):
+        values = set(filter(None, doubtful[name]))
+        if len(values) >= (_MANY if _are_words(values) else _several(table)):
+            guesses.append(_Guess(f"the column {name!r}", doubtful[name]))
+    rivals = [*(guess.found for guess in guesses), *doubtful.values()]
     for guess in guesses:
-        if all(_lies_within(other.found, _groups(examples, guess.found)) for other in guesses):
+        groups = _groups(examples, guess.found)
+        if all(_lies_within(found, groups) for found in rivals):
             return guess
-    if doubtful and not from_files:
-        names = list(doubtful)
+    if doubtful:
+        names = sorted(doubtful, key=lambda name: len(set(doubtful[name])))
         raise ValueError(
             f"The values of the column(s) {names} repeat, and may name patients, whose images must not be split. If "
             f"one does, name it, as in groups={names[0]!r} (--groups). If none does, pass {_NO_PATIENTS}."
         )
-    return from_files
+    if guesses:
+        raise ValueError(
+            "The table and the files show different patients. Say who they are with groups= (--groups), as a column "
+            f"or a pattern. If there are none, pass {_NO_PATIENTS}."
+        )
+    return None
 
 
 def _groups(examples: list[Example], found: Found) -> list[str]:
@@ -411,7 +468,17 @@ def _check_folders(scans: list[ScanFiles]) -> None:
             f"a patient of its own, pass {_NO_PATIENTS}:\n  {', '.join(folders)}"
         )
 
-# %% ../../nbs/api/sources/03_patients.ipynb #c8e38393
+# %% ../../nbs/api/sources/03_patients.ipynb #3df18bf7
+def _check_inner_folders(examples: list[Example]) -> None:
+    folders: Found = [PurePath(example.id).parent.name for example in examples]
+    labels = [example.label for example in examples]
+    if _like_individuals(folders, labels) and _share_in_mixed_classes(labels, folders) >= 0.5:
+        raise ValueError(
+            'Cannot tell whether the folders within the classes are patients. If they are, pass groups="([^/]*)/[^/]*$"'
+            f"; if they are not, pass {_NO_PATIENTS}:\n  {examples[0].id}"
+        )
+
+# %% ../../nbs/api/sources/03_patients.ipynb #76faff5c
 def _has_classes(listing: Listing, options: Options) -> bool:
     "Whether each image has one class, and not a number, several labels or a mask."
     if task := options.task or listing.task:
@@ -419,11 +486,21 @@ def _has_classes(listing: Listing, options: Options) -> bool:
     return not Regression.fits([str(example.label) for example in listing.examples])
 
 
+def _has_groups(listing: Listing) -> bool:
+    "Whether the layout gave groups, other than one for each scan."
+    groups = [example.group for example in listing.examples if example.group]
+    return len(set(groups)) < len(groups) or (listing.decoder == "images" and bool(groups))
+
+
 def _guessed(listing: Listing, options: Options, keep_splits: bool) -> Listing:
     examples, by_class = listing.examples, _has_classes(listing, options)
-    if (guess := _best_guess(examples, by_class)) is None:
-        if listing.note == _EACH_ITS_OWN:
-            _check_folders([example.image for example in examples if example.split != "test"])
+    given = _Guess("the table", [example.group for example in examples]) if _has_groups(listing) else None
+    guess = _best_guess(examples, by_class, given)
+    if guess is None and listing.note == _EACH_ITS_OWN:
+        _check_folders([example.image for example in examples if example.split != "test"])
+    elif guess is None and by_class:
+        _check_inner_folders(examples)
+    if guess is None or guess is given:
         return listing
     _check_enough(examples, guess, by_class)
     if keep_splits:
@@ -433,7 +510,8 @@ def _guessed(listing: Listing, options: Options, keep_splits: bool) -> Listing:
         warn(f"{len(unknown)} file(s) name no patient, and count as one each, such as {unknown[0]}.", stacklevel=2)
     groups = _groups(examples, guess.found)
     shown = next((example.id, patient) for example, patient in pairs if patient)
-    note = f"{listing.note.replace(_EACH_ITS_OWN, '')}\n{_note(guess.how, groups, *shown)}"
+    still_true = re.sub(r", group '[^']*'", "", listing.note.replace(_EACH_ITS_OWN, ""))
+    note = f"{still_true}\n{_note(guess.how, groups, *shown)}"
     return replace(listing, examples=list(map(_regrouped, examples, groups)), note=note.strip())
 
 # %% ../../nbs/api/sources/03_patients.ipynb #40814a44
@@ -449,13 +527,19 @@ def set_apart(tests: Listing, known: list[Example]) -> list[Example]:
         )
     return [_regrouped(example, f"test/{example.group}") for example in tests.examples]
 
-# %% ../../nbs/api/sources/03_patients.ipynb #951e309e
+# %% ../../nbs/api/sources/03_patients.ipynb #1596ad82
+def _is_settled(listing: Listing) -> bool:
+    "Whether the layout's groups are the patients, and no part of one."
+    if not _has_groups(listing):
+        return False
+    names = pd.DataFrame(columns=list({name for example in listing.examples for name in example.columns}))
+    return names.columns.empty or bool(_identifying(names, "column") or _called(names, "(pat?|pt|p)(id|no|nr|number)"))
+
+
 def with_patients(listing: Listing, options: Options, *, keep_splits: bool = True) -> Listing:
     "`listing`, with one group for each patient. Cross-validation does not `keep_splits`."
     if options.groups is not False:
-        groups = [example.group for example in listing.examples if example.group]
-        named = listing.decoder == "images" and groups
-        if options.groups is None and not named and len(set(groups)) == len(groups):
+        if options.groups is None and not _is_settled(listing):
             listing = _guessed(listing, options, keep_splits)
         listing = _one_spelling(listing)
     if not options.per_patient:
