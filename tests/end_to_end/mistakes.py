@@ -77,6 +77,42 @@ def patient_on_both_sides(_):
     oh.image_dls(pd.DataFrame(table), images="photos")
 
 
+@explained_under("… a patient is in both …")
+def named_patient_on_both_sides(_):
+    for path in sorted(folders("photos", ["train/cats", "train/dogs", "test/cats", "test/dogs"]).rglob("*.png")):
+        path.rename(path.with_stem(f"patient{path.stem}_1"))
+    oh.image_dls("photos")
+
+
+@explained_under("Cannot take labels from … label_col=")
+def two_columns_of_labels(_):
+    files = sorted(map(str, folders("photos", ["cats", "dogs"]).resolve().rglob("*.png")))
+    table = {"file": files, "animal": ["cat"] * 5 + ["dog"] * 5, "coat": ["long", "short"] * 5}
+    oh.image_dls(pd.DataFrame(table), images="photos")
+
+
+@explained_under("The label … is the only negative one")
+def uncertain_as_minus_one(_):
+    oh.image_dls((DIGITS[0], DIGITS[1] % 3 - 1))
+
+
+@explained_under("Cannot tell the order of the grades …")
+def grades_in_ones_own_words(_):
+    oh.image_dls(folders("photos", ["green", "ripe", "overripe"]), task="grades")
+
+
+@explained_under("Kappa and the heads for grades need an order")
+def grades_read_as_classes(_):
+    dls = oh.image_dls(folders("photos", ["none", "mild", "severe"]), progress=False)
+    oh.head_learner(dls, tiny_net, head="ordinal")
+
+
+@explained_under("Both … could hold the masks")
+def two_folders_of_masks(_):
+    folders("training", ["images", "mask", "1st_manual"])
+    oh.mask_dls("training")
+
+
 @explained_under("smeared as by JPEG or smoothing")
 def mask_saved_as_jpeg(_):
     mask = np.zeros((64, 64), np.uint8)
@@ -238,6 +274,26 @@ def never_settled(_):
     head = oh.make_head("adjusted", 4, 2)
     head(torch.rand(2, 4)).sum().backward()
     head.eval()
+
+
+def pet_learner():
+    return oh.head_learner(oh.image_dls(folders("photos", ["cats", "dogs"]), progress=False), tiny_net)
+
+
+@explained_under("Cannot tell which of … the sensitivity is for")
+def positive_left_out(_):
+    oh.evaluate(pet_learner(), sensitivity=0.9)
+
+
+@explained_under("The loader has the class …, which the model never saw")
+def new_class(_):
+    oh.evaluate(pet_learner(), dl=oh.image_dls(folders("others", ["cats", "foxes"]), progress=False).valid)
+
+
+@explained_under("it has …, and the model was trained on …")
+def twelve_bits_for_a_model_of_eight(_):
+    Image.fromarray(np.linspace(0, 4095, 64, dtype=np.uint16).reshape(8, 8)).save("deep.png")
+    pet_learner().predict("deep.png")
 
 
 @explained_under("… is a pickle")
