@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -41,6 +42,17 @@ def test_workers_end_within_seconds_of_kill_9():
     for each in alive:
         each.kill()
     assert len(family) >= 2 and not alive
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_grown_is_not_restarted():
+    def work(megabytes, save):
+        sys.kept = b"x" * (megabytes * 2**20)
+        time.sleep(1.1)  # loky looks for leaks once a second
+        return os.getpid()
+
+    crew = workers.Processes(2, Store(Path()))
+    assert len({crew.submit(partial(work, megabytes)).result() for megabytes in (0, 500, 0)}) == 1
 
 
 class Idle:

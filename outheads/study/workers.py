@@ -22,7 +22,7 @@ import psutil
 import torch
 from fastai.torch_core import default_device, defaults
 from joblib import cpu_count, effective_n_jobs
-from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.parallel import get_active_backend
 
 from .runs import Outcome
@@ -69,6 +69,7 @@ def _end_with(parent_id: int) -> None:
 def _start(number: int, parent_id: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to deal with
     Thread(target=_end_with, args=[parent_id], daemon=True).start()
+    process_executor._MAX_MEMORY_LEAK_SIZE = 2**31  # or loky takes what the allocator keeps for a leak, and restarts us
     if torch.cuda.device_count() > 1:
         torch.cuda.set_device(number % torch.cuda.device_count())
 

@@ -22,7 +22,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
-from fastai.torch_core import get_model
+from fastai.torch_core import TensorBase, get_model
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import ten_crop
 
@@ -101,7 +101,8 @@ class Predictor(nn.Module):
         if self.network.training or not (self.crop or self.mirror):
             logits = self.network(x, *others)
         elif self.crop:
-            each = self._each(ten_crop(x.as_subclass(Tensor), list(self.crop)))
+            plain = x.as_subclass(Tensor) if isinstance(x, TensorBase) else x  # torch.export cannot trace the cast
+            each = self._each(ten_crop(plain, list(self.crop)))
             logits = (each.float().log_softmax(-1).logsumexp(0) - math.log(10)).to(each.dtype)
         else:
             logits = self._each([x, x.flip(-1)]).mean(0)
