@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from outheads.data.preview import check
     from outheads.evaluation.evaluate import evaluate
     from outheads.heads.base import Head
+    from outheads.heads.committee import CommitteeHead
     from outheads.heads.grades import AdjustedHead, AdjustedOrdinalHead, ExpectedHead, OrdinalHead
     from outheads.heads.loss import EnsembleLoss
     from outheads.heads.paper import EnsembleHead, OneToOneHead, RandomHead, ScaledHead, SparseHead, TrainedHead
-    from outheads.heads.places import DenseHead
+    from outheads.heads.places import DenseHead, PeakHead
     from outheads.heads.rivals import CosineHead, DropConnectHead, DropoutHead, ETFHead, NoiseHead
     from outheads.heads.table import HEADS, make_head
     from outheads.models.blocks import drop_block, fix_block, scale_block, scale_network
@@ -55,7 +56,8 @@ _MODULES = {
     "recipes": "RECIPES Recipe",
     "heads.base": "Head",
     "heads.paper": "TrainedHead ScaledHead RandomHead SparseHead OneToOneHead EnsembleHead",
-    "heads.places": "DenseHead",
+    "heads.places": "DenseHead PeakHead",
+    "heads.committee": "CommitteeHead",
     "heads.rivals": "DropoutHead DropConnectHead NoiseHead CosineHead ETFHead",
     "heads.grades": "AdjustedHead OrdinalHead ExpectedHead AdjustedOrdinalHead",
     "heads.table": "HEADS make_head",

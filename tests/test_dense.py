@@ -1,4 +1,4 @@
-"""The dense head, on each family of networks and through fastai."""
+"""The dense and peak heads, on each family of networks and through fastai."""
 
 from copy import deepcopy
 
@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import DenseNet, VisionTransformer
 
-from outheads import Votes, activation_maps, fold, get_head, head_learner, set_head, swap_head
+from outheads import Votes, activation_maps, calibrate, fold, get_head, head_learner, set_head, swap_head
 from outheads.models.spread import place_logits
 
 X = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -63,6 +63,32 @@ def check_network(network, places, linear):
 def test_a_network_votes_by_place_and_folds(name):
     build, places, linear = NETWORKS[name]
     check_network(build(), places, linear)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_peak_head_pools_its_places_and_folds(name):
+    build, places, _ = NETWORKS[name]
+    model = swap_head(build(), "peak", 5, example=X)
+    assert model.train()(X).shape == (2, 5)
+    logits, votes = model.eval()(X), place_logits(model, X)
+    assert votes.shape == (2, places, 5)
+    assert_close(votes.double().exp().mean(1).log().float(), logits, atol=1e-5, rtol=1e-4)
+    assert_close(fold(model)(X), logits, atol=1e-5, rtol=1e-4)
+    assert swap_head(model, "trained").eval()(X).shape == (2, 5)
+
+
+def test_a_peak_head_starts_warm_trains_and_survives_export(dls):
+    body = head_learner(dls, tiny_net(), "dense", lr=0.03)
+    body.fit(4)
+    learn = set_head(body, "peak", warm_start=True)
+    warm = learn.validate()[0]
+    assert warm < 0.8 * set_head(Learner(dls, deepcopy(learn.model)), "peak", warm_start=False).validate()[0]
+    learn.fit(1, 1e-4)
+    predicted, labels = learn.get_preds()
+    assert Votes(learn).images["correct"].tolist() == (predicted.argmax(1) == labels).tolist()
+    assert calibrate(learn).table["log_loss"].iloc[0] == pytest.approx(learn.validate()[0], abs=1e-4)
+    learn.export("peak.pkl")
+    assert_close(load_learner(learn.path / "peak.pkl").predict(IMAGES[0])[2], learn.predict(IMAGES[0])[2])
 
 
 @pytest.mark.slow

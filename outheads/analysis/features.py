@@ -25,8 +25,10 @@ from ..evaluation.matching import Matching, class_names, standardised_for
 from ..heads.base import linear_map
 from ..heads.decisions import Rule
 from ..heads.grades import RuledHead
+from ..heads.places import PeakHead
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
+from ..models.spread import votes_by_place
 from ..sources.listing import SPLITS
 from ..training.predictor import rule_of_learner, temperature_of
 from ..utils.checks import check_choice, check_int
@@ -188,6 +190,9 @@ def cache(
     with closing(labelled_batches(subject, batches, split)) as stream:  # which switches augmentation back on
         first = next(stream)
         layers = output_layers(model, first[0], layer)
+        if votes_by_place(model, PeakHead):  # which reads no one vector of features, so its logits stand in
+            layers = [nn.Identity()]
+            model = nn.Sequential(model, *layers)
         with probing(model), hooked(layers, lambda m, x, _: seen.update({m: x[0].float().cpu()})):
             for inputs, y in chain([first], stream):
                 out = model(*inputs)

@@ -15,8 +15,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .features import Batches, Decider, Features, Subject, cache, class_index, own_copy
+from .features import Batches, Decider, Features, Subject, cache, class_index, model_of, own_copy
 from ..heads.paper import EnsembleHead
+from ..heads.places import PeakHead
+from ..models.spread import votes_by_place
 from ..plots import panel_row, plot_ablation
 from ..utils.checks import check_int
 
@@ -103,6 +105,8 @@ class Neurons:
         split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
         layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
     ) -> None:
+        if votes_by_place(model_of(subject), PeakHead):
+            raise ValueError("A peak head reads no one vector of neurons. Use Votes or activation_maps.")
         self._f = cache(subject, batches, split=split, layer=layer)
 
     @classmethod

@@ -8,6 +8,7 @@ __all__ = ['NO_VOTE', 'each_head', 'cast_votes', 'disagreement', 'Votes', 'plot_
 # %% ../../nbs/api/analysis/03_votes.ipynb #48c5878e
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from .features import Batches, Decider, Subject, cache, labelled_batches, model_of
 from ..heads.paper import EnsembleHead
+from ..heads.places import PeakHead, soft_peak
 from ..models.spread import place_logits, votes_by_place
 from ..plots import add_legend, by_name, panel_row
 
@@ -58,6 +60,7 @@ class Votes:
         split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
     ) -> None:
         model, self._decide = model_of(subject), Decider.of(subject)
+        self._together = soft_peak if votes_by_place(model, PeakHead) else partial(torch.mean, dim=1)
         if votes_by_place(model):
             logits, labels = [], []
             for inputs, y in labelled_batches(subject, batches, split):
@@ -94,7 +97,7 @@ class Votes:
     @property
     def images(self) -> pd.DataFrame:
         "For each image: if it is `correct`, its `confidence`, `disagreement`, and the share of votes in `dissent`."
-        together = self.logits.mean(1)
+        together = self._together(self.logits)
         predicted = self._decide(together)
         confidence = together.double().softmax(1).gather(1, predicted[:, None])[:, 0]
         votes = cast_votes(self.logits)

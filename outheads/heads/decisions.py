@@ -28,6 +28,11 @@ class Rule:
 
     name: ClassVar[str]
 
+    @classmethod
+    def settled(cls, probabilities: Tensor, shares: Tensor) -> Self:
+        "The rule for these held-out `probabilities`, and these `shares` of the classes in the training set."
+        raise NotImplementedError
+
     def decide(self, probabilities: Tensor) -> Tensor:
         "Class indices `(n, ...)` for `probabilities` `(n, K, ...)`."
         raise NotImplementedError

@@ -25,6 +25,7 @@ HEADS: dict[str, type[Head]] = {
     "1to1": paper.OneToOneHead,
     "ensemble": paper.EnsembleHead,
     "dense": places.DenseHead,
+    "peak": places.PeakHead,
     "dropout": rivals.DropoutHead,
     "dropconnect": rivals.DropConnectHead,
     "noise": rivals.NoiseHead,

@@ -7,6 +7,7 @@ __all__ = ['tests_flipped', 'fold']
 
 # %% ../../nbs/api/models/12_fold.ipynb #d45b17b0
 from collections import OrderedDict
+from collections.abc import Callable
 from copy import deepcopy
 from typing import cast
 
@@ -15,13 +16,15 @@ from torch import Tensor, fx, nn
 
 from ..heads.base import Configured, linear_map
 from ..heads.grades import RuledHead
+from ..heads.places import PeakHead
 from .adapters import Adapted, KeepHeads
 from .blocks import FixedBatchNorm
+from .depths import Committee
 from .nets import UNet, WideBlock
 from .outputs import plain_layer
 from .pooling import Features, Logits, Wrapper
 from .probe import reference
-from .spread import Layout, Spread
+from .spread import Spread, votes_by_place
 
 # %% ../../nbs/api/models/12_fold.ipynb #6c61f014
 @torch.no_grad()
@@ -73,20 +76,29 @@ def _folded(module: nn.Module, like: Tensor) -> nn.Module:
     return module
 
 # %% ../../nbs/api/models/12_fold.ipynb #208b87b6
-class _Mean(nn.Module):
-    def __init__(self, layout: Layout) -> None:
+class _Rearranged(nn.Module):
+    def __init__(self, how: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.layout = layout
+        self.how = how
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layout.mean(x)
+        return self.how(x)
 
 
-def _keep_averaging(model: nn.Module) -> None:
+def _keep_places(model: nn.Module) -> None:
     for name, module in list(model.named_modules()):
         for hook in module._forward_hooks.values():
-            if isinstance(hook, Spread) and hook.averages:
-                model.set_submodule(name, nn.Sequential(module, _traced(_Mean(hook.layout))))
+            if isinstance(hook, Spread) and (hook.averages or hook.head.spreads):
+                how = hook.layout.mean if hook.averages else hook.layout.spread
+                model.set_submodule(name, nn.Sequential(module, _traced(_Rearranged(how))))
+
+
+def _peaked(network: nn.Module) -> nn.Module:
+    graph = fx.Graph()
+    x = fx.Proxy(graph.placeholder("x"))
+    votes = fx.Proxy(graph.call_module("network", (x.node,))).unflatten(0, (x.size(0), -1))
+    graph.output((votes.logsumexp(1) - votes.mul(0).logsumexp(1)).node)  # the second is the log of their number
+    return fx.GraphModule({"network": network}, graph)
 
 # %% ../../nbs/api/models/12_fold.ipynb #e886bade
 def _unwrapped(model: Wrapper) -> nn.Module:
@@ -118,8 +130,10 @@ def fold(
     "A copy of `model` in eval mode, with the same predictions and no class of this package but a head with a rule."
     if not isinstance(model, nn.Module):
         raise TypeError(f"fold takes a model, such as learn.model; got a {type(model).__name__}.")
+    if isinstance(model, Committee):
+        raise ValueError("A committee cannot be folded. Use to_onnx, or torch.export on the model.")
     copy = deepcopy(model).eval()
-    _keep_averaging(copy)
+    _keep_places(copy)
     KeepHeads.remove_from(copy)
     with torch.random.fork_rng(devices=[]):
         folded = _folded(copy, reference(copy))
@@ -127,6 +141,8 @@ def fold(
         folded = fx.symbolic_trace(folded)
     if isinstance(folded, Wrapper):
         folded = _unwrapped(folded)
+    if votes_by_place(model, PeakHead):
+        folded = _peaked(folded)
     if tests_flipped(model):
         folded = _mirrored(folded)
     return folded.eval()

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['TIMM_FAMILIES', 'TRANSFORMERS_FAMILIES', 'is_transformers', 'Wrapper', 'Pick', 'Logits', 'pick_features', 'Features',
-           'as_classifier', 'Rich', 'RichResNet', 'RichTimm', 'timm_pools_richly', 'RichTransformers',
-           'can_pool_richly', 'pool_richly']
+           'as_classifier', 'mean_and_spread', 'Rich', 'RichResNet', 'RichTimm', 'timm_pools_richly', 'watch',
+           'RichTransformers', 'can_pool_richly', 'pool_richly']
 
 # %% ../../nbs/api/models/06_pooling.ipynb #6b9d18c9
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import get_ident
@@ -163,7 +163,7 @@ def _earlier(n_blocks: int) -> int:
     return max(n_blocks - 1 - max(1, n_blocks // 3), 0)
 
 
-def _mean_and_spread(positions: Tensor) -> list[Tensor]:
+def mean_and_spread(positions: Tensor) -> list[Tensor]:
     "Of `(B, positions, channels)`."
     mean = positions.mean(1, keepdim=True)
     variance = (positions - mean).square().mean(1)
@@ -192,7 +192,7 @@ class Rich(Wrapper):
             positions = (block.flatten(2).mT if block.ndim == 4 else block).float()
             if self.normalised:
                 positions = F.layer_norm(positions, positions.shape[2:])
-            columns += _mean_and_spread(positions)
+            columns += mean_and_spread(positions)
         return torch.cat([column.to(own.dtype) for column in columns], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -229,8 +229,8 @@ def timm_pools_richly(name: str) -> bool:
     return timm.models.is_model_in_modules(name, TIMM_FAMILIES)
 
 # %% ../../nbs/api/models/06_pooling.ipynb #29348f6f
-def _watch(wrapper: Wrapper, x: Tensor, blocks: list[nn.Module]) -> tuple[object, list[Tensor]]:
-    "The output of the wrapped network, and those of its `blocks`."
+def watch(network: Callable[[Tensor], Any], x: Tensor, blocks: list[nn.Module]) -> tuple[Any, list[Tensor]]:
+    "The output of `network`, and those of its `blocks`."
     thread, seen = get_ident(), {}
 
     def record(block: nn.Module, args: Inputs, out: Tensor | tuple[Tensor, ...]) -> None:
@@ -238,7 +238,7 @@ def _watch(wrapper: Wrapper, x: Tensor, blocks: list[nn.Module]) -> tuple[object
             seen[block] = out[0] if isinstance(out, tuple) else out
 
     with hooked(blocks, record):
-        return wrapper.call_body(x), [seen[block] for block in blocks]
+        return network(x), [seen[block] for block in blocks]
 
 # %% ../../nbs/api/models/06_pooling.ipynb #6332b0f2
 class RichTransformers(Rich):
@@ -250,7 +250,7 @@ class RichTransformers(Rich):
 
     def parts(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         blocks = next(m for m in self.body.modules() if isinstance(m, nn.ModuleList))
-        out, (last, earlier) = _watch(self, x, [blocks[-1], blocks[_earlier(len(blocks))]])
+        out, (last, earlier) = watch(self.call_body, x, [blocks[-1], blocks[_earlier(len(blocks))]])
         own = self.pick(out)
         if last.ndim == 4:
             return own, last, earlier

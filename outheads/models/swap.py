@@ -19,7 +19,7 @@ from torchvision.models.segmentation import FCN, LRASPP, DeepLabV3
 
 from ..heads.base import TooFewFeatures
 from ..heads.paper import EnsembleHead
-from ..heads.places import DenseHead
+from ..heads.places import PlaceHead
 from ..heads.table import HEADS, Spec, make_head, parse_spec
 from outheads.models.adapters import (
     JoinHeads,
@@ -50,6 +50,11 @@ VARIANTS: dict[str, tuple[Callable[..., nn.Module], str]] = {
 
 def _parse(spec: str) -> tuple[str, dict[str, Any]]:
     "The name of the head or variant in `spec`, and those of its options that have a value."
+    if spec == "committee":
+        raise ValueError(
+            "A committee is fitted to a frozen network, by cross-validation, and so cannot be swapped in. "
+            "choose(source, arch=…).learner() gives a Learner with one."
+        )
     changes = {name: change for name, (change, _) in VARIANTS.items()}
     name, options = parse_spec(spec, {**HEADS, **changes})
     return name, {key: value for key, value in options.items() if value is not None}
@@ -283,13 +288,13 @@ def put_head(
         n_out = sites[0].n_out if n_out is None else check_int("n_out", n_out)
         if _is(model, VGG) and layer is None:
             trial = _build(spec, 512, n_out)
-            if _selects(trial) or isinstance(trial, DenseHead):
+            if _selects(trial) or isinstance(trial, PlaceHead):
                 _pool_vgg(model, n_out)
                 sites = find_sites(model, inputs)
         heads = [_place(model, site, spec, n_out, signed=signed, for_warm_start=for_warm_start) for site in sites]
         for m in set(model.modules()) - old_modules:
             m.training = model.training
-        if isinstance(heads[0], DenseHead) and not sites[0].dense:
+        if isinstance(heads[0], PlaceHead) and not sites[0].dense:
             spread_places(model, heads[0], inputs)
 
         if inputs is not None:

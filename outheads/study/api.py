@@ -54,14 +54,15 @@ def run_study(given: Settings) -> Study:
     manifest, progress = manifest_of(prepared), bool(prepared.found.settings.progress)
     with locked(store.folder):
         manifest = begin(store.folder, manifest)
+        store = Store(store.folder, manifest.revision)
         store.create()
         if progress:
             announce(_announcement(prepared, manifest, n_workers))
 
         if prepared.memo:
             prepared.memo.save()
-        for bench in prepared.benches:
-            bench.embedding.load(features, progress=progress)
+        for embedding in prepared.bench.embeddings.values() if prepared.bench else ():
+            embedding.load(features, progress=progress)
         run_plan(manifest.plan, store, n_workers, progress=progress)
 
         decision = decide(Results(store, manifest, prepared.found.metric))
@@ -123,7 +124,7 @@ def choose(
     source: Source,  # A folder, zip, table or arrays, as in `image_dls`
     **options: Any,
 ) -> Study:
-    "Try backbones and heads on `source`, score that whole procedure, and fit the winner on everything."
+    "Fit a committee of heads to `source`, score that whole procedure beside a plain head, and refit on everything."
     if source is None:
         raise ValueError("choose needs a source: a folder, a zip, a table or arrays. For a demo, call compare().")
     given = Settings(source=source, choosing=True, **options)

@@ -8,7 +8,7 @@ __all__ = ['Rank', 'mean_rank', 'Arm', 'spoken', 'without_hash', 'with_sets']
 # %% ../../nbs/api/study/07_arms.ipynb #83e88b9b
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -42,6 +42,7 @@ class Arm(ABC):
     arch: str  # the backbone's name and, if its weights are the user's own, a hash of those
     label: str  # the same for readers, with no folder in it
     framing: Mapping[str, Any]  # the size at which the backbone gets its images, and how they are resized to it
+    rule: str = ""  # the decision rule that follows from the metric
 
     kind: ClassVar[str]
     frozen: ClassVar[bool]  # if so its runs take milliseconds, and come out the same every time
@@ -97,9 +98,10 @@ class Arm(ABC):
     def network(self) -> dict[str, str]:
         "A name for its network, with a hash by which a later call notices a change to that."
 
-    def stage(self, fold: int) -> Hashable:
-        "Arms and folds with the same stage are run together, before those of the next."
-        return None
+    @property
+    def backbones(self) -> Mapping[str, str]:
+        "The label of each of its backbones, by name."
+        return {self.arch: self.label}
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": self.kind} | {each.name: getattr(self, each.name) for each in fields(Arm)}

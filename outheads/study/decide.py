@@ -43,19 +43,22 @@ def _challenged(results: Results, holder: Arm | None, arms: Sequence[Arm], folds
     best, caution = leader(results, arms, folds), results.manifest.caution
     if best is None:
         return holder
-    field = [holder, *arms] if holder else arms
+    field = list(dict.fromkeys([holder, *arms])) if holder else arms
     if best is field[0] or not caution:
         return best
     lead = results.compare(field, results.plan.settings[-1], folds, results.ranking, best.held_out).get(best.name)
     if lead is None:
         return best
+    if holder and best.frozen:
+        caution = 0.95
     lead = replace(lead, run_df=lead.run_df or lead.test_df)  # with one run each, the patients' part must do
     return best if lead.mean * results.ranking.direction > lead.margin(caution) else field[0]
 
 
 def pick(results: Results, folds: Sequence[int]) -> Job | None:
     "The run to use, by the validation data of `folds`: the best of the arm that wins there."
-    best_frozen = _challenged(results, None, results.plan.frozen, folds)
+    committee = leader(results, [arm for arm in results.plan.frozen if arm.head == "committee"], folds)
+    best_frozen = _challenged(results, committee, results.plan.frozen, folds)
     arm = _challenged(results, best_frozen, results.plan.trained, folds)
     return min(_jobs(results, arm, folds), key=results.rank) if arm else None
 

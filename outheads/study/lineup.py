@@ -13,10 +13,13 @@ from typing import Any
 from warnings import warn
 
 from ..data.reader import Framing
-from ..heads.table import Spec
+from ..heads.grades import RuledHead
+from ..heads.paper import TrainedHead
+from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone, as_backbone
 from .arms import Arm
-from .frozen import FrozenArm, fits_frozen
+from .committee import CommitteeArm
+from .frozen import FrozenArm
 from .settings import Settings
 from .trained import TrainedArm
 from .trainer import head_name
@@ -26,7 +29,7 @@ from ..utils.files import fingerprint
 _SAME_RULE = {"ordinal": "expected", "adjusted_ordinal": "adjusted"}
 
 
-def named_heads(heads: Spec | Sequence[Spec], baseline: Spec) -> dict[str, Spec]:
+def named_heads(heads: Spec | Sequence[Spec], baseline: Spec, *, ruled: bool = False) -> dict[str, Spec]:
     "The baseline and the other heads, by name."
     listed = [heads] if isinstance(heads, str) or callable(heads) else list(heads)
     names = [head_name(head) for head in listed]
@@ -35,7 +38,7 @@ def named_heads(heads: Spec | Sequence[Spec], baseline: Spec) -> dict[str, Spec]
     named = {head_name(baseline): baseline}
     for name, head in zip(names, listed, strict=True):
         named[name] = head
-        if name in _SAME_RULE and name != head_name(baseline):
+        if not ruled and name in _SAME_RULE and name != head_name(baseline):
             named[_SAME_RULE[name]] = _SAME_RULE[name]
     return named
 
@@ -58,54 +61,67 @@ def named_backbones(settings: Settings) -> dict[str, Backbone]:
     return named
 
 # %% ../../nbs/api/study/14_lineup.ipynb #a2cf18c2
+def _fits_frozen(head: str) -> bool:
+    kind = HEADS.get(head.partition(":")[0], object)
+    return head in CommitteeArm.heads or kind is TrainedHead or issubclass(kind, RuledHead)
+
+
 def _frozen_heads(heads: Sequence[str], settings: Settings) -> list[str]:
     needed = heads[:1] if settings.trains else heads
-    if unfit := [head for head in needed if not fits_frozen(head)]:
+    if unfit := [head for head in needed if not _fits_frozen(head)]:
         raise ValueError(
-            f"{unfit} cannot be fitted to frozen features, which take trained, adjusted and the ordinal heads. "
-            "Train the network too, with compare(frozen='both') or choose(fine_tune=True)."
+            f"{unfit} cannot be fitted to frozen features, which take trained, committee, peak, adjusted and the "
+            "ordinal heads. Train the network too, with compare(frozen='both') or choose(fine_tune=True)."
         )
-    return list(filter(fits_frozen, heads))
+    return list(filter(_fits_frozen, heads))
 
 
-def _trained_heads(heads: Sequence[str], settings: Settings, rivals: Sequence[str]) -> list[str]:
-    if not settings.choosing:
-        return list(heads)
-    suited = [head for name in [*rivals, "trained"] for head in heads if head.partition(":")[0] == name]
-    return [*(suited or heads)[:1], *(head for head in heads if not fits_frozen(head))]
+def _trained_heads(heads: Sequence[str], settings: Settings) -> list[str]:
+    if "committee" in heads and not settings.frozen:
+        raise ValueError("A committee sits on a frozen network. Use choose, or pass frozen=True.")
+    others = [head for head in heads if head != "committee"] or ["trained"]
+    return (others[1:] or others) if settings.choosing else others
 
 
 def _pools(backbone: Backbone) -> tuple[str, ...]:
     if not backbone.pretrained:
         warn(f"{backbone.name} does not seem to be pretrained, and its frozen features may be poor.", stacklevel=2)
-    return tuple(backbone.poolings) if backbone.pool == "own" else (backbone.pool,)
+    return (backbone.pool,)
 
 # %% ../../nbs/api/study/14_lineup.ipynb #2be50613
 def line_up(
     settings: Settings,  # Resolved
     heads: Sequence[str],
     backbones: Mapping[str, Backbone],
-    rivals: Sequence[str],  # The heads that suit the metric, the likeliest first
+    rule: str,  # The one that follows from the metric, if arms are to be given it
     framing: Callable[[str, bool], Framing],  # Of a backbone by its name, frozen or not
 ) -> list[Arm]:
     "The arms, still without data, and the baseline first."
     counts = Counter(backbone.public_name for backbone in backbones.values())
+    labels = {arch: backbone.public_name for arch, backbone in backbones.items()}
+    labels |= {arch: f"{label} {fingerprint([arch])[:12]}" for arch, label in labels.items() if counts[label] > 1}
 
-    def common(head: str, arch: str, frozen: bool) -> dict[str, Any]:
-        label = backbones[arch].public_name
-        if counts[label] > 1:
-            label += f" {fingerprint([arch])[:12]}"
+    def common(head: str, archs: Sequence[str], frozen: bool) -> dict[str, Any]:
+        label = " + ".join(labels[arch] for arch in archs)
         if settings.frozen and settings.trains:
             name = f"{head} on {'frozen' if frozen else 'fine-tuned'} {label}"
         else:
             name = f"{head} on {label}" if len(backbones) > 1 else head
-        return {"name": name, "head": head, "arch": arch, "label": label, "framing": asdict(framing(arch, frozen))}
+        names = {"name": name, "head": head, "arch": " + ".join(archs), "label": label}
+        return names | {"framing": asdict(framing(archs[0], frozen)), "rule": rule}
 
     arms: list[Arm] = []
     for arch in backbones if settings.frozen else ():
-        pools = _pools(backbones[arch])
-        arms += [FrozenArm(**common(head, arch, True), pools=pools) for head in _frozen_heads(heads, settings)]
+        pools, alike = (
+            _pools(backbones[arch]),
+            [each for each in backbones if framing(each, True) == framing(arch, True)],
+        )
+        for head in _frozen_heads(heads, settings):
+            if head not in CommitteeArm.heads:
+                arms.append(FrozenArm(**common(head, [arch], True), pools=pools))
+            elif (archs := alike if head == "committee" else [arch])[0] == arch:
+                arms.append(CommitteeArm(**common(head, archs, True), joined={each: labels[each] for each in archs}))
     for arch in backbones if settings.trains else ():
-        trained = _trained_heads(heads, settings, rivals)
-        arms += [TrainedArm(**common(head, arch, False), recipe=settings.training) for head in trained]
+        trained = _trained_heads(heads, settings)
+        arms += [TrainedArm(**common(head, [arch], False), recipe=settings.training) for head in trained]
     return arms

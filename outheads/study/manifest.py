@@ -13,21 +13,26 @@ from pathlib import Path
 from typing import Any, Self
 from warnings import warn
 
+import numpy as np
+
 from .. import __version__
 from ..compat.studies import upgraded_study
 from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..evaluation.evaluate import unit_columns
 from .arms import Arm, spoken
+from .committee import CommitteeArm
 from .frozen import FrozenArm
 from .plan import Plan
 from .search import Search
 from .settings import Own, Settings, conflicts, settings_as_json, settings_from_json
+from .store import Store
 from .trained import TrainedArm
 from ..tasks.base import Task, by_unit
 from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
+from ..utils.notices import announce
 
 # %% ../../nbs/api/study/13_manifest.ipynb #6432020f
 FORMAT = 4
@@ -72,6 +77,7 @@ class Manifest:
     description: str
     warnings: list[str]
     earlier: list[str] = field(default_factory=list)  # the other analyses that have been run in this folder
+    revision: int = 1  # it rises when the data change
     versions: dict[str, str]
 
     @property
@@ -112,7 +118,9 @@ class Manifest:
 # %% ../../nbs/api/study/13_manifest.ipynb #71c765a5
 def _arm(data: dict[str, Any], settings: Settings) -> Arm:
     own = {name: value for name, value in data.items() if name != "kind"}
-    return FrozenArm(**own) if data["kind"] == FrozenArm.kind else TrainedArm(**own, recipe=settings.training)
+    if data["kind"] == TrainedArm.kind:
+        return TrainedArm(**own, recipe=settings.training)
+    return CommitteeArm(**own) if data["kind"] == CommitteeArm.kind else FrozenArm(**own)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -167,7 +175,31 @@ def _earlier(folder: Path, old: Manifest, new: Manifest) -> list[str]:
         return old.earlier
     return [each for each in dict.fromkeys([*old.earlier, _analysis(old)]) if each != _analysis(new)]
 
+# %% ../../nbs/api/study/13_manifest.ipynb #edec2918
+def _labels(manifest: Manifest) -> dict[str, object]:
+    "By the file's own name, if no two have the same, since a label is often corrected by moving the file."
+    sets = [*manifest.inner, *manifest.test]
+    labels = {i: y for ds in sets for i, y in zip(ds.ids, manifest.task.labels_of(np.array(ds.labels)), strict=True)}
+    by_name = {Path(name).name: label for name, label in labels.items()}
+    return by_name if len(by_name) == len(labels) else {"/".join(Path(k).parts[-2:]): y for k, y in labels.items()}
 
+
+def _revised(folder: Path, old: Manifest, new: Manifest) -> Manifest:
+    before, now = _labels(old), _labels(new)
+    common = before.keys() & now.keys()
+    if not old.settings.frozen or len(common) < min(len(before), len(now)) / 2:
+        refuse_changes(folder, ["the images, labels or split differ"])
+    counts = {
+        "label(s) were changed": sum(before[name] != now[name] for name in common),
+        f"{new.units} were added": len(now) - len(common),
+        f"{new.units} were removed": len(before) - len(common),
+    }
+    change = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "images or patients were changed"
+    scored = [f"{_analysis(old)}, before {change}"] if any(folder.glob("runs/*.safetensors")) else []
+    announce(f"Since the last call, {change}. Its result is kept in {Store(folder, old.revision).set_aside()}")
+    return replace(new, revision=old.revision + 1, earlier=[*old.earlier, *scored])
+
+# %% ../../nbs/api/study/13_manifest.ipynb #a1800447
 def begin(folder: Path, new: Manifest) -> Manifest:
     "Write the manifest `new`, merged with that of the study in `folder`. The caller holds the lock."
     old = read_manifest(folder)
@@ -176,8 +208,9 @@ def begin(folder: Path, new: Manifest) -> Manifest:
 
     if old is not None:
         refuse_changes(folder, old.conflicts(new.settings, new.arms))
-        if old.splits and (old.data, old.splits) != (new.data, new.splits):
-            refuse_changes(folder, ["the images, labels or split differ"])
+    if old is not None and old.splits and (old.data, old.splits) != (new.data, new.splits):
+        new = _revised(folder, old, new)
+    elif old is not None:
         changed = [name for name, was in old.networks.items() if new.networks.get(name, was) != was]
         refuse_changes(folder, [f"the code or weights of {name} have changed" for name in changed])
         if old.versions != new.versions:
@@ -185,6 +218,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
         new = replace(
             new,
             search=old.search,
+            revision=old.revision,
             caution=old.caution,
             networks=old.networks | new.networks,
             versions=old.versions,

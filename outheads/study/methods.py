@@ -8,6 +8,7 @@ __all__ = ['methods']
 # %% ../../nbs/api/study/21_methods.ipynb #8a3e883d
 from ..recipes import Recipe
 from .arms import spoken, without_hash
+from .committee import CommitteeArm
 from .frozen import FrozenArm
 from .manifest import Manifest
 from .settings import Settings
@@ -69,7 +70,7 @@ def _schedule(recipe: Recipe, pretrained: bool) -> str:
 # %% ../../nbs/api/study/21_methods.ipynb #675b6168
 def _training(manifest: Manifest) -> str:
     settings, recipe = manifest.settings, manifest.settings.training
-    name = " or ".join(dict.fromkeys(without_hash(arm.label) for arm in manifest.arms))
+    name = " or ".join(dict.fromkeys(without_hash(arm.label) for arm in manifest.plan.trained))
     network = "outheads' small convolutional network" if name == "small" else name
     start = "fine-tuned from pretrained weights" if settings.pretrained else "trained from random weights"
     if recipe.average:
@@ -107,36 +108,70 @@ def _tuning(manifest: Manifest) -> str:
     )
 
 # %% ../../nbs/api/study/21_methods.ipynb #f07e804b
+_RULES = {
+    "cuts": "cuts on the expected grade, placed so that held-out images fell into the training set's proportions",
+    "shares": "the class whose probability was the greatest multiple of its share of the training set",
+}
+
+
+def _committee(arm: CommitteeArm) -> str:
+    peaks = (
+        "linear layer at every place of each of the last two, pooled by log-sum-exp (Pinheiro and Collobert) and "
+        "fitted with Adam"
+    )
+    if arm.head == "peak":
+        return f"The peak head on {arm.label} read up to six evenly spaced blocks, with a {peaks}."
+    return (
+        f"The committee on {arm.label} read up to six evenly spaced blocks. Its members were linear layers on the "
+        "network's own features, on the mean and spread of the places and any class token at each block, and on the "
+        f"places' maxima at the last three; and a {peaks}. Each had its own loss and an L2 penalty. Their logits were "
+        "added, with non-negative weights and a bias that were fitted to their held-out logits."
+    )
+
+
 def _frozen(manifest: Manifest) -> str:
     plan, penalties = manifest.plan, manifest.search.penalties
-    arms = [arm for arm in plan.arms if isinstance(arm, FrozenArm)]
+    committees = [arm for arm in plan.arms if isinstance(arm, CommitteeArm)]
+    arms = [arm for arm in plan.arms if isinstance(arm, FrozenArm) and arm not in committees]
     heads, backbones = dict.fromkeys(spoken(arm.head) for arm in arms), dict.fromkeys(arm.label for arm in arms)
-    text = (
+    linear = (
         f"Linear output layers ({_listed([*heads])}) were fitted to convergence, with an L2 penalty, on the "
         f"standardised features of {_listed([*backbones])}, with frozen weights and no augmentation."
     )
-    if not manifest.search.settings:
-        return f"{text} The penalty was {penalties[0]:g}, untuned."
     tuned = f"The penalty ({len(penalties)} values from {min(penalties):g} to {max(penalties):g})"
-    if any("rich" in arm.pools for arm in arms):
+    if any(len(arm.pools) > 1 for arm in arms):
         tuned += ", and whether to add the mean and spread of the patches at two depths,"
-    return (
-        f"{text} {tuned} was chosen for each on {plan.metric.title}, by cross-validation within the training data, "
+    tuned += (
+        f" was chosen for each on {plan.metric.title}, by cross-validation within the training data, "
         "whose held-out predictions also set any cuts between grades and the temperature of class probabilities."
     )
+    sentences = [linear, tuned if manifest.search.settings else f"The penalty was {penalties[0]:g}, untuned."] * bool(
+        arms
+    )
+    sentences += map(_committee, committees)
+    if rule := _RULES.get(plan.arms[0].rule):
+        sentences.append(f"Every output layer without a rule of its own decided by {rule}.")
+    return " ".join(sentences)
 
 # %% ../../nbs/api/study/21_methods.ipynb #75939e5a
 def _seeds_and_choice(manifest: Manifest) -> str:
     settings, plan = manifest.settings, manifest.plan
     sentences = [f"Each output layer was then trained with {settings.seeds} seed(s)."] if plan.trained else []
     unless = f", unless the {manifest.caution:.0%} interval of its lead over {spoken(plan.arms[0].name)} included zero"
-    if len(plan.frozen or plan.trained) > 1:
+    if len(plan.frozen) > 1 and any(arm.head == "committee" for arm in plan.frozen):
+        sentences.append(
+            "The committee was used, unless another frozen model led it on validation data at the 95% level."
+        )
+    elif len(plan.frozen or plan.trained) > 1:
         kind = "frozen model" if plan.frozen else "one"
         sentences.append(
             f"The {kind} with the best mean validation score was chosen{unless if manifest.caution else ''}."
         )
     if plan.frozen and plan.trained:
-        sentences.append("A fine-tuned one took its place only if it led on the validation set by the same rule.")
+        sentences.append(
+            f"A fine-tuned one took its place only if the {manifest.caution:.0%} interval of its lead on the "
+            "validation set left out zero."
+        )
     if settings.choosing:
         sentences.append("The model for use was then fitted on all images outside any held-out test set.")
     elif plan.trained:

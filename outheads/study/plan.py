@@ -6,7 +6,7 @@
 __all__ = ['Runs', 'Trial', 'Final', 'Plan']
 
 # %% ../../nbs/api/study/11_plan.ipynb #a2267644
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -103,14 +103,9 @@ class Plan:
         return found
 
     def ready(self, runs: Runs) -> list[Job]:
-        "The jobs of the first unfinished stage that can run now: trials while there are any, and then final runs."
-        stages: dict[Hashable, list[tuple[Arm, int]]] = {}
-        for arm, fold in self.searches:
-            stages.setdefault(arm.stage(fold), []).append((arm, fold))
-        for searches in stages.values():
-            trials = [trial.job for arm, fold in searches for trial in self.tuning(arm, fold, runs)[0]]
-            if jobs := [job for job in trials if job.key not in runs]:
-                return list(dict.fromkeys(jobs))
-            if jobs := [job for job in self.finals(runs, searches).values() if job and job.key not in runs]:
-                return sorted(dict.fromkeys(jobs), key=lambda job: job.seed)
-        return []
+        "The jobs that can run now: trials while there are any, and then final runs."
+        trials = [trial.job for arm, fold in self.searches for trial in self.tuning(arm, fold, runs)[0]]
+        if jobs := [job for job in trials if job.key not in runs]:
+            return list(dict.fromkeys(jobs))
+        jobs = [job for job in self.finals(runs).values() if job and job.key not in runs]
+        return sorted(dict.fromkeys(jobs), key=lambda job: job.seed)

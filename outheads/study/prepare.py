@@ -7,8 +7,9 @@ __all__ = ['Ingredients', 'resolve', 'storable', 'Prepared', 'prepare', 'manifes
 
 # %% ../../nbs/api/study/15_prepare.ipynb #8805bb44
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,9 @@ from ..recipes import Recipe, choose_recipe
 from ..sources.layouts import list_source
 from ..sources.listing import Listing
 from .arms import Arm, without_hash
+from .committee import CommitteeArm
 from .embedding import Embedding
-from .frozen import Bench, FrozenArm, frozen_folds, whole_fold
+from .frozen import Bench, Design, FrozenArm, frozen_folds, whole_fold
 from .lineup import line_up, named_backbones, named_heads
 from .manifest import Manifest, Tested, library_versions, read_manifest, refuse_changes
 from .privacy import breakdowns
@@ -72,7 +74,11 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     "Fill in all that `given` leaves open. `single` is for one model, whose recipe may suit its head."
     settings = with_defaults(following(given, stored.settings) if stored else given)
     check_given(given, settings)
-    asked = {} if settings.heads is None else named_heads(settings.heads, settings.baseline or "trained")
+    heads = named_heads(
+        ["trained"] if settings.heads is None else settings.heads,
+        settings.baseline or "trained",
+        ruled=bool(settings.frozen),
+    )
     if is_demo := settings.source is None and settings.masks is None:
         settings = settings.filled(
             source=digits(), size=16, per_class=10, flip=stored.settings.training.flip if stored else False
@@ -86,12 +92,10 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
         settings = settings.filled(folds=5)
     task = choose_task(listing, settings.task)
     metric = own_metric(settings.metric) if callable(settings.metric) else task.metric(settings.metric)
-    if task is Classes and settings.task is None and needs_order(settings.metric, list(asked)):
+    if task is Classes and settings.task is None and needs_order(settings.metric, list(heads)):
         task = Grades
-    rivals = task.rivals(settings.metric, listing.classes)
     if settings.frozen:
         task.check_frozen()
-    heads = asked or named_heads(["trained", *rivals], settings.baseline or "trained")
 
     backbones = named_backbones(settings)
     first = next(iter(backbones.values()))
@@ -117,10 +121,25 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
             if (arm.arch, arm.frozen) == (arch, frozen):
                 kept = stored_framing(arm.framing, backbones[arch], recipe)
                 return kept if given.size is None else replace(kept, size=sizes[arch])
-        return Framing.of(sizes[arch], recipe, backbones[arch].expects())
+        expects = backbones[arch].expects()
+        if frozen and "committee" in heads and backbones[arch] is not first:  # one committee sees one image
+            shared = framing(next(iter(backbones)), True)
+            if not (expects and expects.fixed) or expects.size == shared.size:
+                return shared
+        return Framing.of(sizes[arch], recipe, expects)
 
-    arms = line_up(settings, list(heads), backbones, rivals, framing)
+    arms = line_up(settings, list(heads), backbones, task.rule_for(settings.metric) if settings.frozen else "", framing)
+    if stored and stored.metric.name == metric.name:
+        arms = _as_begun(arms, stored, same_heads=given.heads is None)
     return Ingredients(settings, listing, heads, backbones, metric, pipeline, arms, is_demo)
+
+
+def _as_begun(arms: list[Arm], stored: Manifest, *, same_heads: bool) -> list[Arm]:
+    "`arms` with the poolings and the rule with which the study began, so that its finished runs still count."
+    begun = {(arm.kind, arm.head, arm.arch): arm for arm in stored.arms}
+    if same_heads and {arm.arch for arm in arms if not arm.frozen} == {arm.arch for arm in stored.plan.trained}:
+        arms = [*(arm for arm in arms if arm.frozen), *stored.plan.trained]
+    return [replace(begun.get((arm.kind, arm.head, arm.arch), arm), name=arm.name) for arm in arms]
 
 
 def _n_training(listing: Listing, settings: Settings) -> int:
@@ -164,6 +183,21 @@ def _framing(arm: Arm) -> tuple[Framing, bool]:
     return Framing(**arm.framing), arm.frozen
 
 
+def _as_stored(found: Ingredients, stored: Manifest, folder: Path, read: Callable[..., Corpus]) -> Corpus | None:
+    "The corpus, if it is still what the `stored` study has. Only one with frozen arms can be revised."
+    change = f" (there were {stored.examples:,} examples and are now {len(found.listing.examples):,})"
+    if len(found.listing.examples) == stored.examples:
+        corpus = read(wanted=used(stored.splits))
+        if corpus.fingerprint(stored.splits) == stored.data:
+            return corpus
+        had_none = all(fold.groups == fold.ids for fold in stored.test)
+        is_new = had_none and any(example.group for example in found.listing.examples)
+        change = " (patients are found now and were not then; groups=False leaves them out)" if is_new else ""
+    if not stored.settings.frozen:
+        refuse_changes(folder, [f"the images, labels or split differ{change}"])
+    return None
+
+
 def _read(
     found: Ingredients, stored: Manifest | None, folder: Path, memo: Memo | None, need_test: bool
 ) -> tuple[dict[tuple[Framing, bool], Corpus], list[Fold]]:
@@ -171,21 +205,13 @@ def _read(
     (framing, frozen), memory = ways[0], (settings.memory or 0) / len(ways)
     how: dict[str, Any] = {"memory": memory, "progress": settings.progress, "memo": memo if frozen else None}
 
-    if stored and stored.splits:
+    read = partial(Corpus.read, found.listing, framing, settings, **how)
+    if stored and stored.splits and (first := _as_stored(found, stored, folder, read)):
         splits = stored.splits
-        if len(found.listing.examples) != stored.examples:
-            counts = f"there were {stored.examples:,} examples and are now {len(found.listing.examples):,}"
-            refuse_changes(folder, [f"the images, labels or split differ ({counts})"])
-        first = Corpus.read(found.listing, framing, settings, wanted=used(splits), **how)
-        if first.fingerprint(splits) != stored.data:
-            had_none = all(fold.groups == fold.ids for fold in stored.test)
-            is_new = had_none and any(example.group for example in found.listing.examples)
-            hint = " (patients are found now and were not then; groups=False leaves them out)" if is_new else ""
-            refuse_changes(folder, [f"the images, labels or split differ{hint}"])
     else:
         splitting = Splitting(per_class=settings.per_class, folds=settings.folds, need_test=need_test)
         first, splits = read_folds(found.listing, framing, splitting, settings, **how)
-        if stored:
+        if stored and not stored.splits:
             check_redrawn(folder, stored.data, first.sets(splits))
         if not need_test:
             splits = [fold._replace(test=[]) for fold in splits]
@@ -215,11 +241,28 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> float:
     return value
 
 # %% ../../nbs/api/study/15_prepare.ipynb #9d303058
-def _embedding(backbone: Backbone, arm: FrozenArm, corpus: Corpus, splits: Sequence[Fold]) -> Embedding:
+def _embedding(
+    backbone: Backbone, arms: Sequence[FrozenArm], corpus: Corpus, splits: Sequence[Fold], shared: bool
+) -> Embedding:
+    "For the `arms` on `backbone`. Its folder may be `shared` with other data."
     fold = Fold(whole_fold(splits).train, used(splits), [])
-    pixels = fingerprint([each.pixel_digest for each in corpus.at(part)] for part in fold)
+    of_train, digests = ([each.pixel_digest for each in corpus.at(part)] for part in fold[:2])
     train, everything = corpus.unloaded(fold)
-    return Embedding(backbone, arm.pools, train, everything, pixels)
+    pools = max([(backbone.pool,), *(tuple(arm.pools) for arm in arms)], key=len)
+    has_stats = backbone.record and backbone.record.stats and train.reader.channels == 3
+    owner = fingerprint(of_train) if shared and not has_stats else ""
+    return Embedding(backbone, pools, train, everything, digests, any(isinstance(a, CommitteeArm) for a in arms), owner)
+
+
+def _bench(
+    found: Ingredients, corpora: Mapping[tuple[Framing, bool], Corpus], splits: list[Fold], judging: Judging
+) -> Bench:
+    settings, embeddings = found.settings, {}
+    for arch, backbone in found.backbones.items():
+        arms = [arm for arm in found.arms if isinstance(arm, FrozenArm) and arch in arm.backbones]
+        embeddings[arch] = _embedding(backbone, arms, corpora[_framing(arms[0])], splits, settings.out is None)
+    folds = frozen_folds(next(iter(corpora.values())), splits, settings.per_class is not None)
+    return Bench(embeddings, Design(folds, found.pipeline), judging, bool(settings.progress))
 
 
 def _equipped(
@@ -227,21 +270,14 @@ def _equipped(
 ) -> list[Arm]:
     settings, arms = found.settings, list[Arm]()
     sets = {way: corpus.sets(splits) for way, corpus in corpora.items() if not way[1]}
-    folds = (
-        frozen_folds(next(iter(corpora.values())), splits, settings.per_class is not None) if settings.frozen else []
-    )
-    benches: dict[str, Bench] = {}
+    bench = _bench(found, corpora, splits, judging) if settings.frozen else None
     for arm in found.arms:
-        backbone, way = found.backbones[arm.arch], _framing(arm)
         if isinstance(arm, FrozenArm):
-            if arm.arch not in benches:
-                embedding = _embedding(backbone, arm, corpora[way], splits)
-                benches[arm.arch] = Bench(embedding, folds, judging, found.pipeline)
-            arms.append(replace(arm, bench=benches[arm.arch]))
+            arms.append(replace(arm, bench=bench))
         elif isinstance(arm, TrainedArm):
             warm_start, cbs = bool(settings.warm_start), tuple(L(settings.cbs))
-            trainee = Trainee(backbone, found.heads[arm.head], warm_start, cbs, found.pipeline)
-            arms.append(replace(arm, trainee=trainee, folds=sets[way], judging=judging))
+            trainee = Trainee(found.backbones[arm.arch], found.heads[arm.head], warm_start, cbs, found.pipeline)
+            arms.append(replace(arm, trainee=trainee, folds=sets[_framing(arm)], judging=judging))
     return arms
 
 # %% ../../nbs/api/study/15_prepare.ipynb #bff866b0
@@ -259,8 +295,8 @@ class Prepared:
     tried: float  # the metric on random predictions
 
     @property
-    def benches(self) -> list[Bench]:
-        return list(dict.fromkeys(arm.bench for arm in self.arms if isinstance(arm, FrozenArm) and arm.bench))
+    def bench(self) -> Bench | None:
+        return next((arm.bench for arm in self.arms if isinstance(arm, FrozenArm)), None)
 
     @property
     def data_in_words(self) -> str:
@@ -300,9 +336,11 @@ def _description(prepared: Prepared) -> str:
     lines = ["The images are scikit-learn's digits." * found.is_demo, prepared.data_in_words]
     if settings.folds:
         lines.append(f"Those counts are of the first of {settings.folds} folds.")
-    networks = ", ".join(dict.fromkeys(without_hash(arm.label) for arm in prepared.arms))
-    for bench in prepared.benches[:1]:
-        fit, inner, *_ = bench.folds[0]
+    networks = ", ".join(
+        dict.fromkeys(without_hash(label) for arm in prepared.arms for label in arm.backbones.values())
+    )
+    if prepared.bench:
+        fit, inner, *_ = prepared.bench.design.folds[0]
         lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")
     if settings.trains:
         start = ("pretrained" if settings.pretrained else "from scratch") + ", warm start" * bool(settings.warm_start)
@@ -326,7 +364,7 @@ def manifest_of(prepared: Prepared) -> Manifest:
         splits=prepared.splits,
         test=[Tested.of(test, columns) for _, _, test in prepared.folds],
         valid=[Tested.of(valid, columns) for _, valid, _ in prepared.folds],
-        inner=[Tested.of(fold.fit.ds, columns) for bench in prepared.benches[:1] for fold in bench.folds],
+        inner=[Tested.of(fold.fit.ds, columns) for fold in prepared.bench.design.folds] if prepared.bench else [],
         examples=len(corpus.examples),
         search=Search.default(found.settings.trials or 0, found.settings.training),
         direction=found.metric.direction,

@@ -64,7 +64,7 @@ def _caption(study: "Study") -> str:
 
 # %% ../../nbs/api/study/22_report.ipynb #3f0e7df0
 def _chosen_settings(study: "Study") -> pd.DataFrame:
-    chosen = study.trials[study.trials["chosen"].astype(bool)]
+    chosen = study.trials[study.trials["chosen"].astype(bool) & (study.trials["wd"] + study.trials["lr"] > 0)]
     table = pd.DataFrame({"head": chosen["spec"].map(spoken)}).join(_backbones(study, chosen))
     table["fold"], decays = chosen["fold"], chosen["wd"].map("{:g}".format)
     if study.results.plan.frozen:
@@ -75,6 +75,15 @@ def _chosen_settings(study: "Study") -> pd.DataFrame:
     return table
 
 # %% ../../nbs/api/study/22_report.ipynb #f8d5e7d9
+def _members(study: "Study") -> dict[str, pd.DataFrame]:
+    table, metric = study.members, study.results.ranking
+    if not len(table):
+        return {}
+    names = table[["backbone", "member", "evidence"][table["backbone"].nunique() == 1 :]]
+    scores = {"weight": table["weight"].map("{:.0%}".format), _title(metric): table[metric.name].map(metric.show)}
+    return {"The committee's members, each with its held-out score alone": names.assign(**scores)}
+
+
 def _other_tables(study: "Study") -> dict[str, pd.DataFrame]:
     metrics = [
         *dict.fromkeys([study.results.metric, *study.results.task.telling()]),
@@ -132,6 +141,8 @@ def _figures(study: "Study") -> dict[str, Figure]:
 # %% ../../nbs/api/study/22_report.ipynb #e31fe424
 def as_html(study: "Study") -> str:
     parts = [html_text(study.verdict), html_text(f"{_caption(study)}:"), html_table(summary(study))]
+    for title, table in _members(study).items():
+        parts += [html_text(f"{title}:"), html_table(table)]
     parts += map(html_text, [*_problems(study), study.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
@@ -217,6 +228,8 @@ _TERMS = {
     "untuned": "Trained at the recipe's own learning rate and weight decay. The CSV files call this setting paper.",
     "tuned": "Trained at the rate, decay and options that did best on validation data.",
     "backbone": "The network before the head. It turns an image into features.",
+    "committee": "Many small heads, each on its own depth of the backbone, whose weighted scores are added.",
+    "peak": "A head that looks at every place in the image, so that one small spot can decide.",
     "frozen": "The backbone keeps its pretrained weights, and only the head is fitted.",
     "penalty": "How strongly a head on frozen features is kept to small weights.",
     "pooling": "Which features the head reads: the backbone's own, or rich, with statistics of its patches too.",
@@ -265,7 +278,7 @@ def _heads_section(study: "Study") -> _Section:
         figures["Accuracy with each class's top neurons removed, and with only those"] = _figure(
             study.plot_neurons, 5, 2
         )
-    return _Section({_caption(study): summary(study)} | _other_tables(study), figures)
+    return _Section({_caption(study): summary(study)} | _members(study) | _other_tables(study), figures)
 
 # %% ../../nbs/api/study/22_report.ipynb #72438bce
 def _page(study: "Study", model: _Section, heads: _Section) -> str:
@@ -333,6 +346,7 @@ def write_report(study: "Study", folder: Path) -> None:
     for stale in folder.glob("figures/*.svg"):
         stale.unlink()
     names = ["table", "runs", "trials", study.results.task.details] + (["predictions"] if study.is_scored else [])
+    names += ["members"] if len(study.members) else []
     for name in names:
         write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
     write_bytes(folder / "intervals.png", figure_bytes(_figure(study.plot, 0.9 + 0.45 * study.table["arm"].nunique())))

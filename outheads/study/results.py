@@ -138,4 +138,4 @@ def open_results(folder: Path) -> Results:
     manifest = read_manifest(folder)
     if manifest is None:
         raise FileNotFoundError(f"{folder} is not a study: it has no study.json. Give the `out` of compare or choose.")
-    return Results(Store(folder), manifest)
+    return Results(Store(folder, manifest.revision), manifest)

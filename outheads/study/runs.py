@@ -33,11 +33,12 @@ class Job:
     arm: str = field(default="", compare=False)  # the name of one that asked for it; arms can share a job
     arch: str = ""  # its backbone, unless the study trains just one
     pool: str = ""  # for frozen features, how they are pooled; `wd` is then the penalty
+    rule: str = ""  # the decision rule that it is given, unless its head has one
     after: "Job | None" = field(default=None, compare=False, repr=False)  # the run that it repeats on all images
 
     def as_json(self) -> dict[str, Any]:
         always = {name: getattr(self, name) for name in ("spec", "lr", "wd", "epochs", "seed", "fold", "final")}
-        return always | {name: value for name in ("arch", "pool") if (value := getattr(self, name))}
+        return always | {name: value for name in ("arch", "pool", "rule") if (value := getattr(self, name))}
 
     @cached_property
     def key(self) -> str:
@@ -63,6 +64,7 @@ class Run:
     parameters: int | None = None
     valid: dict[str, float] = field(default_factory=dict)  # the validation scores
     rule: dict[str, Any] | None = None  # by which its head decides, if not for the likeliest class
+    members: list[dict[str, Any]] = field(default_factory=list)  # of a committee: each one's weight and scores
     error: str = ""
     dependency: float | None = None  # this and `neurons` are a final run's neuron measures
     neurons: dict[str, list[float]] = field(default_factory=dict)

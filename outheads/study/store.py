@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from numpy import ndarray
 
 from .runs import Job, Outcome, Run, Status
-from ..utils.files import patiently, read_json, read_tensors, write_json, write_tensors
+from ..utils.files import patiently, read_json, read_tensors, write_bytes, write_json, write_tensors
 
 # %% ../../nbs/api/study/02_store.ipynb #78d1dc6d
 @contextmanager
@@ -36,12 +36,32 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
         return []
 
 # %% ../../nbs/api/study/02_store.ipynb #842d296f
+_TABLES = ("table", "runs", "trials", "neurons", "volumes", "members", "predictions", "suspects")
+_OURS = ("runs", "models", "checkpoints", "figures", "model.safetensors", "earlier-model-*", "own-scores.json")
+_OURS += ("report.html", "private.html", "methods.txt", "tables.tex", "intervals.png", *(f"{n}.csv" for n in _TABLES))
+
+
 class Store:
     "The runs in a study's folder."
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, revision: int = 0) -> None:
         self.folder = folder  # as the user named it
-        self.home = folder.absolute()  # runs are read when they are needed, perhaps after a change of directory
+        self._first_home = folder.absolute()  # runs are read when they are needed, perhaps after a change of directory
+        self._last_home = self._first_home / f"earlier-{revision}"
+
+    @property
+    def home(self) -> Path:
+        "Where its files are now."
+        return self._last_home if (self._last_home / "study.json").exists() else self._first_home
+
+    def set_aside(self) -> Path:
+        "Move its runs and its report to a folder within, and make way for the next revision."
+        self._last_home.mkdir(exist_ok=True)
+        for path in [path for pattern in _OURS for path in self._first_home.glob(pattern)]:
+            if not (self._last_home / path.name).exists():
+                path.rename(self._last_home / path.name)
+        write_bytes(self._last_home / "study.json", (self._first_home / "study.json").read_bytes())
+        return self._last_home
 
     def path(self, kind: str, job: Job) -> Path:
         return self.home / kind / f"{job.key}.safetensors"

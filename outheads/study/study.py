@@ -36,6 +36,7 @@ from .runs import WHOLE, Job
 from outheads.study.summaries import (
     arm_table,
     curve_table,
+    member_table,
     neuron_table,
     run_table,
     trial_table,
@@ -112,7 +113,9 @@ class Study:
         if arm.has_data:
             learn = arm.learner(job, path, self.results.manifest.settings.training)
         else:
-            learn = open_model(path, arch=as_backbone(arch).pooled(job.pool) if arch and job.pool else arch, head=head)
+            learn = open_model(
+                path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=head
+            )
         if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self.results, job, self._folds, learn)
         return learn
@@ -153,6 +156,11 @@ class Study:
     def trials(self) -> pd.DataFrame:
         "A row for each tuning fit."
         return trial_table(self.results)
+
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        "For a committee: each member's share of the weight, and its held-out score alone."
+        return member_table(self.results, self.decision.given if self.decision else None)
 
     @cached_property
     def curves(self) -> pd.DataFrame:

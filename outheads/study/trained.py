@@ -61,7 +61,8 @@ class TrainedArm(Arm):
     def untuned(self, search: Search, fold: int) -> Job:
         arch = "" if self.name == self.head else self.arch  # a study of one backbone does not name it
         recipe = self.recipe
-        return Job(self.head, float(recipe.lr), float(recipe.wd), recipe.epochs, 0, fold, arm=self.name, arch=arch)
+        job = Job(self.head, float(recipe.lr), float(recipe.wd), recipe.epochs, 0, fold)
+        return replace(job, arm=self.name, arch=arch, rule=self.rule)
 
     def trials(self, search: Search, fold: int) -> list[Job]:
         job = replace(self.untuned(search, fold), seed=search.seed)
@@ -100,7 +101,7 @@ class TrainedArm(Arm):
             warn(f"Training on all images failed ({cause}), so the model is the best validated one.", stacklevel=2)
             return
         (weights, card), (validated, its_card) = outcome.model, read_tensors(store.path("models", job.after))
-        weights |= {name: value for name, value in validated.items() if name.endswith(".cuts")}
+        weights |= {name: value for name, value in validated.items() if name.endswith(".numbers")}
         card["task"] = its_card["task"]
         store.save(outcome)
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 def the_head(arm: str) -> str:
     "Such as 'the plain head on resnet18'."
     head, on, backbone = spoken(arm).partition(" on ")
-    return f"the {head} head{on}{backbone}"
+    return f"the {head}{'' if head == 'committee' else ' head'}{on}{backbone}"
 
 
 def interval(mean: float, low: float, high: float, metric: Metric) -> str:
@@ -101,8 +101,9 @@ def loading_code(study: "Study", folder: str | None = None) -> str:
         return "study.learner()"
     arm = study.results.plan.arm(study.decision.given.arm)
     own = [] if is_built_in(arm.head) else [arm.head]
-    if not is_known(arm.arch):
-        own.append(f"arch={without_hash(arm.label)}")
+    if not all(map(is_known, arm.backbones)):
+        labels = ", ".join(map(without_hash, arm.backbones.values()))
+        own.append(f"arch=[{labels}]" if len(arm.backbones) > 1 else f"arch={labels}")
     return f"Study.open({folder or study.results.store.folder.as_posix()!r}).learner({', '.join(own)})"
 
 # %% ../../nbs/api/study/20_verdict.ipynb #38cf8a32
@@ -132,8 +133,8 @@ def _about_a_rival(d: Difference, baseline: str, metric: Metric) -> str:
     if outcome(d, metric) == "better":
         return f"It is better than {base}, by {gap}{' on average over runs' if d.run_variance else ''}."
     if outcome(d, metric) == "worse":
-        return f"It led on validation data, but on test data it is worse than {base}, by {gap}."
-    return f"It led on validation data. On test data it is not distinguishable from {base}, which may do as well."
+        return f"It was chosen on validation data, but on test data it is worse than {base}, by {gap}."
+    return f"On test data it is not distinguishable from {base}, which may do as well."
 
 
 def _about_the_baseline(study: "Study", rivals: dict[str, Difference]) -> str:
@@ -163,6 +164,9 @@ def finding(study: "Study") -> list[str]:
         lines.append(_about_a_rival(rivals[study.best.arm], study.baseline, results.metric))
     elif rivals and study.best.arm == study.baseline:
         lines.append(_about_the_baseline(study, rivals))
+    if study.best.head == "committee" and (weights := study.members.groupby("evidence")["weight"].sum()).any():
+        shares = [f"{share:.0%} on {evidence}" for evidence, share in weights.sort_values(ascending=False).items()]
+        lines.append(f"Its weight is {', '.join(shares)}.")
     if (trials := len(results.plan.search.settings)) < 4 and not results.plan.frozen:
         lines.append(f"But {trials} trials are hardly tuning, and a lead may be luck in that. Repeat with trials=9.")
     return lines

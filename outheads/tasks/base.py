@@ -149,9 +149,9 @@ class Task:
         "Refuse a head that cannot do this task."
 
     @classmethod
-    def rivals(cls, metric: MetricName, names: Sequence[str]) -> list[str]:
-        "The heads whose rules may beat the plain head's at `metric` on the classes `names`, the likeliest first."
-        return []
+    def rule_for(cls, metric: MetricName) -> str:
+        "The name of the decision rule that suits `metric`; none for the task's usual way."
+        return ""
 
     @classmethod
     def check_frozen(cls) -> None:

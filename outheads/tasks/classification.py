@@ -22,7 +22,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..compat.states import upgrade_task
-from ..heads.decisions import ByThreshold, Rule, as_probabilities
+from ..heads.decisions import ByCuts, ByShares, ByThreshold, Rule, as_probabilities
 from ..heads.grades import RuledHead
 from ..heads.table import HEADS
 from . import metrics as shared
@@ -176,13 +176,9 @@ class Classes(Task):
         return np.array([cases[unit[0]].truth for unit in units])
 
     @classmethod
-    def rivals(cls, metric: MetricName, names: Sequence[str]) -> list[str]:
-        if metric == "kappa":
-            return ["ordinal", "adjusted"]
-        if metric not in ("balanced_accuracy", "macro_f1") and not callable(metric):
-            return []
-        may_be_grades = len(names) > 2 and all(map(str.isdigit, names))
-        return ["adjusted", "adjusted_ordinal"] if may_be_grades else ["adjusted"]
+    def rule_for(cls, metric: MetricName) -> str:
+        suited = {"kappa": ByCuts.name, "balanced_accuracy": ByShares.name, "macro_f1": ByShares.name}
+        return "" if callable(metric) else suited.get(cls.metric(metric).name, "")
 
     def telling(self) -> list[Metric]:
         idle = ["kappa", "top5"] if len(self.names) < 10 else ["kappa"]  # kappa needs an order
@@ -313,12 +309,6 @@ class Grades(Classes):
         raise ValueError(
             f"Cannot tell the order of the grades {list(self.names)}. List them, the lowest first, as classes=."
         )
-
-    @classmethod
-    def rivals(cls, metric: MetricName, names: Sequence[str]) -> list[str]:
-        if metric in ("balanced_accuracy", "macro_f1"):
-            return ["adjusted_ordinal", "adjusted"]
-        return ["ordinal", "adjusted"] if callable(metric) or cls.metric(metric).decided else []
 
     def telling(self) -> list[Metric]:
         return list(self.metrics)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..heads.loss import EnsembleLoss
+from ..heads.places import soft_peak
 from ..tasks.rules import Loss
 
 # %% ../../nbs/api/training/04_linear.ipynb #0b79744a
@@ -28,9 +29,11 @@ class Probes(NamedTuple):
         return cls(z.new_zeros(z.shape[1], n_heads, n_scores), z.new_zeros(n_heads, n_out), basis)
 
     def __call__(self, z: Tensor) -> Tensor:
-        "Logits `(n, P, K)` for coordinates `z`."
-        scores = (z @ self.weight.flatten(1)).unflatten(1, self.weight.shape[1:])
-        return scores @ self.basis + self.bias
+        "Logits `(n, P, K)` for coordinates `z` `(n, d)`; or, as peak heads, for `(n, places, d)`."
+        scores = z @ self.weight.flatten(1)
+        if z.ndim == 3:
+            scores = soft_peak(scores)
+        return scores.unflatten(1, self.weight.shape[1:]) @ self.basis + self.bias
 
     def layer(self, axes: "Axes", index: int) -> tuple[Tensor, Tensor]:
         "One head's weight `(R, N)` and bias `(K,)`, for the features as they were."

@@ -261,7 +261,7 @@ class WatchThreshold(FollowsTemperature):
         self.drop("Calibration")
 
     def drop(self, cause: str) -> None:
-        if rule_of(self.learn.loss_func):
+        if isinstance(rule_of(self.learn.loss_func), ByThreshold):
             warn(f"{cause} undoes the threshold. Choose it again afterwards, with evaluate.", stacklevel=2)
             _set_rule(self.learn, None)
 

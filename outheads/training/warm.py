@@ -22,13 +22,15 @@ from torch.utils import data
 
 from ..heads.base import linear_map
 from ..heads.paper import EnsembleHead, TrainedHead
+from ..heads.places import PeakHead
 from ..models.adapters import Adapted, LinearAdapter
 from ..models.blocks import Scaled
 from ..models.outputs import is_head, is_mean
 from ..models.probe import hooked, probing, reference
 from ..tasks.rules import Loss
 from .callbacks import count_classes, ruled_heads
-from .linear import fit_linear, minimise
+from .linear import Problem, fit_linear, minimise
+from .members import fit_peaks, place_axes
 
 # %% ../../nbs/api/training/05_warm.ipynb #089e241d
 def _shuffled(dl: DataLoader) -> DataLoader:
@@ -166,15 +168,36 @@ def _fit_slot(slot: nn.Module, a: Tensor, y: Tensor, loss: Loss) -> None:
             _into_head(slot, weight[0], bias[0], a, y, loss)
 
 # %% ../../nbs/api/training/05_warm.ipynb #1601bd80
+@torch.no_grad()
+def _fit_peak(model: nn.Module, head: PeakHead, dls: DataLoaders, loss: Loss) -> None:
+    "On as many examples as have half a gigabyte of places."
+    seen, targets = [], []
+    with probing(model), hooked([head], lambda module, args, out: seen.append(args[0].flatten(1).float())):
+        for xb, yb in plain_batches(dls, 5000):
+            _forward(model, xb)
+            targets.append(yb[0].as_subclass(Tensor).to(seen[0].device))
+            if len(seen) * seen[0].nbytes > 2**29:
+                break
+    y = torch.cat(targets)
+    places = torch.cat(seen).unflatten(0, (len(y), -1))
+    axes = place_axes(places)
+    problem = Problem(axes(places), y, axes.variances, [torch.arange(len(y))], lambda logits, y, _: loss(logits, y))
+    head.weight[:], head.bias[:] = fit_peaks(problem, head.n_out).layer(axes, 0)
+
+
 def warm_start(model: nn.Module, dls: DataLoaders, loss: Loss, *, kept: Sequence[str] = (), limit: int = 5000) -> None:
     "Fit the head of `model`, or its linear adapter, on up to `limit` training examples. `kept` names norm layers."
     slots = _slots(model)
     if hasattr(loss, "to"):
         loss.to(reference(model).device)
     norms = [m for name, m in model.named_modules() if hasattr(m, "running_mean") and name not in kept]
+    peak = slots[0] if isinstance(slots[0], PeakHead) and slots[0].at_places else None
     if norms:
-        _cache(model, slots, dls, 1)  # a refusal must come before any statistics move
+        if peak is None:
+            _cache(model, slots, dls, 1)  # a refusal must come before any statistics move
         _measure_statistics(model, norms, dls)
+    if peak is not None:
+        return _fit_peak(model, peak, dls, loss)
     features, y = _cache(model, slots, dls, limit)
     for slot, a in zip(slots, features, strict=True):
         _fit_slot(slot, a, y, loss)

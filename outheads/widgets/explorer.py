@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..heads.base import default_options, linear_map
 from ..heads.grades import RuledHead
-from ..heads.places import DenseHead
+from ..heads.places import PeakHead, PlaceHead, soft_peak
 from ..heads.table import HEADS, make_head
 from ..plots import BLUE, GREY, ORANGE, plot_connections
 from ..utils.checks import check_int
@@ -30,6 +30,7 @@ _ABOUT = {
     "1to1": "No weights at all. The first features are the logits, one for each class.",
     "ensemble": "H 1-to-1 heads side by side, scaled by α. Each has a loss of its own, and their mean predicts.",
     "dense": "A plain head that has a loss at each place in the image, here 4. The places' mean predicts.",
+    "peak": "A plain head at each place in the image, here 4. The strongest places count most in the prediction.",
     "dropout": "A plain head that loses each feature with probability p, in training only.",
     "dropconnect": "A plain head that loses each weight with probability p, in training only.",
     "noise": "A plain head whose features get noise of standard deviation σ, in training only.",
@@ -52,7 +53,7 @@ def _example_head(spec: str, n_in: int, n_out: int) -> nn.Module:
 # %% ../../nbs/api/widgets/01_explorer.ipynb #1f96bb5c
 def _logits_in_training(head: nn.Module, features: Tensor) -> Tensor:
     "`(n, K)`, for one input's `features` `(1, N)`."
-    if isinstance(head, DenseHead):
+    if isinstance(head, PlaceHead):
         offsets = 0.3 * torch.randn(4, features.shape[1])
         return head.train()(features + offsets - offsets.mean(0))
     draws = torch.cat([head.train()(features) for _ in range(6)])
@@ -61,6 +62,8 @@ def _logits_in_training(head: nn.Module, features: Tensor) -> Tensor:
 # %% ../../nbs/api/widgets/01_explorer.ipynb #b7c17390
 def _draw_logits(head: nn.Module, features: Tensor, ax: Axes) -> None:
     predicted, trained = head.eval()(features)[0], _logits_in_training(head, features)
+    if isinstance(head, PeakHead):
+        predicted = soft_peak(trained[None])[0]
     classes = torch.arange(len(predicted))
     ax.axhline(0, color=GREY, linewidth=0.6)
     ax.bar(classes, predicted, color="#bbbbbb", label="logit that predicts")
