@@ -2,7 +2,7 @@
 
     python benchmarks/choose.py ours|stock|autogluon DATA WORK [SET ...]
 
-DATA holds cub20, knee_oa and solar. WORK is a folder for studies and predictions. Each command adds its rows to
+DATA holds the sets of choose_cv.py. WORK is a folder for features and predictions. Each command adds its rows to
 results/choose.csv. AutoGluon pins its own torch, so its predictions are made by choose_autogluon.py, in an environment
 of its own. A method whose predictions are in WORK already is only scored.
 """
@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from choose_autogluon import table_of
+from choose_cv import METRICS, chosen
 from fastai.vision.all import ImageDataLoaders, Resize, set_seed, vision_learner
 from sklearn.linear_model import LogisticRegressionCV
-from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score, make_scorer
+from sklearn.metrics import balanced_accuracy_score, cohen_kappa_score, log_loss, make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -26,7 +27,6 @@ import outheads as oh
 from outheads.tasks.classification import Classes
 
 RESULTS = Path(__file__).with_name("results") / "choose.csv"
-METRICS = {"cub20": ["accuracy"], "knee_oa": ["kappa", "balanced_accuracy"], "solar": ["kappa"]}
 STOCK_SIZES = {"cub20": 160, "knee_oa": 128, "solar": 160}
 SCORERS = {
     "accuracy": "accuracy",
@@ -41,29 +41,26 @@ def score(metric: str, labels: Any, predicted: Any) -> float:
     return Classes.metric(metric)(np.eye(len(names))[index[len(labels) :]], index[: len(labels)])
 
 
-def logistic(study: oh.Study, metric: str) -> float:
-    "scikit-learn on the features that the study chose, tuned for the same metric and weighted if that helps it."
-    bench = study.results.plan.arm(study.best.arm).bench
-    features, fold = bench.embedding.features(study.best.pool), bench.folds[0]
+def logistic(study: oh.Study, metric: str) -> dict[str, float]:
+    "scikit-learn on the class token, tuned for the same metric and weighted if that helps it."
+    arm = study.arms[0]
+    features, (fit, _, _, test) = arm.embeddings[0].features("own"), arm.bench.design.folds[0]
     weights = "balanced" if metric == "balanced_accuracy" else None
     search = LogisticRegressionCV(scoring=SCORERS[metric], class_weight=weights, max_iter=1000)
-    model = make_pipeline(StandardScaler(), search).fit(features[fold.fit.rows], fold.fit.ds.labels)
-    return score(metric, fold.test.ds.labels.numpy(), model.predict(features[fold.test.rows]))
+    model = make_pipeline(StandardScaler(), search).fit(features[fit.rows], fit.ds.labels)
+    labels, p = test.ds.labels.numpy(), model.predict_proba(features[test.rows])
+    return {"value": score(metric, labels, p.argmax(1)), "log_loss": log_loss(labels, p, labels=model.classes_)}
 
 
 def ours(data: Path, work: Path, name: str) -> Rows:
-    source = data / name if name == "cub20" else data / name / "labels.csv"
-    for metric in METRICS[name]:
-        began = time.process_time()
-        study = oh.choose(source, metric=metric, out=work / name, progress=False)
-        seconds = {"cpu_seconds": round(time.process_time() - began)}
-        best, (value, low, high) = study.best, study.score
-        model = f"{best} on {best.arch}, {best.pool}"
-        yield {"metric": metric, "method": "choose", "value": value, "low": low, "high": high, "model": model} | seconds
-        yield {"metric": metric, "method": "LogisticRegressionCV", "value": logistic(study, metric)}
-        for row in study.table.to_dict("records"):
-            gap = {name: row[name] for name in ("difference", "low", "high")}
-            yield {"metric": metric, "method": row["arm"], "value": row[metric], **gap}
+    study = chosen(work, data / name if name == "cub20" else data / name / "labels.csv", metric=METRICS[name])
+    assert study.best == "committee", study.verdict
+    plain, committee = study.table.to_dict("records")
+    gap = {"gain": committee["difference"], "gain_low": committee["low"], "gain_high": committee["high"]}
+    weights = study.members.groupby("evidence")["weight"].sum().to_dict()
+    yield {"method": "committee", **study.score._asdict(), "log_loss": committee["log_loss"]} | gap | weights
+    yield {"method": "plain", "value": plain[study.metric], "log_loss": plain["log_loss"]}
+    yield {"method": "LogisticRegressionCV"} | logistic(study, study.metric)
 
 
 def fine_tuned(folder: Path, size: int) -> pd.DataFrame:
@@ -82,9 +79,7 @@ def fine_tuned(folder: Path, size: int) -> pd.DataFrame:
 
 def scored(path: Path, name: str, method: str) -> Rows:
     table = pd.read_csv(path)
-    for metric in METRICS[name]:
-        value = score(metric, table["label"], table["predicted"])
-        yield {"metric": metric, "method": method, "value": value, "cpu_seconds": table["cpu_seconds"][0]}
+    yield {"method": method, "value": score(METRICS[name], table["label"], table["predicted"])}
 
 
 def stock(data: Path, work: Path, name: str) -> Rows:
@@ -101,7 +96,7 @@ def main(command: str, data: str, work: str, *names: str) -> None:
     for name in names or METRICS:
         rows = {"ours": ours, "stock": stock, "autogluon": autogluon}[command](Path(data), Path(work), name)
         tables = [pd.read_csv(RESULTS)] if RESULTS.exists() else []
-        table = pd.concat([*tables, pd.DataFrame({"set": name} | row for row in rows)])
+        table = pd.concat([*tables, pd.DataFrame({"set": name, "metric": METRICS[name]} | row for row in rows)])
         table.drop_duplicates(["set", "metric", "method"], keep="last").round(4).to_csv(RESULTS, index=False)
 
 

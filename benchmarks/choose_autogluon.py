@@ -16,13 +16,14 @@ METRICS = {"cub20": "accuracy", "knee_oa": "quadratic_kappa", "solar": "quadrati
 
 
 def table_of(folder: Path) -> pd.DataFrame:
-    "The `file`, `label` and `split` of each image of a set."
+    "The `file`, `label`, `split` and any `patient` of each image of a set."
     if not (folder / "labels.csv").exists():
         files = sorted(path.relative_to(folder) for path in folder.glob("*/*/*"))
         return pd.DataFrame([{"file": str(f), "label": f.parts[1], "split": f.parts[0]} for f in files])
     names = {"filename": "file", "image": "file", "kl_grade": "label", "grade": "label"}
-    table = pd.read_csv(folder / "labels.csv").rename(columns=names)
-    return table.assign(file="images/" + table["file"])[["file", "label", "split"]]
+    table = pd.read_csv(folder / "labels.csv").rename(columns=names | {"patient_id": "patient", "specimen": "patient"})
+    table["file"] = "images/" + table["file"].str.removeprefix("images/")
+    return table.filter(["file", "label", "split", "patient"])
 
 
 def main(data: str, work: str, name: str) -> None:

@@ -37,7 +37,11 @@ def test_the_model_file_predicts_what_was_scored(task):
     train, test = ((part[0], TARGETS[task](*part)) for part in (TRAIN, TEST))
     study = chosen(train, test=test, task=task, out="study")
     assert study.best == "committee" and study.members["weight"].sum() == pytest.approx(1)
-    assert study.score.high < np.abs(test[1] - np.median(train[1])).mean() if task == "regression" else study.score.value > 0.9
+    assert (
+        study.score.high < np.abs(test[1] - np.median(train[1])).mean()
+        if task == "regression"
+        else study.score.value > 0.9
+    )
 
     learn, rows = open_model("study/model.safetensors", arch=net()), study.predictions
     assert isinstance(get_head(learn.model), CommitteeHead)

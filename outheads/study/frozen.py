@@ -9,7 +9,6 @@ __all__ = ['Part', 'FrozenFold', 'whole_fold', 'frozen_folds', 'Design', 'Fits',
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -93,6 +92,7 @@ class Design:
         self.folds, self.pipeline = folds, pipeline
         ds, self.rows = folds[-1].fit
         self.task, self._y, self._weights = ds.task, torch.as_tensor(ds.labels), pipeline.example_weights(ds)
+        self.terms = ds.c if self._y.is_floating_point() else 1  # a loss of several labels is a mean over them
         loss = pipeline.unweighted_loss(ds)
         self._loss = loss.func if isinstance(loss, BaseLoss) else loss  # fastai's wrapper takes ten times as long
 
@@ -116,9 +116,10 @@ class Design:
         return logits[torch.arange(len(logits)), judges]
 
     def loss_on(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
-        "The mean loss of the logits of `rows`."
+        "The loss of the logits of `rows`: a mean over the images, and a sum over any labels."
         at = self._among_all(rows)
-        return partial(self._mean_loss, y=self._y[at], at=at)
+        y = self._y[at]
+        return lambda logits: self.terms * self._mean_loss(logits, y, at)
 
     def _among_all(self, rows: Tensor) -> Tensor:
         return torch.searchsorted(self.rows, rows)

@@ -111,6 +111,7 @@ def _tuning(manifest: Manifest) -> str:
 _RULES = {
     "cuts": "cuts on the expected grade, placed so that held-out images fell into the training set's proportions",
     "shares": "the class whose probability was the greatest multiple of its share of the training set",
+    "roots": "the class whose probability was the greatest multiple of the root of its share of the training set",
 }
 
 

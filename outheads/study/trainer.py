@@ -166,7 +166,7 @@ def settled_rule(name: str, held_out: Tensor, train: ImageSet, pipeline: Pipelin
     "The rule called `name`, if any, for a model that was fitted to `train`."
     if not name:
         return None
-    weights = pipeline.example_weights(train) if name == ByShares.name else None
+    weights = pipeline.example_weights(train) if issubclass(RULES[name], ByShares) else None
     counts = torch.as_tensor(train.labels).bincount(weights, minlength=train.c).double()
     return RULES[name].settled(held_out.double(), counts / counts.sum())
 

@@ -22,7 +22,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..compat.states import upgrade_task
-from ..heads.decisions import ByCuts, ByShares, ByThreshold, Rule, as_probabilities
+from ..heads.decisions import ByCuts, ByRoots, ByShares, ByThreshold, Rule, as_probabilities
 from ..heads.grades import RuledHead
 from ..heads.table import HEADS
 from . import metrics as shared
@@ -177,8 +177,9 @@ class Classes(Task):
 
     @classmethod
     def rule_for(cls, metric: MetricName) -> str:
-        suited = {"kappa": ByCuts.name, "balanced_accuracy": ByShares.name, "macro_f1": ByShares.name}
-        return "" if callable(metric) else suited.get(cls.metric(metric).name, "")
+        suited = {"kappa": ByCuts, "within_one": ByCuts, "balanced_accuracy": ByShares, "macro_f1": ByRoots}
+        rule = None if callable(metric) else suited.get(cls.metric(metric).name)
+        return rule.name if rule else ""
 
     def telling(self) -> list[Metric]:
         idle = ["kappa", "top5"] if len(self.names) < 10 else ["kappa"]  # kappa needs an order
