@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from outheads.training.callbacks import EnsembleLossCallback, KeepBest, RuleCallback, settle
     from outheads.training.learner import head_learner, set_head
     from outheads.training.onnx import to_onnx
+    from outheads.training.predict import predict
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback, refine
     from outheads.widgets.ablation import ablation_explorer
@@ -83,6 +84,7 @@ _MODULES = {
     "study.api": "choose compare",
     "study.study": "Study",
     "study.sweep": "sweep",
+    "training.predict": "predict",
     "training.saved": "open_model",
     "training.onnx": "to_onnx",
     "widgets.explorer": "head_explorer",

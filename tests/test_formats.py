@@ -30,7 +30,7 @@ from outheads.formats.masks import open_mask, write_mask
 from outheads.formats.pictures import load_image
 from outheads.formats.volumes import read_scan
 from outheads.study.api import train_model
-from outheads.training.predict import predict_images
+from outheads.training.predict import predict
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:There is no validation set")
 
@@ -212,7 +212,7 @@ def test_dicom_is_found_in_folders_and_tables_with_or_without_a_type():
     Path("data/labels.csv").unlink()
     for dls in table, image_dls("data"):
         assert len(dls.train_ds) + len(dls.valid_ds) == 12
-    assert len(predict_images(head_learner(table, "small"), ["data"])) == 12
+    assert len(predict(head_learner(table, "small"), ["data"])) == 12
 
 
 @pytest.mark.parametrize("colour", [False, True])
@@ -310,7 +310,7 @@ def test_bands_go_through_training_saving_and_predicting(bands, dtype, recipe):
     assert_close(load_learner("export.pkl").predict("data/a/0.tif")[2], learn.predict("data/a/0.tif")[2])
     *_, valid = train_model(root, "model.safetensors", size=8, recipe=recipe, epochs=1)
     opened = open_model("model.safetensors")
-    p = predict_images(opened, dls.valid_ds.ids)[["p(a)", "p(b)"]].to_numpy()
+    p = predict(opened, dls.valid_ds.ids)[["p(a)", "p(b)"]].to_numpy()
     assert -np.log(p[range(len(p)), dls.valid_ds.labels]).mean() == pytest.approx(valid["log_loss"], abs=1e-3)
     with pytest.raises(ValueError, match=f"3 band.*the model takes {bands}"):
         opened.predict(noise((8, 8, 3)))

@@ -28,7 +28,7 @@ from outheads.heads.decisions import ByThreshold
 from outheads.models.backbone import as_backbone
 from outheads.training.framing import GraphImage, by_item_transforms, by_reader, runner
 from outheads.training.onnx import to_onnx
-from outheads.training.predict import predict_images
+from outheads.training.predict import predict
 from outheads.training.predictor import keep_threshold, set_temperature
 
 RNG = np.random.default_rng(1)
@@ -117,7 +117,7 @@ def test_a_heads_rule_decides_in_the_file_and_in_the_table(head):
     notes, decisions = exported(learn)
     for photo, file in zip(PHOTOS, FILES, strict=True):
         Image.fromarray(photo).save(file)
-    table = predict_images(learn, FILES).set_index("file").loc[FILES]
+    table = predict(learn, FILES).set_index("file").loc[FILES]
     assert "rule" in notes and (decisions == table["label"].astype(int)).mean() > 0.95
     assert (decisions != table.filter(like="p(").to_numpy().argmax(1)).sum() > 2
 

@@ -14,7 +14,7 @@ from torchvision.transforms import functional as TF
 
 from outheads import RECIPES, head_learner, image_dls, open_model
 from outheads.study.api import train_model
-from outheads.training.predict import predict_images
+from outheads.training.predict import predict
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_ten_crop_testing_equals_torchvisions(photos):
 def test_a_model_file_prepares_images_as_its_training_did(photos, recipe):
     *_, valid = train_model(photos, "model.safetensors", head="ensemble", size=14, recipe=recipe, epochs=2)
     ds = image_dls(photos, size=14, recipe=recipe).valid_ds
-    p = predict_images(open_model("model.safetensors"), ds.ids)[["p(a)", "p(b)"]].to_numpy()
+    p = predict(open_model("model.safetensors"), ds.ids)[["p(a)", "p(b)"]].to_numpy()
     assert -np.log(p[range(len(p)), ds.labels]).mean() == pytest.approx(valid["log_loss"], abs=1e-3)
     assert open_model("model.safetensors").dls.valid_ds.reader.squash == ds.reader.squash
 

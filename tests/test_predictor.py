@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from outheads import head_learner, image_dls, open_model, set_head
 from outheads.models.backbone import as_backbone
 from outheads.training.precision import MixedForward
-from outheads.training.predict import predict_images
+from outheads.training.predict import predict
 from outheads.training.predictor import Predictor, predict_set, set_temperature
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
@@ -49,7 +49,7 @@ def test_every_way_to_predict_agrees(case):
     expected = learn.get_preds(dl=dl)[0].as_subclass(torch.Tensor)
 
     assert_close(predict_set(learn, dl.dataset)["test"], expected)
-    table = predict_images(learn, files).filter(regex=r"^p\(|^value")
+    table = predict(learn, files).filter(regex=r"^p\(|^value")
     np.testing.assert_allclose(table, expected, rtol=1e-5, atol=1e-5)
     write_tensors(Path("model"), learn.model.state_dict(), model_card(learn, as_backbone(tiny_net), "ensemble"))
     opened = open_model("model", arch=tiny_net)

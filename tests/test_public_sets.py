@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from outheads import check, head_learner, image_dls
-from outheads.training.predict import predict_images
+from outheads.training.predict import predict
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -144,7 +144,7 @@ def test_even_one_patient_is_enough_to_predict_for(names, expected):
     save(*names.split())
     images = np.random.default_rng(0).integers(256, size=(10, 8, 8), dtype=np.uint8)
     learn = head_learner(image_dls((images, [0, 1] * 5)), "small")
-    rows = predict_images(learn, ["data"], per_patient=True)
+    rows = predict(learn, ["data"], per_patient=True)
     assert dict(zip(rows["patient"], rows["images"], strict=True)) == expected
 
 

@@ -16,8 +16,8 @@ from test_rules import graded
 
 from outheads import Study, open_model
 from outheads.cli import main
+from outheads.evaluation.privacy import breakdowns
 from outheads.sources.listing import Example
-from outheads.study.privacy import breakdowns
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 

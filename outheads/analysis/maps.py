@@ -20,9 +20,14 @@ from .features import Decider, Subject, class_index, model_of, output_layers
 from .votes import NO_VOTE, cast_votes, each_head
 from ..data.loaders import normalizer
 from ..evaluation.matching import class_names
+from ..heads.committee import CommitteeHead
+from ..heads.places import soft_peak
+from ..models.depths import Committee, layout_of
 from ..models.probe import hooked, probing, reference
-from ..models.spread import place_logits, votes_by_place
+from ..models.spread import has_places, place_logits, votes_by_place
 from ..plots import by_name, short, show_image, tile_rows
+from ..tasks.base import Task
+from ..training.predictor import Predictor
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #fcfa75cb
 @dataclass(repr=False)
@@ -35,6 +40,7 @@ class Maps:
     probabilities: Tensor
     classes: list[str]
     votes: Tensor  # of each head, or of each of a dense head's places, as from `cast_votes`
+    share: float = 1.0  # of the evidence for or against `label`, that the maps account for
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #3079dac5
 def head_logits(model: nn.Module, layers: list[nn.Module], x: Tensor) -> Tensor:
@@ -63,40 +69,71 @@ def _batch_of_one(subject: Subject, image: object) -> Tensor:
         raise TypeError("A model takes a ready tensor (C, h, w). For a file or an image, pass the Learner.")
     return image[None]
 
-# %% ../../nbs/api/analysis/05_maps.ipynb #c602c61c
-def _logits_and_feature_map(model: nn.Module, layers: list[nn.Module], x: Tensor) -> tuple[Tensor, Tensor]:
-    "Logits `(H, K)` for a batch of one image, and the feature map that they came from."
-    last = None
+# %% ../../nbs/api/analysis/05_maps.ipynb #cc42aae3
+@torch.enable_grad()
+def _by_gradient(model: nn.Module, layers: list[nn.Module], x: Tensor, contrast: Tensor) -> tuple[Tensor, float]:
+    "Each head's map of its logits times `contrast`, and the share of that which the maps account for."
+    maps: list[Tensor] = []
 
     def record(module: nn.Module, args: object, out: object) -> None:
-        nonlocal last
-        if isinstance(out, Tensor) and sum(side > 1 for side in out.shape) > 1:
-            last = out
+        if isinstance(out, Tensor) and has_places(out) and (out.ndim == 4 or isinstance(module, nn.LayerNorm)):
+            maps.extend([out] if len(out) == 1 else [])
 
     with hooked(model.modules(), record):
-        logits = head_logits(model, layers, x.clone())[0]
-    if last is None or last.ndim != 4:
-        raise ValueError(f"This {type(model).__name__} does not end in a feature map. Use a convolutional network.")
-    return logits, last
+        evidence = head_logits(model, layers, x.clone().requires_grad_().clone())[0] @ contrast
+    for out in filter(lambda out: out.requires_grad, reversed(maps)):
+        grads = [torch.autograd.grad(each, out, retain_graph=True, materialize_grads=True)[0] for each in evidence]
+        heat = layout_of(model, out, x).places(torch.cat(grads) * out.detach()).sum(1)
+        if heat.any():
+            total = heat.flatten(1).sum(1)
+            return _enlarged(_as_grid(heat, x) * heat[0].numel(), x), _share(total, evidence.detach() - total)
+    raise ValueError(f"This {type(model).__name__} has no feature map that bears on its output, and so no map.")
+
+# %% ../../nbs/api/analysis/05_maps.ipynb #c602c61c
+def _as_grid(values: Tensor, x: Tensor) -> Tensor:
+    "`(H, h, w)`, from values for the places of the image `x`, which may come in one row."
+    if values.ndim == 3:
+        return values
+    count = values.shape[1]
+    divisors = [rows for rows in range(1, count + 1) if count % rows == 0]
+    rows = min(divisors, key=lambda rows: abs(math.log(rows * rows / count * x.shape[3] / x.shape[2])))
+    return values.unflatten(1, (rows, -1))
+
+
+def _enlarged(maps: Tensor, x: Tensor) -> Tensor:
+    return F.interpolate(maps.detach().float().cpu()[:, None], x.shape[2:], mode="bilinear")[:, 0]
+
+
+def _share(mapped: Tensor, others: Tensor) -> float:
+    return float(mapped.abs().sum() / (mapped.abs().sum() + others.abs().sum()).clamp(min=1e-12))
+
+
+def _of_committee(model: Committee, x: Tensor, contrast: Tensor) -> tuple[Tensor, float]:
+    votes, weights = model.votes(x), model.fc.get_parameter("weights")
+    is_peak = torch.tensor([each.ndim == 3 for each in votes])
+    if not is_peak.any():
+        raise ValueError("This committee's network has no feature map of several places, and so no map.")
+    evidence = weights * torch.cat([soft_peak(each) if each.ndim == 3 else each for each in votes]).matmul(contrast)
+    peaks = [(each, weight.abs() + 1e-6) for each, weight in zip(votes, weights, strict=True) if each.ndim == 3]
+    maps = [_enlarged(_as_grid(weight * each @ contrast, x), x) for each, weight in peaks]
+    return torch.stack(maps).sum(0), _share(evidence[is_peak], evidence[~is_peak])
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #6d7a5e48
-def _heat(model: nn.Module, logits: Tensor, feature_map: Tensor, size: torch.Size) -> Tensor:
-    "`(H, *size)`: gradient × activation for each of `logits`."
-    channels = 3 if getattr(model, "output_fmt", "") == "NHWC" else 1
-    grads = (torch.autograd.grad(logit, feature_map, retain_graph=True)[0] for logit in logits)
-    maps = torch.stack([(grad * feature_map.detach()).sum(channels) for grad in grads]).float().cpu()
-    return F.interpolate(maps * maps[0].numel(), size, mode="bilinear")[:, 0]
+def _contrast(model: nn.Module, k: int, logits: Tensor, *, centred: bool) -> Tensor:
+    classes = torch.eye(logits.shape[1]).to(logits)
+    if any(getattr(m, "one_score", False) for m in model.modules()):
+        return classes[k] - classes[0 if k else -1]
+    return classes[k] - centred / len(classes)
+
+
+def _probabilities(subject: Subject, logits: Tensor) -> tuple[Tensor, bool]:
+    "From `logits` `(H, K)`, and whether the outputs are rival classes."
+    task = getattr(subject.dls.train_ds, "task", None) if isinstance(subject, Learner) else None
+    if isinstance(subject, Learner) and isinstance(task, Task) and task.view != "classes":
+        return Predictor.of(subject).probabilities(logits).as_subclass(Tensor), False
+    return (logits / Decider.of(subject).temperature).softmax(1), logits.shape[1] > 1
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #bbebb189
-def _vote_map(votes: Tensor, k: int, size: torch.Size) -> Tensor:
-    "`(1, *size)`, from one image's `votes` `(places, K)`."
-    count = len(votes)
-    divisors = [rows for rows in range(1, count + 1) if count % rows == 0]
-    rows = min(divisors, key=lambda rows: abs(math.log(rows * rows / count * size[1] / size[0])))
-    evidence = (votes[:, k] - votes.mean(1)).float().cpu().view(1, 1, rows, -1)
-    return F.interpolate(evidence, size, mode="bilinear")[0]
-
-# %% ../../nbs/api/analysis/05_maps.ipynb #cc42aae3
 def activation_maps(
     subject: Subject,  # A learner, or a model
     image: object,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
@@ -104,28 +141,35 @@ def activation_maps(
     *,
     layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
 ) -> Maps:
-    "Class activation maps: one for each head of an ensemble, and otherwise one."
+    "Where in `image` the evidence for a class lies: a map for each head of an ensemble, and otherwise one."
     model = model_of(subject)
     x = _batch_of_one(subject, image).as_subclass(Tensor).to(reference(model)).detach()
-    layers = output_layers(model, (x,), layer)
-    with probing(model), torch.enable_grad():
-        if dense := votes_by_place(model):
-            logits, voters = model(x), place_logits(model, x)[0]
-        else:
-            logits, feature_map = _logits_and_feature_map(model, layers, x.requires_grad_())
-            voters = logits
-        classes = class_names(subject, logits.shape[1])
+    committee = model if isinstance(model, Committee) and isinstance(model.fc, CommitteeHead) else None
+    by_votes = committee is not None or votes_by_place(model)
+    layers = [] if by_votes else output_layers(model, (x,), layer)
+    with probing(model):
+        logits = model(x) if by_votes else head_logits(model, layers, x)[0]
+        voters = place_logits(model, x)[0] if votes_by_place(model) else logits
+        classes, (probabilities, rivals) = (
+            class_names(subject, logits.shape[1]),
+            _probabilities(subject, logits.float()),
+        )
         k = int(Decider.of(subject)(logits.mean(0, keepdim=True))) if cls is None else class_index(cls, classes)
-        maps = _vote_map(voters, k, x.shape[2:]) if dense else _heat(model, logits[:, k], feature_map, x.shape[2:])
-    votes = cast_votes(voters.detach()).cpu()
+        contrast = _contrast(model, k, logits, centred=by_votes and rivals)
+
+        if committee is not None:
+            maps, share = _of_committee(committee, x, contrast)
+        elif by_votes:
+            maps, share = _enlarged(_as_grid((voters @ contrast)[None], x), x), 1.0
+        else:
+            maps, share = _by_gradient(model, layers, x, contrast)
     mean, std = standardising(subject)
-    original = x[0].detach().float().cpu() * std + mean
-    probabilities = logits.detach().float().softmax(1).cpu()
-    return Maps(original, maps, classes[k], probabilities, classes, votes)
+    original = x[0].float().cpu() * std + mean
+    return Maps(original, maps, classes[k], probabilities.cpu(), classes, cast_votes(voters).cpu(), share)
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #5de01313
 def _titled_maps(result: Maps, heads: int) -> list[tuple[str, Tensor]]:
-    panels = [(f"evidence for\n{short(result.label)}", result.maps.mean(0))]
+    panels = [(f"{result.share:.0%} of the evidence\nfor {short(result.label)}", result.maps.mean(0))]
     if len(result.maps) > 1:
         for h, vote in enumerate(result.votes[:heads].tolist()):
             title = f"head {h} has\nno vote" if vote == NO_VOTE else f"head {h} says\n{short(result.classes[vote])}"

@@ -18,7 +18,7 @@ from warnings import warn
 import numpy as np
 import torch
 
-from .copies import equal_keys, named_copies, near_copies, originals
+from .copies import Pairs, equal_keys, named_copies, near_copies, originals
 from .decoding import Decoded, Decoding, Memo, decode_images, decode_scans
 from .reader import Framing, Reader, Size, as_shape, check_scales
 from .rows import MEMORY_GIB, share_memory
@@ -114,6 +114,7 @@ class Corpus:
     task: Task
     reader: Reader | ScanReader  # not yet fitted to a training set
     notes: list[str]  # what was worked out about the data
+    lookalikes: Pairs | None = None  # the copies that a network's features have found, if they have looked
 
     @classmethod
     def read(
@@ -161,7 +162,7 @@ class Corpus:
         pairs = equal_keys([each and each.pixel_digest for each in usable])
         pairs += named_copies([e.id for e in self.examples], [e.label for e in self.examples])
         pairs += near_copies([each.original.signature if each else None for each in usable])
-        return originals(len(self.examples), pairs)
+        return originals(len(self.examples), pairs + (self.lookalikes or []))
 
     def copies(self) -> list[list[int]]:
         "The positions of each picture that occurs more than once."
@@ -285,10 +286,10 @@ def read_folds(
 def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
     "What was read, and what will be done to it."
     names = ("training", "validation", "test")
-    counts = ", ".join(f"{len(ds):,} {name}" for ds, name in zip(sets, names, strict=False))
+    counts = ", ".join(f"{len(ds):,} {name}" for ds, name in zip(sets, names, strict=False) if len(ds))
     found = f"{corpus.task.describe()} at {'×'.join(map(str, corpus.reader.size))}; {counts} images"
     if any(sets[0].groups):
-        found += f", split by group ({' + '.join(str(len(set(ds.groups))) for ds in sets)})"
+        found += f", split by group ({' + '.join(str(len(set(ds.groups))) for ds in sets if len(ds))})"
     if any(callable(row) for ds in sets for row in ds.rows):
         found += ", streamed"
     notes = list(filter(None, corpus.notes))

@@ -129,6 +129,13 @@ class ImageSet:
     def labels(self, labels: Tensor) -> None:
         self.targets = labels.numpy()
 
+    def at(self, positions: Sequence[int]) -> Self:
+        "Some of these images. Scans, which have several rows each, cannot be picked so."
+        cases, rows = [self.cases[i] for i in positions], [self.rows[i] for i in positions]
+        return replace(
+            self, cases=cases, rows=rows, targets=None if self.targets is None else [self.targets[i] for i in positions]
+        )
+
     def unlabelled(self) -> Self:
         cases = [replace(case, label=None, truth=None, columns={}) for case in self.cases]
         return replace(self, cases=cases, targets=None)

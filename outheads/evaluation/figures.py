@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['WIDTH', 'NAMED', 'Panel', 'alone', 'together', 'draw_estimates', 'estimates_panel', 'draw_confusion', 'Curve',
-           'draw_curves', 'draw_reliability', 'draw_against', 'draw_residuals', 'draw_pictures', 'pictures_panel']
+           'draw_curves', 'draw_reliability', 'draw_against', 'draw_residuals', 'draw_pictures', 'pictures_panel',
+           'draw_calibrations', 'draw_decisions']
 
 # %% ../../nbs/api/evaluation/02_figures.ipynb #af394fbe
 import math
@@ -94,6 +95,7 @@ def draw_confusion(counts: ndarray, names: Sequence[str], figure: FigureBase) ->
 
 # %% ../../nbs/api/evaluation/02_figures.ipynb #d0487167
 NAMED = 5
+_COLOURS = BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00"
 
 
 class Curve(NamedTuple):
@@ -108,7 +110,7 @@ def draw_curves(curves: Sequence[Curve], x: str, y: str, steps: str, figure: Fig
     for curve in curves[NAMED:]:
         ax.plot(curve.x, curve.y, color="#cccccc", linewidth=0.7, drawstyle=steps)
     lines = []
-    for curve, colour in zip(curves, (BLUE, ORANGE, "#009e73", "#cc79a7", "#e69f00"), strict=False):
+    for curve, colour in zip(curves, _COLOURS, strict=False):
         lines += ax.plot(curve.x, curve.y, color=colour, drawstyle=steps)
         ax.plot(*curve.point, "o", color=colour)
     title = "Dots mark the decisions."
@@ -157,3 +159,40 @@ def draw_pictures(pictures: Sequence[tuple[Image.Image, Sequence[str]]], figure:
 def pictures_panel(pictures: Sequence[tuple[Image.Image, Sequence[str]]]) -> Panel:
     lines = max(sum(1 + (len(line) > 21) for line in caption) for _, caption in pictures)
     return Panel(partial(draw_pictures, pictures), (1.45 + 0.13 * lines) * math.ceil(len(pictures) / 3))
+
+# %% ../../nbs/api/evaluation/02_figures.ipynb #c76a647f
+def draw_calibrations(names: Sequence[str], claimed: ndarray, true: ndarray, figure: FigureBase) -> None:
+    ax = _axes(figure, xlabel="probability", ylabel="observed share", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="dashed")
+    points = []
+    for p, y in zip(claimed.T, true.T, strict=True):
+        order = p.argsort()
+        fifths = np.minimum(5 * (p[order].cumsum() - p[order]) / max(p.sum(), 1e-12), 4).astype(int)
+        points.append(pd.DataFrame({"p": p[order], "y": y[order]}).groupby(fifths).mean())
+    worst = sorted(range(len(names)), key=lambda k: -abs(points[k]["p"] - points[k]["y"]).mean())
+    for k in worst[NAMED:]:
+        ax.plot(points[k]["p"], points[k]["y"], color="#cccccc", linewidth=0.7)
+    lines = [
+        ax.plot(points[k]["p"], points[k]["y"], "o-", color=c, ms=3)[0]
+        for k, c in zip(sorted(worst[:NAMED]), _COLOURS, strict=False)
+    ]
+    title = f"The {NAMED} furthest off are named." if len(names) > NAMED else None
+    labels = [short(names[k], 14) for k in sorted(worst[:NAMED])]
+    figure.legend(
+        lines, labels, loc="outside lower center", ncols=3, frameon=False, fontsize=9, title=title, title_fontsize=8
+    )
+
+# %% ../../nbs/api/evaluation/02_figures.ipynb #6c0d46ea
+def draw_decisions(thresholds: ndarray, model: ndarray, everyone: ndarray, figure: FigureBase) -> None:
+    top = max(everyone[0], 0.01)
+    ax = _axes(
+        figure,
+        xlabel="probability at which one would act",
+        ylabel="net benefit",
+        xlim=(0, 1),
+        ylim=(-0.1 * top, 1.1 * top),
+    )
+    ax.plot(thresholds, model, color=BLUE, label="by the model")
+    ax.plot(thresholds, everyone, color=ORANGE, label="on everyone")
+    ax.axhline(0, color=GREY, linewidth=0.8, label="on no one")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)

@@ -4,12 +4,12 @@
 
 # %% auto #0
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
-           'Question', 'question_of', 'cell', 'positive_of', 'questions']
+           'Question', 'question_of', 'cell', 'main_question', 'questions', 'small', 'unit_pictures', 'unit_columns']
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #d94f8544
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -17,7 +17,11 @@ import numpy as np
 import pandas as pd
 from numpy import ndarray
 from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
 
+from ..data.rows import load
+from ..data.sets import ImageSet
 from outheads.evaluation.intervals import (
     UNDEFINED,
     Estimate,
@@ -27,9 +31,10 @@ from outheads.evaluation.intervals import (
     leave_outs,
     precision_estimate,
 )
-from ..tasks.base import Task
+from ..tasks.base import Case, Task, by_unit
 from ..tasks.classification import Classes
 from ..tasks.metrics import SHARE, Metric, auc, average_precision
+from ..tasks.prevalence import predictive_values
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #61a86a08
 OWN_BLOCKS = 40  # a user's metric is called once for each draw, and may be slow
@@ -51,6 +56,9 @@ class Scored:
     deciding: Metric | None = None  # by which a study chose the model
     deciding_draws: ndarray | None = None  # as a study stored them, for a metric whose function it cannot store
     unknown: Sequence[str] = ()  # the model's labels that these data say nothing of
+    unfamiliar: pd.Series | None = None  # for each unit, if that was looked at
+    prevalence: float | None = None  # of the positive class, at which predictive values are wanted
+    internal: Mapping[str, Sequence[float]] = field(default_factory=dict)  # the scores that the model's study gave it
 
     def __post_init__(self) -> None:
         self.evidence, self.answers = np.asarray(self.evidence), np.asarray(self.answers)
@@ -129,6 +137,8 @@ class Scored:
             picture=None,
             decisions=self.given[rows],
             deciding_draws=None,
+            unfamiliar=None,
+            internal={},
         )
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #0adb870d
@@ -155,14 +165,14 @@ class Question:
         "This question, answered with yes at a probability of `threshold` or more."
         return replace(self, given=self.scores >= threshold)
 
-    def figures(self, jackknife: Jackknife) -> dict[str, Estimate]:
-        "Those of `YES_OR_NO`, by name."
+    def figures(self, jackknife: Jackknife, prevalence: float | None = None) -> dict[str, Estimate]:
+        "Those of `YES_OR_NO`, by name. At another `prevalence`, the predictive values' intervals err on the wide side."
         true, given = self.true, self.given
         positives, negatives = jackknife.count(true), jackknife.count(~true)
         rarer = min(positives, negatives)
         areas = auc(self.scores, true, jackknife.weights)
         precisions = average_precision(self.scores, true, jackknife.weights)
-        return {
+        found = {
             "sensitivity": jackknife.share(given, true),
             "specificity": jackknife.share(~given, ~true),
             "ppv": jackknife.share(true, given),
@@ -170,6 +180,16 @@ class Question:
             "auc": estimate(areas.round(12), SHARE, rarer, auc_worth(areas[0], positives, negatives)),
             "average_precision": precision_estimate(precisions.round(12), rarer, positives) if rarer else UNDEFINED,
         }
+        if prevalence is not None:
+            ppv, npv = predictive_values(np.array(found["sensitivity"]), np.array(found["specificity"]), prevalence)
+            found |= {"ppv": Estimate(*ppv.tolist()), "npv": Estimate(*npv.tolist())}
+        return found
+
+    def net_benefit(self, thresholds: ndarray) -> tuple[ndarray, ndarray]:
+        "Of acting where the probability reaches each of `thresholds`, and of acting on everyone."
+        acts, odds = self.scores >= thresholds[:, None], thresholds / (1 - thresholds)
+        share = self.true.mean()
+        return (acts & self.true).mean(1) - odds * (acts & ~self.true).mean(1), share - odds * (1 - share)
 
 
 def question_of(scored: Scored, k: int) -> Question:
@@ -196,10 +216,12 @@ def _at_least(scored: Scored, k: int) -> Question:
     return Question(f"{name} or above", f"below {name}", scores, scored.answers >= k, scored.given >= k)
 
 
-def positive_of(scored: Scored) -> int | None:
-    "The index of the positive class, if there are just two classes."
+def main_question(scored: Scored) -> Question | None:
+    "That of the positive class, if there are just two, or of a cut-off on grades."
     task = scored.task
-    return task.positive_index if isinstance(task, Classes) and len(task.names) == 2 else None
+    if not isinstance(task, Classes) or task.positives is None:
+        return None
+    return _at_least(scored, task.positive_index) if task.is_cut_off else question_of(scored, task.positive_index)
 
 
 def questions(scored: Scored, *, ordered: bool = False) -> list[Question]:
@@ -207,8 +229,37 @@ def questions(scored: Scored, *, ordered: bool = False) -> list[Question]:
     view, count = scored.task.view, len(scored.task.names)
     if view not in ("classes", "labels"):
         return []
-    if (positive := positive_of(scored)) is not None:
-        return [question_of(scored, positive), question_of(scored, 1 - positive)]
-    if view == "classes" and ordered:
-        return [_at_least(scored, k) for k in range(1, count)]
+    if isinstance(task := scored.task, Classes) and count == 2:
+        return [question_of(scored, task.positive_index), question_of(scored, 1 - task.positive_index)]
+    if isinstance(task, Classes) and (ordered or task.is_cut_off):
+        first = task.positive_index if task.is_cut_off else 1
+        return [_at_least(scored, k) for k in dict.fromkeys([first, *range(1, count)])]
     return [question_of(scored, k) for k in range(count)]
+
+# %% ../../nbs/api/evaluation/01_scored.ipynb #10cdcd47
+def small(image: Tensor | Image.Image) -> Image.Image:
+    picture = to_pil_image(image.as_subclass(Tensor).cpu()) if isinstance(image, Tensor) else image.copy()
+    picture.thumbnail((192, 192))
+    return picture
+
+
+def unit_pictures(ds: ImageSet) -> Callable[[int], Image.Image]:
+    "A function from the position of a unit of `ds` to its picture."
+    starts, units = np.cumsum([0, *(case.shape[0] for case in ds.cases)]), by_unit(ds.cases)
+
+    def picture(unit: int) -> Image.Image:
+        rows = [row for i in units[unit] for row in range(starts[i], starts[i + 1])]
+        [image] = load([ds.rows[rows[len(rows) // 2]]])
+        return small(ds.reader.shown(ds.reader.pixels(image)))
+
+    return picture
+
+# %% ../../nbs/api/evaluation/01_scored.ipynb #c5c0f210
+def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
+    rows = []
+    for unit in by_unit(cases):
+        row: dict[str, str] = {}
+        for name, value in (pair for i in unit for pair in cases[i].columns.items()):
+            row[name] = value if row.get(name, value) == value else "mixed"
+        rows.append(row)
+    return pd.DataFrame(rows).fillna("")

@@ -18,7 +18,7 @@ from fastai.learner import Learner
 from matplotlib.figure import Figure
 
 from .figures import Panel, alone, estimates_panel, together
-from .intervals import Estimate
+from .intervals import UNDEFINED, Estimate
 from .scored import Scored, cell
 from .views import view_of
 from ..plots import html_figure, html_table, html_text
@@ -102,6 +102,14 @@ class Evaluation:
                 rows[level, metric.name] = part.score(metric)._asdict() | counts
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis([values.name or "group", "metric"])
 
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        "A row for each scored example."
+        scored = self.scored
+        table = pd.DataFrame({"id": scored.ids, "group": scored.groups})
+        table = table.join(scored.task.listed(scored.evidence, scored.answers, scored.given))
+        return table if scored.unfamiliar is None else table.assign(unfamiliar=scored.unfamiliar)
+
     def notes(self) -> list[str]:
         "Sentences that say what was scored, and how decisions were made."
         split = {"train": "training", "valid": "validation"}.get(self.scored.split, self.scored.split)
@@ -110,6 +118,11 @@ class Evaluation:
         if all(group is None for group in self.scored.groups):
             first = f"{count:,} {split} examples, with 95% intervals that take them to be independent."
         notes = [first, *self.view.notes()]
+        if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
+            notes.append(
+                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, as about 1% of images "
+                "like its own would be. They are scored with the rest."
+            )
         if patients < 2:
             notes.append("One patient cannot show how much patients differ, so there are no intervals.")
         if unknown := ", ".join(map(repr, self.scored.unknown)):
@@ -123,7 +136,11 @@ class Evaluation:
     ) -> dict[str, pd.DataFrame]:
         "Tables of text by their titles, to be printed without their index."
         rows = [(metric.title, cell(metric, Estimate(*self.table.loc[metric.name]))) for metric in self.metrics]
-        tables = {"Scores": pd.DataFrame(rows, columns=["metric", "value (95% interval)"])} | self.view.tables()
+        scores = pd.DataFrame(rows, columns=["metric", "value (95% interval)"])
+        if internal := self.scored.internal:
+            scores.columns = pd.Index(["metric", "outside (95% interval)"])
+            scores["internal"] = [cell(each, Estimate(*internal.get(each.name, UNDEFINED))) for each in self.metrics]
+        tables = {"Scores": scores} | self.view.tables()
         return tables | self.private_tables() if private else tables
 
     def private_tables(self) -> dict[str, pd.DataFrame]:
@@ -184,7 +201,7 @@ class Evaluation:
     ) -> Learner:
         "Make `learn` decide by this threshold, after `export` too."
         task = self.scored.task
-        if not isinstance(task, Classes) or task.rule is None:
+        if not isinstance(task, Classes) or task.rule is None or task.threshold is None:
             raise ValueError("This evaluation has no threshold. Choose one with evaluate(learn, sensitivity=0.9).")
         theirs = tuple(map(str, getattr(learn.dls, "vocab", task.names)))
         if theirs != task.names:
@@ -193,10 +210,14 @@ class Evaluation:
 
     def __repr__(self) -> str:
         tables = [f"{title}\n{table.to_string(index=False)}" for title, table in self.tables().items()]
-        return "\n\n".join([" ".join(self.notes()), *tables, *self.view.in_place_of_figures()])
+        return "\n\n".join([" ".join([*self.notes(), self.view.weakness()]), *tables, *self.view.in_place_of_figures()])
 
     def _repr_html_(self) -> str:
         tables = [f"<h4>{escape(title)}</h4>{html_table(table)}" for title, table in self.tables().items()]
         return "".join(
-            [html_text(" ".join(self.notes())), *tables, html_figure(self.plot(), "The evaluation's figures")]
+            [
+                html_text(" ".join([*self.notes(), self.view.weakness()])),
+                *tables,
+                html_figure(self.plot(), "The evaluation's figures"),
+            ]
         )

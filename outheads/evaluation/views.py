@@ -40,11 +40,12 @@ from outheads.evaluation.scored import (
     Question,
     Scored,
     cell,
-    positive_of,
+    main_question,
     question_of,
+    questions,
 )
 from ..plots import short
-from ..tasks.classification import binned_gaps, claims
+from ..tasks.classification import Grades, binned_gaps, claims
 from ..tasks.metrics import Metric
 from ..tasks.segmentation import foreground_mean, overlaps
 
@@ -74,6 +75,10 @@ class View:
 
     def notes(self) -> list[str]:
         return []
+
+    def weakness(self) -> str:
+        "A sentence on where the model fails most."
+        return ""
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {}
@@ -119,6 +124,14 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
     return {"ROC curve and AUC": Panel(draw_rocs, height), "Precision-recall curve": Panel(draw_precisions, height)}
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #48945fc7
+def _misses(question: Question, units: str) -> str:
+    true, given = question.true, question.given
+    return (
+        f"It misses {(true & ~given).sum():,} of the {true.sum():,} {units} that are {question.yes!r}, and takes "
+        f"{(given & ~true).sum():,} of the {(~true).sum():,} others for that."
+    )
+
+
 class LabelsView(View):
     "Six figures and two curves for each output, calibration, and the most confident errors."
 
@@ -176,9 +189,14 @@ class LabelsView(View):
             )
         return notes
 
-    def drawn(self) -> list[int]:
-        "The outputs that get a curve."
-        return list(range(len(self.questions)))
+    def weakness(self) -> str:
+        missed, counts = (self.true & ~self.given).sum(0), self.true.sum(0)
+        k = int((missed / (counts + 2)).argmax())  # a class of one or two says little
+        return _misses(self.questions[k], self.task.units) if missed[k] else ""
+
+    def drawn(self) -> list[tuple[Question, dict[str, Estimate]]]:
+        "The questions that get a curve, with their figures."
+        return list(zip(self.questions, self.each, strict=True))
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         "Probabilities `(n, M)`, whether each came true, and what to call the two."
@@ -195,20 +213,29 @@ class LabelsView(View):
         return pd.DataFrame(rows)
 
     def panels(self) -> dict[str, Panel]:
-        curves = _curve_panels([(self.questions[k], self.each[k]) for k in self.drawn()])
         *_, x, y = self.claimed()
-        return curves | {"Calibration": Panel(partial(figures.draw_reliability, self.bins(), x, y))}
+        panels = _curve_panels(self.drawn()) | {
+            "Calibration": Panel(partial(figures.draw_reliability, self.bins(), x, y))
+        }
+        if len(self.questions) > (2 if self.kind == "class" else 1):
+            draw = partial(figures.draw_calibrations, self.task.names, self.scored.evidence, self.true)
+            panels[f"Calibration of each {self.kind}"] = Panel(draw, 4)
+        return panels
 
     def confidence(self) -> ndarray:
         "For each unit, the probability of its wrong decision."
         return (abs(self.scored.evidence - self.true) * (self.given != self.true)).max(1)
 
+    def distance(self) -> ndarray:
+        "For each unit, how far off its decision is."
+        return (self.given != self.true).any(1).astype(int)
+
     def worst(self) -> pd.DataFrame:
-        wrong, confidence = np.flatnonzero((self.given != self.true).any(1)), self.confidence()
-        rows = wrong[np.argsort(-confidence[wrong], kind="stable")][:WORST]
+        distance, confidence = self.distance(), self.confidence()
+        rows = np.lexsort([-confidence, -distance])[: min(WORST, np.count_nonzero(distance))]
         columns = {
             "true": [label or "none" for label in self.task.labels_of(self.scored.answers[rows])],
-            "given": [label or "none" for label in self.task.labels_of(self.scored.given[rows])],
+            "predicted": [label or "none" for label in self.task.labels_of(self.scored.given[rows])],
             "confidence": [f"{each:.1%}" for each in confidence[rows]],
         }
         return pd.DataFrame(columns, index=rows.tolist())
@@ -232,7 +259,13 @@ class ClassesView(LabelsView):
 
     def __init__(self, scored: Scored) -> None:
         super().__init__(scored)
-        self.positive = positive_of(scored)
+        self.positive, self.ordered = main_question(scored), isinstance(self.task, Grades) and len(self.questions) > 2
+        if self.ordered:
+            self.worst_title = "Worst errors"
+
+    @cached_property
+    def of_positive(self) -> dict[str, Estimate]:
+        return self.positive.figures(self.scored.jackknife, self.scored.prevalence) if self.positive else {}
 
     def metrics(self) -> list[Metric]:
         of_positive = [] if self.positive is None else [SENSITIVITY, SPECIFICITY, PPV, NPV]
@@ -245,7 +278,7 @@ class ClassesView(LabelsView):
 
     def score(self, metric: Metric) -> Estimate:
         if self.positive is not None and any(metric.name == each.name for each in YES_OR_NO):
-            return self.each[self.positive][metric.name]
+            return self.of_positive[metric.name]
         if metric.name == "calibration_error":
             pairs = zip(*claims(self.scored.evidence, self.scored.answers), strict=True)
             return gap_estimate(((binned_gaps(p, true), p) for p, true in pairs), self.scored.patients)
@@ -255,7 +288,9 @@ class ClassesView(LabelsView):
         notes = super().notes()
         if self.positive is None:
             return notes
-        notes.append(f"The positive class is {self.task.names[self.positive]!r}.")
+        notes.append(f"The positive class is {self.positive.yes!r}.")
+        if self.scored.prevalence is not None:
+            notes.append(f"Its PPV and NPV under Scores are for a prevalence of {100 * self.scored.prevalence:g}%.")
         if self.scored.threshold is not None and self.scored.decisions is None:
             notes.append(
                 f"It is given at a probability of {self.scored.threshold:.4g} or more, as chosen on validation data."
@@ -264,13 +299,26 @@ class ClassesView(LabelsView):
                 notes.append("These are the same data, so only a test set can confirm the sensitivity.")
         return notes
 
-    def drawn(self) -> list[int]:
-        return super().drawn() if self.positive is None else [self.positive]
+    def weakness(self) -> str:
+        if not self.ordered:
+            return _misses(self.positive, self.task.units) if self.positive else super().weakness()
+        cut_offs = questions(self.scored, ordered=True)
+        worst = self.positive or max(cut_offs, key=lambda each: (each.true & ~each.given).sum())
+        far = (self.distance() > 1).sum()
+        return f"{_misses(worst, self.task.units)} {far:,} of all {len(self.scored):,} are two or more grades off."
+
+    def distance(self) -> ndarray:
+        return abs(self.scored.given - self.scored.answers) if self.ordered else super().distance()
+
+    def drawn(self) -> list[tuple[Question, dict[str, Estimate]]]:
+        if self.positive is None:
+            return super().drawn()
+        return [(self.positive, self.positive.figures(self.scored.jackknife))]
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         evidence = self.scored.evidence
-        if (k := self.positive) is not None:
-            return evidence[:, [k]], self.true[:, [k]], f"probability of {short(self.task.names[k])}", "observed share"
+        if asked := self.positive:
+            return asked.scores[:, None], asked.true[:, None], f"probability of {short(asked.yes)}", "observed share"
         right = evidence.argmax(1) == self.scored.answers
         return evidence.max(1)[:, None], right[:, None], "probability of the likeliest class", "share right"
 
@@ -282,7 +330,13 @@ class ClassesView(LabelsView):
         kept = most_confused(counts, 20)
         title = "Confusion matrix" if len(kept) == len(counts) else "The 20 most confused classes"
         draw = partial(figures.draw_confusion, counts[np.ix_(kept, kept)], [self.task.names[k] for k in kept])
-        return {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
+        panels = {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
+        if self.positive and self.positive.true.any():
+            thresholds = np.linspace(0.01, 0.99, 99)
+            panels["Decision curve"] = Panel(
+                partial(figures.draw_decisions, thresholds, *self.positive.net_benefit(thresholds))
+            )
+        return panels
 
     def in_place_of_figures(self) -> list[str]:
         table = pd.DataFrame(confusion(self.scored), self.task.names, self.task.names)
@@ -311,6 +365,11 @@ class NumbersView(View):
 
     def main_metrics(self) -> list[Metric]:
         return [*self.metrics()[:2], AGREEMENT[0]]
+
+    def weakness(self) -> str:
+        errors = abs(self.scored.evidence - self.scored.answers)
+        often, worst = np.quantile(errors, [0.9, 1])
+        return f"One prediction in ten is off by {often:.3g} or more, and the worst by {worst:.3g}."
 
     def panels(self) -> dict[str, Panel]:
         pairs = self.scored.answers[:, 0], self.scored.evidence[:, 0]

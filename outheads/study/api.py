@@ -8,6 +8,7 @@ __all__ = ['run_study', 'compare', 'choose', 'Trained', 'train_model']
 # %% ../../nbs/api/study/24_api.ipynb #91ad4329
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -15,11 +16,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ..sources.options import Source
+from .card import about
 from .decide import decide
-from .manifest import Manifest, begin
+from .manifest import Manifest, begin, write_manifest
 from .pool import run_plan
-from .prepare import Prepared, manifest_of, prepare
+from .prepare import Prepared, manifest_of, prepare, with_lookalikes
 from .report import write_report
 from .results import Results
 from .runs import Job
@@ -33,7 +37,7 @@ from ..tasks.base import Task
 from ..tasks.metrics import Metric
 from ..utils.arguments import takes
 from ..utils.checks import check_int
-from ..utils.files import check_new_file, check_outside, write_bytes, write_tensors
+from ..utils.files import check_new_file, check_outside, read_tensors, write_tensors
 from ..utils.notices import announce, notebook_warnings, progress_bar
 
 # %% ../../nbs/api/study/24_api.ipynb #4930d83a
@@ -61,8 +65,11 @@ def run_study(given: Settings) -> Study:
 
         if prepared.memo:
             prepared.memo.save()
-        for embedding in prepared.bench.embeddings.values() if prepared.bench else ():
-            embedding.load(features, progress=progress)
+        prepared.embed(features)
+        if manifest.lookalikes is None:
+            prepared = with_lookalikes(prepared)
+            prepared.embed(features)
+            write_manifest(store.folder, manifest := manifest.with_data_of(manifest_of(prepared)))
         run_plan(manifest.plan, store, n_workers, progress=progress)
 
         decision = decide(Results(store, manifest, prepared.found.metric))
@@ -77,21 +84,32 @@ def run_study(given: Settings) -> Study:
 
 def _publish(study: Study) -> None:
     results, home = study.results, study.results.store.home
+    write_report(study, home)
     if results.ranking not in results.task.metrics:
         _ = study.table, study.verdict  # which take every score that a later reader can ask for
         results.keep_own_scores()
-    write_report(study, home)
     if results.manifest.settings.choosing and study.decision:
-        _put_model(home / "model.safetensors", study.model_file(study.decision.given).read_bytes())
+        _put_model(study, study.decision.given, home / "model.safetensors")
 
 
-def _put_model(path: Path, model: bytes) -> None:
-    "Another model that is at `path` moves aside."
-    if path.exists() and path.read_bytes() != model:
+def _put_model(study: Study, job: Job, path: Path) -> None:
+    "Move the model of `job` to `path`, with its card. Another model that is there moves aside."
+    stored = study.model_file(job)
+    weights, card = read_tensors(stored)
+    if path.exists() and path != stored and not _has_weights(path, weights):
         names = (path.with_name(f"earlier-model-{number}.safetensors") for number in count(1))
         kept = path.rename(next(name for name in names if not name.exists()))
         announce(f"The model of the earlier call is now {kept}")
-    write_bytes(path, model)
+    write_tensors(path, weights, card | {"run": job.key, "about": about(study)})
+    if stored == study.results.store.path("models", job):
+        stored.unlink()
+
+
+def _has_weights(path: Path, weights: dict[str, Tensor]) -> bool:
+    with suppress(ValueError):
+        theirs = read_tensors(path)[0]
+        return theirs.keys() == weights.keys() and all(theirs[name].equal(each) for name, each in weights.items())
+    return False
 
 # %% ../../nbs/api/study/24_api.ipynb #d7116bbb
 def _announcement(prepared: Prepared, manifest: Manifest, n_workers: int) -> str:

@@ -123,7 +123,7 @@ class CommitteeArm(FrozenArm):
             state |= {f"members.{i}.weight": member.weight, f"members.{i}.bias": member.bias}
             evidence = _evidence(reading, self.equipped.embeddings[arch].readings)
             names = {"backbone": self.joined[arch], "member": reading, "evidence": evidence, "weight": shares[i]}
-            rows += [names | self.judged(job, member.alone)[0]] if job.final else []
+            rows += [names | self.judged(job, member.alone)[0]] if job.final and not job.share else []
         return Solution(logits, state, members=rows)
 
     def model(self, job: Job, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], Card]:

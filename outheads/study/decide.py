@@ -16,8 +16,7 @@ import pandas as pd
 from PIL import Image
 
 from ..data.sets import ImageSet
-from ..evaluation.evaluate import unit_pictures
-from ..evaluation.scored import Scored
+from ..evaluation.scored import Scored, unit_pictures
 from ..formats.pictures import load_image
 from .arms import Arm, mean_rank
 from .results import Results
@@ -110,7 +109,7 @@ def task_of_job(results: Results, job: Job) -> Task:
     if settings.sensitivity is None:
         return results.task_of(job)
     held_out = results.evidence([job.after or job], results.plan.arm(job.arm).held_out)
-    return Judging(None, settings.sensitivity, settings.positive).settled(results.task, *held_out)
+    return Judging(None, settings.sensitivity, settings.positive).settled(results.task_of(job), *held_out)
 
 # %% ../../nbs/api/study/19_decide.ipynb #592a1931
 def _from_file(name: str) -> Image.Image | None:

@@ -71,7 +71,7 @@ class Embedding:
     train: ImageSet  # the images outside the test set, for statistics where the backbone has none
     everything: ImageSet
     digests: Sequence[str]  # of the pixels of each of those
-    deep: bool = False  # whether a committee's readings are needed too
+    deep: bool = False  # whether the places of the peaks are needed too
     owner: str = ""  # tells apart data sets that share a folder, and must not share statistics
     notes: dict[str, Any] = field(default_factory=dict)  # this and the next two are filled by `load`
     n_new: int = 0  # how many images it had to embed
@@ -89,6 +89,8 @@ class Embedding:
 
     def load(self, folder: Path, *, progress: bool = False) -> None:
         "Find the features in `folder`, and compute those that are not there."
+        if self._where:
+            return
         folder.mkdir(exist_ok=True)
         for path in sorted(folder.glob(f"{self.key}-*.safetensors")):
             with suppress(OSError, ValueError):  # a part that is damaged is made again
@@ -124,6 +126,11 @@ class Embedding:
         assert found is not None
         return found
 
+    def summaries(self, rows: Tensor | None = None) -> Tensor | None:
+        "The features by which images are told to be [unfamiliar](../training/14_familiar.ipynb), or copies."
+        blocks = [name for name in self.readings if name.startswith("block")][::-2]
+        return torch.cat([self.features(name, rows) for name in blocks], dim=1) if blocks else None
+
     def learner(self, pool: str, head: str, task: Task) -> Learner:
         "The whole network, with an unfitted `head`."
         return blank_learner(self.backbone.pooled(pool), head, replace(self.train, task=task), self.notes["stats"])
@@ -143,8 +150,7 @@ class Embedding:
 
     def _write(self, folder: Path, rows: list[int]) -> None:
         ds, (learn, notes) = self.everything, self._embedder
-        own = {name: [getattr(ds, name)[row] for row in rows] for name in ("cases", "rows", "targets")}
-        readings, images = _embed(learn, replace(ds, **own)), [self.digests[row] for row in rows]
+        readings, images = _embed(learn, ds.at(rows)), [self.digests[row] for row in rows]
         path = folder / f"{self.key}-{fingerprint(images)[:12]}.safetensors"
         write_tensors(path, readings, notes := notes | {"readings": list(readings), "images": images})
         self._take(path, notes)
@@ -159,6 +165,6 @@ class Embedding:
         for pool in self.pools[:-1]:
             widths[pool] = get_head(blank_learner(self.backbone.pooled(pool), "trained", self.train, stats).model).n_in
         x = reference(learn.model).new_zeros(2, self.train.reader.channels, *self.train.reader.size)
-        learn.model = Depths(learn.model, x, deep=self.deep)
+        learn.model = Depths(learn.model, x, peaks=self.deep)
         parameters = sum(p.numel() for p in learn.model.parameters())
         return learn, {"stats": list(map(list, stats)), "widths": widths, "parameters": parameters}

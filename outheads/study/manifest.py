@@ -17,9 +17,10 @@ import numpy as np
 
 from .. import __version__
 from ..compat.studies import upgraded_study
+from ..data.copies import Pairs
 from ..data.sets import ImageSet
 from ..data.splits import Fold
-from ..evaluation.evaluate import unit_columns
+from ..evaluation.scored import unit_columns
 from .arms import Arm, spoken
 from .committee import CommitteeArm
 from .frozen import FrozenArm
@@ -77,6 +78,11 @@ class Manifest:
     description: str
     warnings: list[str]
     earlier: list[str] = field(default_factory=list)  # the other analyses that have been run in this folder
+    name: str = ""  # of the data
+    date: str = ""  # on which the study began
+    weights: dict[str, str] = field(default_factory=dict)  # the revision of each pretrained backbone
+    cohort: dict[str, list[Any]] = field(default_factory=dict)  # the table of who is in each part
+    lookalikes: Pairs | None = field(default_factory=list)  # the copies that features found; `None` until they look
     revision: int = 1  # it rises when the data change
     versions: dict[str, str]
 
@@ -101,6 +107,11 @@ class Manifest:
     def units(self) -> str:
         "What is scored, in words."
         return "patients" if self.settings.per_patient else self.task.units
+
+    def with_data_of(self, other: "Manifest") -> Self:
+        "This manifest, with the splits of `other` and all that follows from them."
+        names = "data", "splits", "test", "valid", "inner", "description", "warnings", "cohort", "lookalikes"
+        return replace(self, **{name: getattr(other, name) for name in names})
 
     def conflicts(self, settings: Settings, arms: Sequence[Arm]) -> list[str]:
         "What keeps a call with these `settings` and `arms` from carrying on with this study, in words."
@@ -219,6 +230,8 @@ def begin(folder: Path, new: Manifest) -> Manifest:
             new,
             search=old.search,
             revision=old.revision,
+            date=old.date,
+            lookalikes=old.lookalikes,
             caution=old.caution,
             networks=old.networks | new.networks,
             versions=old.versions,

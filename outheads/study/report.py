@@ -6,21 +6,23 @@
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
 # %% ../../nbs/api/study/22_report.ipynb #edf032d3
-import base64
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from jinja2 import Environment
 from matplotlib.figure import Figure
 
-from ..evaluation.summary import Evaluation
+from ..evaluation.figures import Panel, alone
+from ..evaluation.page import Section, private_page, private_section, render, shared_section, svg
+from ..evaluation.privacy import redacted
 from ..plots import figure_bytes, html_figure, html_table, html_text
 from .arms import spoken
-from .privacy import is_impersonal, redacted
-from .verdict import advice, comparisons, finding, interval, loading_code, model_in_words
+from .card import card_of
+from .learning import can_thin, draw_learning_curve, more_labels
+from .verdict import advice, finding, interval, loading_code, model_in_words
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
 
@@ -92,10 +94,11 @@ def _other_tables(study: "Study") -> dict[str, pd.DataFrame]:
     if len(study.neurons):
         metrics.append(Metric("dependency"))
     columns = {_title(metric): study.table[metric.name].map(metric.show) for metric in metrics}
-    tables = {"All test scores, as means over seeds": _names(study).assign(**columns)}
+    means = ", as means over seeds" if study.results.plan.trained and study.results.plan.seeds > 1 else ""
+    tables = {f"All test scores{means}": _names(study).assign(**columns)}
     if len(study.volumes):
-        means = study.volumes.groupby(["head", "setting", "class"], sort=False)[["dice", "jaccard"]].mean().round(3)
-        tables["Each class, over volumes and seeds"] = means.reset_index().replace(
+        overlaps = study.volumes.groupby(["head", "setting", "class"], sort=False)[["dice", "jaccard"]].mean().round(3)
+        tables["Each class, over volumes and seeds"] = overlaps.reset_index().replace(
             {"paper": "untuned", "trained": "plain"}
         )
     if study.trials["chosen"].any():
@@ -146,178 +149,74 @@ def as_html(study: "Study") -> str:
     parts += map(html_text, [*_problems(study), study.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
-# %% ../../nbs/api/study/22_report.ipynb #a196dfd3
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 54em; margin: 1.5em auto; padding: 0 1em; color: #1a1a1a }
-h1 { font-size: 1.6em; margin-bottom: .4em }
-h2 { font-size: 1.25em; margin-top: 1.6em; border-bottom: 1px solid #ccc }
-h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em }
-p, li, code { overflow-wrap: anywhere }
-.decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em }
-.decision p:first-child { font-size: 1.1em }
-.warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em; white-space: pre-line }
-.table { overflow-x: auto }
-table { border-collapse: collapse; font-size: .9em }
-th, td { padding: .25em .5em; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-dt { font-weight: 600 } dd { margin: 0 0 .5em }
-.figures { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22em, 100%), 1fr)); gap: 0 1.5em }
-figure { margin: 0 } img { width: 100% }
-figure, tr { break-inside: avoid } h2, h3 { break-after: avoid }
-@media (max-width: 30em) { table { font-size: .8em } th, td { padding: .25em .3em } }
-@media print {
-  body { font-size: 10pt; margin: 0; max-width: none } .figures { grid-template-columns: 1fr 1fr }
-  .table { overflow: visible } table { font-size: 7.5pt }
-}
-"""
-
 # %% ../../nbs/api/study/22_report.ipynb #9d690a66
-_SECTION = """{% macro show(tables, figures, notes) %}
-{% if notes %}<p>{{ notes|join(" ") }}</p>{% endif %}
-{% for title, table in tables.items() %}
-  <h3>{{ title }}</h3>
-  {# a cell may break before its interval, but not within it #}
-  <div class="table">{{ table.to_html(index=False, border=0).replace(" to ", "&nbsp;to&nbsp;")|safe }}</div>
-{% endfor %}
-<div class="figures">{% for title, data in figures.items() %}
-  <figure><figcaption>{{ title }}</figcaption><img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}">
-  </figure>
-{% endfor %}</div>
-{% endmacro -%}
-"""
-
-# %% ../../nbs/api/study/22_report.ipynb #b1636a66
-_TOP = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{{ title }}</title><style>{{ style|safe }}</style>
-"""
-_PRIVATE_PAGE = """<h1>Private: do not share</h1>
-<p class="warning">This page names your files and patients, and shows some of your images.
-To share the results, send <a href="report.html">report.html</a>, which does not.</p>
-{{ show(*errors) }}
-<h2>The data, and warnings</h2>
-{% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
-{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
-</html>
-"""
 _PAGE = """<h1>Which model to use</h1>
+<p>{{ subtitle }}</p>
 <div class="decision">
   <p>{{ decision }}</p>
-  {% if loading %}<p>In the study's folder, load it with <code>{{ loading }}</code></p>{% endif %}
   {% for line in finding %}<p>{{ line }}</p>{% endfor %}
+  {% if loading %}<p>In the study's folder, load it with <code>{{ loading }}</code></p>{% endif %}
   {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
 </div>
 {% if model.tables %}<h2>How good it is</h2>{{ show(*model) }}{% endif %}
-<h2>Did a head help?</h2>
-{% if comparisons %}<p>{{ heading }}</p><ul>{% for line in comparisons %}<li>{{ line }}{% endfor %}</ul>{% endif %}
-{% for line in advice %}<p>{{ line }}</p>{% endfor %}
-{{ show(*heads) }}
-<h2 id="warnings">The data, and warnings</h2>
-{% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
-{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
+{% if more.figures %}<h2>Would more labels help?</h2>{{ show(*more) }}{% endif %}
+<h2>Did a head help?</h2>{{ show(*heads) }}
+<h2 id="warnings">The data, and warnings</h2>{{ show(*data) }}{{ warned(description, warnings) }}
 <p>This page names no file and no patient. Those, and the worst errors, are in the study's private.html.</p>
 <h2>Methods</h2><p>{{ methods }}</p>
-<h2>Terms</h2><dl>{% for term, meaning in terms.items() %}<dt>{{ term }}<dd>{{ meaning }}{% endfor %}</dl>
-</html>
+{% if card %}<h2>Model card</h2>
+<dl>{% for topic, text in card.items() %}<dt>{{ topic }}<dd>{{ text }}{% endfor %}</dl>{% endif %}
 """
 
-# %% ../../nbs/api/study/22_report.ipynb #6599e732
-_TERMS = {
-    "head": "A network's last layer, which turns its features into predictions.",
-    "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
-    "untuned": "Trained at the recipe's own learning rate and weight decay. The CSV files call this setting paper.",
-    "tuned": "Trained at the rate, decay and options that did best on validation data.",
-    "backbone": "The network before the head. It turns an image into features.",
-    "committee": "Many small heads, each on its own depth of the backbone, whose weighted scores are added.",
-    "peak": "A head that looks at every place in the image, so that one small spot can decide.",
-    "frozen": "The backbone keeps its pretrained weights, and only the head is fitted.",
-    "penalty": "How strongly a head on frozen features is kept to small weights.",
-    "pooling": "Which features the head reads: the backbone's own, or rich, with statistics of its patches too.",
-    "ordinal": "A head with one score, which is cut into grades so that they come in the training set's proportions.",
-    "expected": "The plain head, with its expected grade cut in the same way as the ordinal head's score.",
-    "adjusted": "The plain head, with each class favoured in the decision by how rare it is in the training set.",
-    "adjusted_ordinal": "A head with one score for all grades, and each grade favoured in the decision by its rarity.",
-    "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
-    "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
-    "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
-    "AUC": "The chance that a positive example is ranked above a negative one; 0.5 is guessing.",
-    "average precision": "The mean share of true positives among the examples ranked at or above each true positive.",
-    "macro F1": "The harmonic mean of sensitivity and positive predictive value, averaged over the classes.",
-    "log loss": "How little probability went to the right answer. Less is better.",
-    "calibration error": "The mean gap between how sure the model is and how often it is right.",
-    "Dice": "The overlap of a predicted and a true region, over their mean size.",
-    "dependency": "How much a prediction's probability falls when its most important neuron is silenced.",
-}
-
-# %% ../../nbs/api/study/22_report.ipynb #9f4afc50
-class _Section(NamedTuple):
-    tables: dict[str, pd.DataFrame]
-    figures: dict[str, Any]
-    notes: Sequence[str] = ()
-
-
-def _breakdowns(evaluation: Evaluation, *, shared: bool) -> dict[str, pd.DataFrame]:
-    columns = evaluation.scored.columns
-    names = [name for name in columns if columns[name].nunique() > 1 and is_impersonal(name, columns[name]) == shared]
-    return {f"By {name}": evaluation.table_by(name) for name in names[:4]}
-
-
-def _model_section(study: "Study") -> _Section:
-    if not study.is_scored:
-        return _Section({}, {})
-    evaluation = study.evaluate()
-    breakdowns = _breakdowns(evaluation, shared=True)
-    return _Section(
-        evaluation.tables(private=False) | breakdowns, evaluation.figures(private=False), evaluation.notes()
-    )
-
-
-def _heads_section(study: "Study") -> _Section:
-    figures = _figures(study)
+# %% ../../nbs/api/study/22_report.ipynb #72438bce
+def _heads_section(study: "Study") -> Section:
+    figures = {title: figure for title, figure in _figures(study).items() if title == "Learning curves"}
     if len(study.neurons):
         figures["Accuracy with each class's top neurons removed, and with only those"] = _figure(
             study.plot_neurons, 5, 2
         )
-    return _Section({_caption(study): summary(study)} | _members(study) | _other_tables(study), figures)
+    table = summary(study).assign(verdict=study.table["outcome"].where(study.table["difference"].notna(), ""))
+    return Section({_caption(study): table} | _members(study) | _other_tables(study), figures, advice(study))
 
-# %% ../../nbs/api/study/22_report.ipynb #72438bce
-def _page(study: "Study", model: _Section, heads: _Section) -> str:
-    heading, rivals = comparisons(study)
+
+def _more_labels(study: "Study") -> Section:
+    if not (study.is_scored and can_thin(study.results)) or len(curve := study.learning_curve()) < 2:
+        return Section({}, {})
+    draw = partial(draw_learning_curve, curve, study.results.ranking)
+    return Section(
+        {}, {"The score by the number of training images": alone(Panel(draw, 3))}, [more_labels(study.results)]
+    )
+
+
+def _sections(study: "Study") -> dict[str, Section]:
+    manifest = study.results.manifest
+    who = {"Who was in it": pd.DataFrame(manifest.cohort)} if manifest.cohort else {}
+    return {
+        "model": shared_section(study.evaluate()) if study.is_scored else Section({}, {}),
+        "more": _more_labels(study),
+        "heads": _heads_section(study),
+        "data": Section(who, {}),
+    }
+
+
+def _page(study: "Study", sections: dict[str, Section]) -> str:
     manifest = study.results.manifest
     ids = {name for fold in [*manifest.test, *manifest.valid, *manifest.inner] for name in [*fold.ids, *fold.groups]}
     ids -= set(manifest.task.names)
-    words: dict[str, object] = {
-        "decision": model_in_words(study),
-        "loading": loading_code(study, "."),
-        "finding": finding(study),
-        "heading": heading,
-        "comparisons": rivals,
-        "advice": advice(study) if rivals else [],
-        "warnings": [redacted(each, ids) for each in [*study.warnings, *_problems(study)]],
-        "description": redacted(study.description, ids),
-        "methods": study.methods,
-    }
-    used = " ".join([str(words), *(table.to_csv() for each in (model, heads) for table in each.tables.values())])
-    terms = {term: meaning for term, meaning in _TERMS.items() if re.search(rf"\b{term}", used, re.IGNORECASE)}
-    return _render(_PAGE, title="outheads study", model=model, heads=heads, terms=terms, **words)
-
-
-def _private_page(study: "Study") -> str:
-    errors = _Section({}, {})
-    if study.is_scored:
-        evaluation = study.evaluate()
-        figures = {title: _encoded(figure_bytes(each, "svg")) for title, each in evaluation.private_figures().items()}
-        errors = _Section(evaluation.private_tables() | _breakdowns(evaluation, shared=False), figures)
-    words = {"description": study.description, "warnings": [*study.warnings, *_problems(study)]}
-    return _render(_PRIVATE_PAGE, title="Private: outheads study", errors=errors, **words)
-
-
-def _render(page: str, **values: object) -> str:
-    return Environment(autoescape=True).from_string(_SECTION + _TOP + page).render(style=_STYLE, **values)
-
-
-def _encoded(svg: bytes) -> str:
-    return base64.b64encode(svg).decode()
+    weakness = study.evaluate().view.weakness() if study.is_scored else ""
+    return render(
+        _PAGE,
+        title="outheads study",
+        subtitle=", ".join(filter(None, [manifest.name, manifest.date])),
+        decision=model_in_words(study),
+        loading=loading_code(study, "."),
+        finding=list(filter(None, [weakness, *finding(study)])),
+        warnings=[redacted(each, ids) for each in [*study.warnings, *_problems(study)]],
+        description=redacted(study.description, ids),
+        methods=study.methods,
+        card=card_of(study) if study.is_scored else {},
+        **sections,
+    )
 
 # %% ../../nbs/api/study/22_report.ipynb #bf88f254
 _IN_LATEX = {"±": r"$\pm$", "×": r"$\times$", "²": r"$^2$", "<": "$<$", ">": "$>$", "|": "$|$", "−": "-", "≤": r"$\le$"}
@@ -329,32 +228,33 @@ def as_latex(title: str, table: pd.DataFrame) -> str:
     text = f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\\end{{table}}\n"
     return re.sub(r"(?m)^\[", "{}[", text).translate(str.maketrans(_IN_LATEX))
 
-# %% ../../nbs/api/study/22_report.ipynb #72d83876
-def _write_figures(figures: dict[str, Figure], folder: Path) -> dict[str, str]:
-    "Returns each figure's SVG, encoded for the page."
-    folder.mkdir(exist_ok=True)
-    encoded = {}
-    for title, figure in figures.items():
-        name = "-".join(re.findall(r"[a-z0-9]+", title.lower())[:6])
-        write_bytes(folder / f"{name}.svg", svg := figure_bytes(figure, "svg"))
-        encoded[title] = _encoded(svg)
-    return encoded
-
 # %% ../../nbs/api/study/22_report.ipynb #ab5ae23b
+def _write_figures(sections: Iterable[Section], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for stale in folder.glob("*.svg"):
+        stale.unlink()
+    for title, figure in (each for section in sections for each in section.figures.items()):
+        name = "-".join(re.findall(r"[a-z0-9]+", title.lower())[:6])
+        write_bytes(folder / f"{name}.svg", svg(figure))
+
+
 def write_report(study: "Study", folder: Path) -> None:
     "Write `report.html` into `folder`, and beside it the tables, the figures, the methods and `private.html`."
-    for stale in folder.glob("figures/*.svg"):
-        stale.unlink()
-    names = ["table", "runs", "trials", study.results.task.details] + (["predictions"] if study.is_scored else [])
-    names += ["members"] if len(study.members) else []
+    names = ["table", "runs", "trials", "members", study.results.task.details]
+    if study.is_scored:
+        names += ["predictions", "suspects"] if study.results.task.writes == "table" else ["predictions"]
     for name in names:
-        write_text(folder / f"{name}.csv", csv_text(getattr(study, name)))
+        if len(table := getattr(study, name)):
+            write_text(folder / f"{name}.csv", csv_text(table))
+        else:
+            (folder / f"{name}.csv").unlink(missing_ok=True)
     write_bytes(folder / "intervals.png", figure_bytes(_figure(study.plot, 0.9 + 0.45 * study.table["arm"].nunique())))
     write_text(folder / "methods.txt", f"{study.methods}\n")
-    sections = [_model_section(study), _heads_section(study)]
-    write_text(
-        folder / "tables.tex", "\n".join(as_latex(*each) for section in sections for each in section.tables.items())
-    )
-    model, heads = (each._replace(figures=_write_figures(each.figures, folder / "figures")) for each in sections)
-    write_text(folder / "report.html", _page(study, model, heads))
-    write_text(folder / "private.html", _private_page(study))
+
+    sections = _sections(study)
+    tables = [each for section in sections.values() for each in section.tables.items()]
+    write_text(folder / "tables.tex", "\n".join(as_latex(*each) for each in tables))
+    _write_figures(sections.values(), folder / "figures")
+    write_text(folder / "report.html", _page(study, sections))
+    errors = private_section(study.evaluate()) if study.is_scored else Section({}, {})
+    write_text(folder / "private.html", private_page(errors, study.description, [*study.warnings, *_problems(study)]))

@@ -34,11 +34,12 @@ class Job:
     arch: str = ""  # its backbone, unless the study trains just one
     pool: str = ""  # for frozen features, how they are pooled; `wd` is then the penalty
     rule: str = ""  # the decision rule that it is given, unless its head has one
+    share: float | None = None  # of the training patients, if it is not given them all
     after: "Job | None" = field(default=None, compare=False, repr=False)  # the run that it repeats on all images
 
     def as_json(self) -> dict[str, Any]:
         always = {name: getattr(self, name) for name in ("spec", "lr", "wd", "epochs", "seed", "fold", "final")}
-        return always | {name: value for name in ("arch", "pool", "rule") if (value := getattr(self, name))}
+        return always | {name: value for name in ("arch", "pool", "rule", "share") if (value := getattr(self, name))}
 
     @cached_property
     def key(self) -> str:
@@ -65,6 +66,7 @@ class Run:
     valid: dict[str, float] = field(default_factory=dict)  # the validation scores
     rule: dict[str, Any] | None = None  # by which its head decides, if not for the likeliest class
     members: list[dict[str, Any]] = field(default_factory=list)  # of a committee: each one's weight and scores
+    images: int | None = None  # that a frozen head was fitted to
     error: str = ""
     dependency: float | None = None  # this and `neurons` are a final run's neuron measures
     neurons: dict[str, list[float]] = field(default_factory=dict)

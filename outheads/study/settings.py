@@ -48,9 +48,14 @@ class Settings(Options):
         tags="no-train",
     )
     sensitivity: float | None = option(
-        "For two classes: set a threshold that reaches this on validation data", "SHARE", type=float
+        "Set a threshold that finds this share of the positive class on validation data", "SHARE", type=float
     )
-    positive: str | None = option("The class that the sensitivity is for, if that is not evident", "CLASS")
+    positive: str | None = option(
+        "The class that must be found, if that is not evident; for grades a cut-off, such as '2 or above'", "CLASS"
+    )
+    name: str | None = option(
+        "What the report calls the data; by default the source's own name", "TEXT", tags="call no-train"
+    )
 
     arch: "Arch | Sequence[Arch] | None" = option(
         "Backbones: names from torchvision, timm or Hugging Face, or folders. By default DINOv2-small where they "

@@ -8,7 +8,7 @@ __all__ = ['Store', 'locked']
 # %% ../../nbs/api/study/02_store.ipynb #7e8d2a06
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from warnings import warn
 
@@ -77,8 +77,17 @@ class Store:
                 runs[path.stem] = run
         return runs
 
+    def model_path(self, job: Job) -> Path:
+        "A model that `choose` has given lies in the folder itself, and its card says which run it is of."
+        own = self.path("models", job)
+        for path in () if own.exists() else sorted(self.home.glob("*model*.safetensors"), reverse=True):
+            with suppress(ValueError, AttributeError):
+                if read_tensors(path, notes_only=True)[1].get("run") == job.key:
+                    return path
+        return own
+
     def has_model(self, job: Job) -> bool:
-        if (path := self.path("models", job)).exists():
+        if (path := self.model_path(job)).exists():
             with _unless_damaged(path):
                 return bool(read_tensors(path)[1])
         return False

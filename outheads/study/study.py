@@ -28,7 +28,9 @@ from ..heads.table import Spec
 from ..models.backbone import Arch, as_backbone
 from ..plots import plot_ablation, plot_curves, plot_intervals
 from .arms import spoken
+from .card import about
 from .decide import Best, Decision, Folds, decide, stored_predictions
+from .learning import learning_curve
 from .methods import methods
 from .report import as_html, as_text
 from .results import Results, open_results
@@ -43,6 +45,7 @@ from outheads.study.summaries import (
     volume_table,
     with_arms,
 )
+from .suspects import held_out, suspects
 from .trainer import head_name
 from .verdict import verdict
 from ..tasks.metrics import COSTS
@@ -93,7 +96,7 @@ class Study:
 
     def evaluate(self) -> Evaluation:
         "All figures for the `predictions`, as `evaluate` gives them for a learner."
-        return Evaluation(stored_predictions(self.results, self._nested, folds=self._folds))
+        return self._evaluation
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -106,6 +109,19 @@ class Study:
         heads_alone = all(arm.name == arm.head and not arm.frozen for arm in self.arms)
         return table.join(named["head"] if heads_alone else named)
 
+    @cached_property
+    def suspects(self) -> pd.DataFrame:
+        "The examples outside any test split, by how doubtful their labels are; the worst first."
+        return suspects(self.held_out()).reset_index(drop=True)
+
+    def held_out(self) -> Scored:
+        "The predictions behind `suspects`."
+        return held_out(self.results, self._nested, self._folds)
+
+    def learning_curve(self) -> pd.DataFrame:
+        "The score, with its interval, against the number of training `images`. It is for frozen features."
+        return learning_curve(self.results)
+
     def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
         "The model of `best`; or the run of another `head` that is best on validation data."
         job = self._job_of(head)
@@ -116,6 +132,8 @@ class Study:
             learn = open_model(
                 path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=head
             )
+        if self.decision and job == self.decision.given:
+            learn.provenance.about = about(self)
         if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self.results, job, self._folds, learn)
         return learn
@@ -130,7 +148,7 @@ class Study:
                     "the study's call, which is quick, and ask its result for the learner."
                 )
             arm.write_model(job, store)
-        return store.path("models", job)
+        return store.model_path(job)
 
     @cached_property
     def verdict(self) -> str:
@@ -140,7 +158,7 @@ class Study:
     @property
     def methods(self) -> str:
         "A paragraph on how the study was done, for a paper."
-        return methods(self.results.manifest)
+        return methods(self.results.manifest, self.decision and self.decision.given)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -198,6 +216,10 @@ class Study:
 
     def _repr_html_(self) -> str:
         return as_html(self)
+
+    @cached_property
+    def _evaluation(self) -> Evaluation:
+        return Evaluation(stored_predictions(self.results, self._nested, folds=self._folds))
 
     @property
     def _nested(self) -> list[Job]:

@@ -100,8 +100,8 @@ class TrainedArm(Arm):
             cause = outcome.run.error or outcome.run.status
             warn(f"Training on all images failed ({cause}), so the model is the best validated one.", stacklevel=2)
             return
-        (weights, card), (validated, its_card) = outcome.model, read_tensors(store.path("models", job.after))
-        weights |= {name: value for name, value in validated.items() if name.endswith(".numbers")}
+        (weights, card), (validated, its_card) = outcome.model, read_tensors(store.model_path(job.after))
+        weights |= {name: value for name, value in validated.items() if name.endswith((".numbers", "familiar.limit"))}
         card["task"] = its_card["task"]
         store.save(outcome)
 

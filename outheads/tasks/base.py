@@ -269,7 +269,7 @@ class Task:
         "Answers or decisions as a person would write them."
         return [row.item() if row.size == 1 else row.tolist() for row in np.asarray(answers)]
 
-    def table(self, predicted: ndarray) -> pd.DataFrame:
+    def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         "Predictions for new images, as `outheads predict` writes them."
         return pd.DataFrame(predicted, columns=list(self.names))
 

@@ -7,6 +7,7 @@ __all__ = ['accuracy', 'balanced_accuracy', 'top5', 'kappa', 'log_loss', 'claims
            'average_precision', 'macro_f1', 'Classes', 'grade_error', 'within_one', 'Grades', 'needs_order']
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #16a04bc7
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..compat.states import upgrade_task
-from ..heads.decisions import ByCuts, ByRoots, ByShares, ByThreshold, Rule, as_probabilities
+from ..heads.decisions import ByCutOff, ByCuts, ByRoots, ByShares, ByThreshold, Rule, as_probabilities
 from ..heads.grades import RuledHead
 from ..heads.table import HEADS
 from . import metrics as shared
@@ -80,8 +81,10 @@ def calibration_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #d3605c98
 def _each_against_rest(function: Callable[..., ndarray], p: ndarray, y: ndarray, w: ndarray) -> list[ndarray]:
-    asked = range(p.shape[1]) if p.shape[1] > 2 else [0 if np.isnan(p[:, 1]).all() else 1]
-    return [function(p[:, k], y == k, w) for k in asked]
+    "Or, where the columns of the negative classes are NaN, all the positive ones against those."
+    if not (positive := ~np.isnan(p).all(0)).all():
+        return [function(p[:, positive].sum(1), positive[y], w)]
+    return [function(p[:, k], y == k, w) for k in (range(p.shape[1]) if p.shape[1] > 2 else [1])]
 
 
 def auc(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
@@ -212,13 +215,47 @@ class Classes(Task):
     @property
     def positive_index(self) -> int:
         name = self._evident() if self.positive is None else self.positive
-        return 1 if name is None else self.names.index(name)
+        return 1 if name is None else self.names.index(name.removesuffix(" or above") if self.is_cut_off else name)
+
+    @property
+    def is_cut_off(self) -> bool:
+        "Whether the grades from `positive_index` up are all positive."
+        return self.positive is not None and self.positive not in self.names
+
+    @property
+    def positives(self) -> ndarray | None:
+        "For each class, whether it is positive; `None` if there is no one question of yes or no."
+        index = np.arange(len(self.names))
+        if self.is_cut_off:
+            return index >= self.positive_index
+        return index == self.positive_index if len(self.names) == 2 else None
+
+    @property
+    def positive_name(self) -> str:
+        return self.positive or self.names[self.positive_index]
+
+    def known_positives(self, purpose: str) -> ndarray:
+        "`positives`, which must be evident or have been named."
+        if self.positives is None or (self.positive is None and self._evident() is None):
+            raise ValueError(
+                f"Cannot tell which of {list(self.names)} the {purpose} is for. Name the class that must be found, as "
+                f"positive= (--positive); for grades, a cut-off such as '{self.names[-1]} or above'."
+            )
+        return self.positives
 
     @property
     def rule(self) -> Rule | None:
-        return self.carried if self.threshold is None else ByThreshold(self.threshold, self.positive_index)
+        if self.threshold is None:
+            return self.carried
+        if self.is_cut_off:
+            return ByCutOff(self.threshold, self.positive_index, self.carried)
+        return ByThreshold(self.threshold, self.positive_index)
 
     def deciding_by(self, rule: Rule | None) -> Self:
+        if isinstance(rule, ByCutOff):
+            return replace(
+                self.at_threshold(rule.threshold, f"{self.names[rule.positive]} or above"), carried=rule.usual
+            )
         if isinstance(rule, ByThreshold):
             return self.at_threshold(rule.threshold, self.names[rule.positive])
         return replace(self, carried=rule)
@@ -227,8 +264,8 @@ class Classes(Task):
         return metric.decided or (metric not in self.metrics and _takes_likeliest(metric, len(self.names)))
 
     def seen_by(self, metric: Metric, evidence: ndarray) -> ndarray:
-        if metric.function in (auc, average_precision) and len(self.names) == 2 and self.positive_index == 0:
-            return evidence * [1, np.nan]
+        if metric.function in (auc, average_precision) and self.positives is not None:
+            return np.where(self.positives, evidence, np.nan)
         return super().seen_by(metric, evidence)
 
     def decisions(self, evidence: ndarray) -> ndarray:
@@ -248,12 +285,21 @@ class Classes(Task):
         return as_probabilities(predicted).double().numpy(), targets.flatten().long().numpy()
 
     def at_threshold(self, threshold: float | None, positive: str | None = None) -> Self:
+        name = self.positive_name if positive is None and self.positives is not None else str(positive)
+        cut_off = (
+            None
+            if name in self.names
+            else re.fullmatch(r"(?:>=|≥) *(.+)|(.+?) *(?:\+|or (?:above|more|higher|worse))", name)
+        )
+        if cut_off:
+            self.check_order()
+            name = check_choice("grade in positive", cut_off[1] or cut_off[2], self.names[1:])
+            return replace(self, threshold=threshold, positive=f"{name} or above" if len(self.names) > 2 else name)
         if len(self.names) != 2:
             raise ValueError(
-                f"A threshold and a positive class need two classes, and there are {len(self.names)}. "
-                "Leave sensitivity and positive out."
+                f"A threshold and a positive class need two classes, and there are {len(self.names)}. For grades, give "
+                f"a cut-off, such as positive='{self.names[-1]} or above'; or leave sensitivity and positive out."
             )
-        name = self.names[self.positive_index] if positive is None else str(positive)
         return replace(self, threshold=threshold, positive=check_choice("positive", name, self.names))
 
     def at_sensitivity(
@@ -267,18 +313,19 @@ class Classes(Task):
                 f"Cannot tell which of {list(self.names)} the sensitivity is for. "
                 "Name the class that must be found, as positive= (--positive)."
             )
-        is_positive = answers == task.positive_index
+        positives = task.known_positives("sensitivity")
+        is_positive = positives[answers]
         if not is_positive.any():
             raise ValueError(
                 f"No validation image is of class {task.positive!r}, so no threshold can be chosen. Add some."
             )
-        return task.at_threshold(threshold_for(evidence[:, task.positive_index], is_positive, sensitivity))
+        return task.at_threshold(threshold_for(evidence[:, positives].sum(1), is_positive, sensitivity))
 
-    def table(self, predicted: ndarray) -> pd.DataFrame:
-        given = self.decisions(predicted)
+    def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
+        given = self.decisions(predicted) if decisions is None else decisions
         confidence = predicted[np.arange(len(given)), given]
-        decisions = pd.DataFrame({"label": np.array(self.names)[given], "confidence": confidence})
-        return decisions.join(pd.DataFrame(predicted, columns=[f"p({name})" for name in self.names]))
+        table = pd.DataFrame({"label": np.array(self.names)[given], "confidence": confidence})
+        return table.join(pd.DataFrame(predicted, columns=[f"p({name})" for name in self.names]))
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #c4dbab2f
 def grade_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:

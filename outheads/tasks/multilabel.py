@@ -141,8 +141,8 @@ class MultiLabel(Task):
     def pooled(self, rows: ndarray) -> ndarray:
         return rows.max(0)
 
-    def table(self, predicted: ndarray) -> pd.DataFrame:
-        given = self.labels_of(self.decisions(predicted))
+    def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
+        given = self.labels_of(self.decisions(predicted) if decisions is None else decisions)
         return pd.DataFrame({"label": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))
 
     def decisions(self, evidence: ndarray) -> ndarray:

@@ -31,7 +31,9 @@ from torchvision.transforms.v2.functional import center_crop
 from .. import __version__
 from ..data.loaders import ImageLoaders
 from ..data.reader import Reader
-from ..heads.decisions import ByThreshold, rule_as_json
+from ..heads.decisions import ByCutOff, ByThreshold, rule_as_json
+from ..models.pooling import watch
+from .familiar import Familiar, Summary, known_provenance, provenance
 from outheads.training.framing import (
     OPSET,
     GraphImage,
@@ -129,11 +131,12 @@ def _plain(value: Tensor) -> Tensor:
 class _Exported(nn.Module):
     "From the pixels `(1, C, H, W)` of one resized image to what `learn` predicts, and with classes what it decides."
 
-    def __init__(self, learn: Learner, size: tuple[int, int]) -> None:
+    def __init__(self, learn: Learner, size: tuple[int, int], familiar: Familiar | None = None) -> None:
         super().__init__()
         self.predictor = Predictor.of(learn)
         self.predictor.network = deepcopy(learn.model).to("cpu", torch.float32, memory_format=torch.contiguous_format)
-        self.predictor.together = True
+        self.predictor.together, self.familiar = True, familiar
+        self.summary = familiar and Summary(self.predictor.network.eval(), learn.dls.valid_ds.reader)
         vocab = getattr(learn.dls.valid_ds, "vocab", None)
         self.classes = None if vocab is None else [str(name) for name in vocab]
         self.centre = list(learn.dls.valid_ds.reader.size) if isinstance(learn.dls, ImageLoaders) else None
@@ -155,11 +158,13 @@ class _Exported(nn.Module):
         return x if whole or self.centre is None else center_crop(x, self.centre)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        logits = self.predictor.logits(self.standardised(pixels, whole=self.predictor.crop is not None))
+        x = self.standardised(pixels, whole=self.predictor.crop is not None)
+        logits, seen = watch(self.predictor.logits, x, self.summary.blocks if self.summary else [])
         predicted = self.predictor.probabilities(logits)
-        if self.classes is None:
-            return (predicted[0],)
-        return predicted[0], self.predictor.decisions(predicted).long()[0]
+        outputs = [predicted] if self.classes is None else [predicted, self.predictor.decisions(predicted).long()]
+        if self.familiar and self.summary:
+            outputs.append(self.familiar(self.summary(seen, 1)))
+        return tuple(each[0] for each in outputs)
 
 # %% ../../nbs/api/training/10_onnx.ipynb #2c8d5fbe
 @contextmanager
@@ -176,6 +181,7 @@ def _quietly() -> Iterator[None]:
 
 def _predicting(module: _Exported, resized: list[Tensor]) -> "ModelProto":
     names = ["values"] if module.classes is None else ["probabilities", "decision"]
+    names += ["unfamiliar"] if module.familiar else []
     how: dict[str, Any] = {"input_names": ["resized"], "output_names": names, "opset_version": OPSET}
     if len({pixels.shape for pixels in resized}) > 1:
         how["dynamic_shapes"] = [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}]
@@ -228,13 +234,16 @@ def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
     notes = {"input": _input_note(learn)}
     if isinstance(learn.dls, ImageLoaders):
         notes["task"] = learn.dls.valid_ds.task.name
+    if card := known_provenance(learn).about.get("card"):
+        notes["model_card"] = card
     if module.predictor.temperature != 1:
         notes["temperature"] = str(module.predictor.temperature)
     if module.classes is not None:
         notes["classes"] = json.dumps(module.classes, ensure_ascii=False)
         rule = module.predictor.rule
         if isinstance(rule, ByThreshold):
-            notes |= {"threshold": str(rule.threshold), "positive": module.classes[rule.positive]}
+            positive = module.classes[rule.positive] + " or above" * isinstance(rule, ByCutOff)
+            notes |= {"threshold": str(rule.threshold), "positive": positive}
         elif rule is not None:
             notes["rule"] = json.dumps(rule_as_json(rule))
     return notes
@@ -265,6 +274,8 @@ def _check_output(predicted: ndarray, trial: _Trial, are_values: bool) -> None:
 def to_onnx(
     learn: Learner,  # From `head_learner`, `open_model`, a study, or fastai's `vision_learner`
     path: str | os.PathLike[str],  # The file to write
+    *,
+    unfamiliar: bool = False,  # Add a last output, which says whether the image is unlike the training set's
 ) -> Path:
     "Write `learn` as one ONNX file, with its resizing, normalisation, calibration and decision rule."
     _check_exportable(learn)
@@ -275,12 +286,15 @@ def to_onnx(
     onnx, *_ = map(onnx_library, ("onnx", "onnxruntime", "onnxscript"))
     if sum(tensor.numel() for tensor in learn.model.parameters()) > 5e8:
         raise ValueError("This network's weights pass 2 GB, the most that one ONNX file holds. Use a smaller one.")
+    familiar = provenance(learn).familiar if unfamiliar and isinstance(learn.dls, ImageLoaders) else None
+    if unfamiliar and familiar is None:
+        raise ValueError("This model knows nothing of its training images, so leave unfamiliar out, or fit it anew.")
     trials = _trials(learn)
 
     reading = _reading(learn, trials[0])
     resize = runner(reading.SerializeToString())
     resized = [torch.from_numpy(resize(trial.image)[0]) for trial in trials]
-    module = _Exported(learn, (resized[0].shape[2], resized[0].shape[3]))
+    module = _Exported(learn, (resized[0].shape[2], resized[0].shape[3]), familiar)
     for pixels, trial in zip(resized, trials, strict=True):
         _check_input(module, pixels, trial)
 

@@ -271,8 +271,8 @@ class Pipeline:
         _try_loss(OwnLoss(self.loss, train.task.loss()), train)
         return OwnLoss(self.loss, train.task.loss())
 
-    def example_weights(self, train: ImageSet) -> Tensor | None:
-        "How much each row of `train` counts, with a mean of 1; or `None`, if all count the same."
+    def class_factors(self, train: ImageSet) -> Tensor | None:
+        "How much an image of each class counts; or `None`, if all count the same."
         if self.class_weights is None and not self.balance:
             return None
         _check_classes(train.task)
@@ -281,8 +281,12 @@ class Pipeline:
             weights *= weights_of_classes(self.class_weights, train)
         if self.balance:
             weights *= weights_of_classes("balanced", train)
-        of_rows = weights[train.labels]
-        return of_rows / of_rows.mean()
+        return weights
+
+    def example_weights(self, train: ImageSet) -> Tensor | None:
+        "The same for each row of `train`, with a mean of 1."
+        factors = self.class_factors(train)
+        return None if factors is None else factors[train.labels] / factors[train.labels].mean()
 
 # %% ../../nbs/api/training/12_pipeline.ipynb #fe3e3421
 def in_words(description: Mapping[str, str]) -> str:

@@ -263,7 +263,7 @@ class WatchThreshold(FollowsTemperature):
     def drop(self, cause: str) -> None:
         if isinstance(rule_of(self.learn.loss_func), ByThreshold):
             warn(f"{cause} undoes the threshold. Choose it again afterwards, with evaluate.", stacklevel=2)
-            _set_rule(self.learn, None)
+            _set_rule(self.learn, getattr(rule_of(self.learn.loss_func), "usual", None))
 
 
 def keep_threshold(learn: Learner, rule: Rule) -> Learner:

@@ -35,6 +35,7 @@ from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
 from .callbacks import EnsembleLossCallback, RuleCallback, ruled_heads
+from .familiar import Familiar, Provenance
 from .learner import head_splitter, ingredients, needs_sign
 from .predictor import Predictor, WatchThreshold, add_views, set_temperature, temperature_of
 from ..utils.files import read_tensors
@@ -182,6 +183,9 @@ def open_model(
     backbones, head = _backbones(card, arch, Path(path)), card["head"] or head
     if head is None:
         raise ValueError(f"{path} was built from your own code. Pass the same head=.")
+    familiar = {
+        name.removeprefix("familiar."): weights.pop(name) for name in list(weights) if name.startswith("familiar.")
+    }
     reader = _reader(card)
     black = torch.zeros(2, reader.channels, *reader.size)
     if "committee" in card:
@@ -192,6 +196,9 @@ def open_model(
     _load(model, weights, card, Path(path))
     dls = _empty_loaders(card, model.cpu().eval(), black)
     learn = Learner(dls, model, splitter=head_splitter, cbs=[EnsembleLossCallback(), *dls.train_ds.task.callbacks()])
+    Provenance.give(
+        learn, familiar=Familiar(familiar) if familiar else None, shares=card.get("shares"), about=card.get("about", {})
+    )
     add_views(learn)
     if card["temperature"]:
         set_temperature(learn, card["temperature"])

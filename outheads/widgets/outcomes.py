@@ -25,7 +25,7 @@ from PIL import Image
 from sklearn.metrics import roc_curve
 
 from ..evaluation.intervals import Jackknife
-from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, positive_of, questions
+from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, main_question, questions
 from ..evaluation.views import confusion, most_confused
 from ..plots import BLUE, GREY, ORANGE, html_table
 from ..study.study import Study
@@ -130,7 +130,7 @@ def _standing(scored: Scored, picked: bool) -> str:
         words = f"The study's own decisions, on {len(scored):,} test examples that had no part in training or choosing."
         return note(words, BLUE)
     cure = "fix the threshold now, and test it on new images"
-    if positive_of(scored) is not None:
+    if main_question(scored) is not None:
         cure = "run the study with sensitivity=0.9, say, which sets the threshold on validation data"
     return note(
         "Not a publishable score: this threshold was picked by looking at the test images, so the figures are "
