@@ -45,10 +45,12 @@ if TYPE_CHECKING:
     from outheads.training.saved import open_model
     from outheads.training.schedules import PlateauCallback, refine
     from outheads.widgets.ablation import ablation_explorer
+    from outheads.widgets.answers import model_explorer
     from outheads.widgets.explorer import head_explorer
     from outheads.widgets.inspector import ensemble_inspector
     from outheads.widgets.outcomes import study_explorer
     from outheads.widgets.race import training_race
+    from outheads.widgets.review import label_review
 
 # %% ../nbs/api/99_init.ipynb #4db83796
 __version__ = "0.1.0"
@@ -92,6 +94,8 @@ _MODULES = {
     "widgets.ablation": "ablation_explorer",
     "widgets.inspector": "ensemble_inspector",
     "widgets.outcomes": "study_explorer",
+    "widgets.answers": "model_explorer",
+    "widgets.review": "label_review",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = list(_HOMES)

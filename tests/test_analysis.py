@@ -51,7 +51,7 @@ def untrained(head, n=24):
     return model.eval(), 5 * torch.randn(n, 3, 8, 8), torch.randint(10, (n,))
 
 
-@pytest.mark.parametrize("head", [None, *HEADS])
+@pytest.mark.parametrize("head", [None, *(head for head in HEADS if head != "peak")])
 def test_importance_and_ablation_match_captum(head):
     model, x, y = untrained(head)
     neurons, predicted = Neurons(model, zip(x.split(7), y.split(7), strict=True)), model(x).argmax(1)

@@ -70,7 +70,7 @@ def test_compare_carries_on_by_itself_and_its_study_predicts(photos, capsys):
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "split by group" in page and "http" not in page.split("base64")[0]
     assert main(["predict", str(folder), photos, "--head", "1to1"]) == 0
-    assert list(pd.read_csv(io.StringIO(capsys.readouterr().out)))[3:] == ["p(<b>één)", "p(=zero)"]
+    assert list(pd.read_csv(io.StringIO(capsys.readouterr().out)))[3:] == ["p(<b>één)", "p(=zero)", "unfamiliar"]
 
 
 @pytest.mark.parametrize(

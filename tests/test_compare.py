@@ -198,9 +198,8 @@ def test_a_pretrained_run_is_fastais_fine_tune():
     arm = Trainee(as_backbone(tiny_net(), pretrained=True), "sparse:q=0.9", warm_start=True)
     learn = arm.learner(sets, recipe, 0)
     learn.fine_tune(2)
-    assert not changed(
-        learn.model, train(Fit.of(Job(arm.name, recipe.lr, recipe.wd, 2), arm, sets, recipe, keep_model=True)).model[0]
-    )
+    stored, _ = train(Fit.of(Job(arm.name, recipe.lr, recipe.wd, 2), arm, sets, recipe, keep_model=True)).model
+    assert not changed(learn.model, {name: each for name, each in stored.items() if not name.startswith("familiar.")})
 
 
 @pytest.mark.parametrize("over", [{"n_heads": [1, 2]}, {"per_class": [4, 8]}, {"lr": [0.01, 0.1], "wd": [0, 0.1]}])

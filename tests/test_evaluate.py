@@ -94,8 +94,11 @@ def test_classes_match_sklearn(kind):
         precision, recall, *_ = sk.precision_recall_fscore_support(y == k, given == k, labels=[True, False])
         ranks = sk.roc_auc_score(y == k, p[:, k]), sk.average_precision_score(y == k, p[:, k])
         assert [each.value for each in found.values()] == approx([*recall, *precision, *ranks])
-    errors = evaluation.tables()["Most confident errors"]
-    assert errors["example"][0] == f"{np.argmax(p.max(1) * (given != y))}.png"
+    errors, distance = (
+        evaluation.tables()[evaluation.view.worst_title],
+        abs(given - y) if kind is Grades else given != y,
+    )
+    assert errors["example"][0] == f"{np.argmax(p.max(1) + distance)}.png"
 
 
 def test_calibration_bins_match_sklearn():
@@ -125,7 +128,7 @@ def test_absent_classes_are_nan(k, n):
     evaluation = Evaluation(made_up(k, n, answers=np.zeros(n, int)))
     assert np.isnan(values(evaluation, "auc", "average_precision")).all()
     assert evaluation.tables()["Each class"]["sensitivity"][1] == "–"
-    assert list(evaluation.figures()) == ["Confusion matrix", "Calibration"]
+    assert list(evaluation.figures())[:2] == ["Confusion matrix", "Calibration"]
 
 
 @pytest.mark.parametrize("positive", ["0", "1"])
@@ -157,7 +160,7 @@ def test_odd_names_are_drawn_and_escaped():
     evaluation = Evaluation(made_up(2, names=["$5_{$", "_<b>$x^{$"], picture=lambda _: Image.new("L", (8, 8))))
     html = evaluation._repr_html_()
     assert "<b>" not in html and "&lt;b&gt;" in html and "$5_{$" in repr(evaluation)
-    assert len(evaluation.figures()) == 5
+    assert len(evaluation.figures()) == 6
 
 
 def test_a_score_is_the_tables_and_rests_on_the_rarer_class():
@@ -344,7 +347,7 @@ def test_vision_learner_on_files(table):
     learn = fv.vision_learner(dls, fv.resnet18, pretrained=False)
     evaluation, (p, y) = evaluate(learn), preds(learn)
     assert values(evaluation, "auc") == approx([sk.roc_auc_score(y, p[:, 1])])
-    assert evaluation.scored.ids == list(dls.valid_ds.items) and len(evaluation.figures()) == 5
+    assert evaluation.scored.ids == list(dls.valid_ds.items) and len(evaluation.figures()) == 6
     assert evaluate(learn, split="train").table.equals(evaluate(learn, split="train").table)  # no augmentation
 
 

@@ -60,8 +60,7 @@ def test_patients_that_have_only_a_code_stay_together(name):
         "person_{c}/{i}.png",
         "class{c}/frame_{i}.png",
         "{c}/IMG_202103{k}{c}_{i}.png",
-        "{c}/2021-0{k}-0{c}/{i}.png",
-        "{c}/n0144{c}76{k}/{i}.png",
+        "{c}/2021-0{k}-01/{i}.png",
         "n0144076{c}/n0144076{c}_{i}.png",
         "{c}/batch_000{k}/{i}.png",
         "{c}/Albatross_{c}{i:03}_{k}.png",
@@ -71,6 +70,14 @@ def test_classes_dates_and_batches_are_no_patients(name):
     save(*(name.format(c=c, i=i, k=i % 4) for c, i in np.ndindex(3, 12)))
     dls = image_dls("data")
     assert (dls.c, any(dls.train_ds.groups)) == (3, False)
+
+
+@pytest.mark.parametrize("name", ["{c}/2021-0{k}-0{c}/{i}.png", "{c}/n0144{c}76{k}/{i}.png"])
+def test_many_inner_folders_with_one_class_each_raise_the_question(name):
+    save(*(name.format(c=c, i=i, k=i % 4) for c, i in np.ndindex(3, 12)))
+    with pytest.raises(ValueError, match="Cannot tell whether the folders within the classes are patients"):
+        image_dls("data")
+    assert image_dls("data", groups=False).c == 3
 
 
 def test_lesions_are_taken_from_a_table_of_metadata():

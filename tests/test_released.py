@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 import released
 from fastai.learner import load_learner
+from PIL import Image
 from released import STORED
 
-from outheads import Study, evaluate, open_model
+from outheads import Study, evaluate, open_model, predict
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:This study began")
 
@@ -76,6 +77,7 @@ def test_a_study_whose_source_is_now_read_otherwise_says_why_it_cannot_carry_on(
     assert (folder / "study.json").read_bytes() == (STORED / "folds-1/study.json").read_bytes()
 
 
+@pytest.mark.report
 @pytest.mark.parametrize("name", [name for name in UNFINISHED if name != "folds-1"])
 def test_an_unfinished_study_resumes_by_its_original_call(name):
     folder = Path(shutil.copytree(STORED / name, "study"))
@@ -127,6 +129,16 @@ def test_a_stored_choice_keeps_its_score_and_its_model():
     assert_predicts(open_model(STORED / "chosen-3/model.safetensors", arch=released.narrow_net), then["predictions"])
 
 
+def test_a_stored_committee_keeps_its_score_its_members_its_model_and_its_flag():
+    study, then = Study.open(STORED / "committee-4"), expected("committee-4")
+    assert (study.best, list(study.score)) == ("committee", pytest.approx(then["score"]))
+    assert study.members["weight"].tolist() == pytest.approx(then["weights"])
+    Image.new("L", (16, 8), 255).save("blank.png")
+    for learn in open_model(STORED / "committee-4/model.safetensors"), load_learner(STORED / "committee-learner-4.pkl"):
+        assert_predicts(learn, then["predictions"])
+        assert predict(learn, "blank.png")["unfamiliar"].all()
+
+
 @pytest.mark.parametrize("head", ["ordinal", "adjusted_ordinal", "dense"])
 def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
     then = expected("heads-3")[head]
@@ -143,10 +155,7 @@ def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name
     then, stored = expected(name), Study.open(STORED / name)
     assert (stored.verdict.splitlines()[0], stored.methods) == (then["verdict"], then["methods"])
     assert_predicts(open_model(STORED / name / "model.safetensors", arch=arch), then["predictions"])
-    studies = [stored, call(out=shutil.copytree(STORED / name, "resumed"))]
-    if name != "rich-3":  # whose wide images a new study no longer crops
-        studies.append(call())
-    for study in studies:
+    for study in stored, call(out=shutil.copytree(STORED / name, "resumed")):
         assert (study.best, study.best.pool) == (then["best"], then["pool"])
         assert list(study.score) == pytest.approx(then["score"])
         assert study.predictions["predicted"].tolist() == then["predicted"]

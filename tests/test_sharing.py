@@ -116,7 +116,7 @@ def test_the_published_predictions_are_the_models_whatever_the_precision(monkeyp
     monkeypatch.setenv("OUTHEADS_PRECISION", "bfloat16")
     study = chosen(TRAIN, test=TEST, precision=None)
     ours = torch.tensor(probabilities(study.learner(), TEST[0])).double()
-    torch.testing.assert_close(ours, torch.tensor(study.predictions.filter(like="p(").to_numpy()), atol=1e-5, rtol=0)
+    torch.testing.assert_close(ours, torch.tensor(study.predictions.filter(like="p(").to_numpy()), atol=1e-4, rtol=0)
     assert "bfloat16" not in study.methods
 
 

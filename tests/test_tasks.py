@@ -75,7 +75,7 @@ def test_fastai_and_the_shell_work_on_the_task(task, capsys):
     assert main(["train", "data", "--task", task, "--epochs", "2"]) == 0
     assert main(["predict", "model.safetensors", "data/0.png", "--out", "out.csv"]) == 0
     written, (_, _, p) = pd.read_csv("out.csv"), open_model("model.safetensors").predict("data/0.png")
-    assert written.iloc[0, -len(p) :].tolist() == pytest.approx(p.tolist(), rel=1e-4, abs=1e-4)
+    assert written.iloc[0, -len(p) - 1 : -1].tolist() == pytest.approx(p.tolist(), rel=1e-4, abs=1e-4)
 
 
 def test_regression_is_in_the_labels_units_throughout_and_can_start_warm():

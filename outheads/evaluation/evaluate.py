@@ -254,13 +254,14 @@ def evaluate(
         raise ValueError("Give a source as the second argument, or a loader as dl=, and only one of them.")
 
     check_ours(learn, "Give any other model a loader with labels, as dl=.")
-    if folder := out and Path(out).expanduser():
+    folder = None if out is None else Path(out).expanduser()
+    if folder:
         check_outside(folder, [source, options.get("images")])
         check_out(folder)
-    finds_patients = isinstance(groups, str | bool) or callable(groups)
+    finder = groups if isinstance(groups, str | bool) or callable(groups) else None
     with collected_warnings() as warnings:
-        outside = read_outside(learn, source, Options(**options, groups=groups if finds_patients else None), split)
-        evaluation = asked(scored_outside(learn, outside), None if finds_patients else groups)
+        outside = read_outside(learn, source, Options(**options, groups=finder), split)
+        evaluation = asked(scored_outside(learn, outside), groups if finder is None else None)
     if folder:
         card = known_provenance(learn).about.get("card", "")
         write_outside_report(evaluation, outside, card, data_name(source), warnings, folder)

@@ -22,17 +22,13 @@ from matplotlib.figure import Figure
 from .privacy import is_impersonal
 from .summary import Evaluation
 from ..plots import figure_bytes
-from ..sources.listing import Example, natural_order, split_named
+from ..sources.listing import Example, natural_order
 from ..tasks.base import Task
 
-# %% ../../nbs/api/evaluation/08_page.ipynb #249c1cdf
+# %% ../../nbs/api/evaluation/08_page.ipynb #ad38a751
 def data_name(source: object) -> str:
     "Empty for data in memory."
-    if not isinstance(source, str | os.PathLike):
-        return ""
-    path = Path(source).expanduser().absolute()
-    is_common = path.stem.lower() in ("labels", "data", "metadata", "images") or split_named(path.stem)
-    return f"{path.parent.name}/{path.name}" if is_common and path.parent != Path.home() else path.name
+    return Path(source).name if isinstance(source, str | os.PathLike) else ""
 
 # %% ../../nbs/api/evaluation/08_page.ipynb #04dd325f
 def _class_counts(examples: Sequence[Example], task: Task) -> dict[str, int]:

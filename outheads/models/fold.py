@@ -97,7 +97,7 @@ def _peaked(network: nn.Module) -> nn.Module:
     graph = fx.Graph()
     x = fx.Proxy(graph.placeholder("x"))
     votes = fx.Proxy(graph.call_module("network", (x.node,))).unflatten(0, (x.size(0), -1))
-    graph.output((votes.logsumexp(1) - votes.mul(0).logsumexp(1)).node)  # the second is the log of their number
+    graph.output(votes.logsumexp(1).sub(votes.mul(0).logsumexp(1)).node)  # the second is the log of their number
     return fx.GraphModule({"network": network}, graph)
 
 # %% ../../nbs/api/models/12_fold.ipynb #e886bade

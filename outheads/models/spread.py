@@ -169,10 +169,10 @@ def spread_places(model: nn.Module, head: PlaceHead, inputs: Inputs | None) -> N
 # %% ../../nbs/api/models/02_spread.ipynb #c9ec26cb
 def place_logits(model: nn.Module, *inputs: Tensor) -> Tensor:
     "The logits `(B, P, K)` of each place, row by row, from a model whose head votes by place."
-    head, votes = next(m for m in model.modules() if isinstance(m, PlaceHead)), []
-    with hooked([head], lambda module, args, out: votes.append(out.flatten(1))):
-        _rows(model, head, inputs, spread=True)
-    return votes[0].unflatten(0, (len(inputs[0]), -1))
+    heads, votes = [m for m in model.modules() if isinstance(m, PlaceHead)], []
+    with hooked(heads, lambda module, args, out: votes.append(out.flatten(1))):
+        _rows(model, heads[0], inputs, spread=True)
+    return torch.stack(votes).mean(0).unflatten(0, (len(inputs[0]), -1))  # a distilled network has two heads
 
 
 def votes_by_place(model: nn.Module, kind: type[PlaceHead] = PlaceHead) -> bool:

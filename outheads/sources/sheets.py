@@ -29,7 +29,8 @@ def as_text(cell: object) -> str:
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     text = unicodedata.normalize("NFC", str(cell).replace("\xa0", " "))
-    return text.strip(" \t\r\n\ufeff\u200b\0")
+    text = text.strip(" \t\r\n\ufeff\u200b\0")
+    return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text  # the mark keeps it from being a formula
 
 # %% ../../nbs/api/sources/07_sheets.ipynb #7c62a407
 def _decode(path: Path) -> str:

@@ -76,7 +76,8 @@ def run_study(given: Settings) -> Study:
         if decision and not store.has_model(decision.last):
             manifest.plan.arm(decision.last.arm).write_model(decision.last, store)
 
-        study = Study(Results(store, manifest, prepared.found.metric), prepared.folds, temporary)
+        results = Results(store, manifest, prepared.found.metric)
+        study = Study(results, prepared.folds, temporary, prepared.found.listing.examples)
         if not temporary:
             _publish(study)
     return study

@@ -114,11 +114,13 @@ class CommitteeArm(FrozenArm):
     def solve(self, job: Job) -> Solution:
         seats, design = self._seats(), self.equipped.design
         members = [self.equipped.kept["member", arch, reading][job.fold] for arch, reading in seats]
-        weights, bias, logits = _weighed(torch.stack([each.votes for each in members], dim=1), design, job.fold)
+        votes = torch.stack([each.votes for each in members], dim=1)
+        weights, bias, logits = _weighed(votes, design, job.fold)
 
         scales = torch.cat([each.scale for each in members])
         state, rows = {"fc.weights": weights * scales, "fc.bias": bias}, []
-        shares = F.normalize(weights * (scales > 0), p=1, dim=0).tolist()  # a member with no scale says nothing
+        spreads = votes[design.folds[job.fold].fit.rows].var(0, correction=0).mean(1).sqrt()
+        shares = F.normalize(weights * spreads, p=1, dim=0).tolist()  # of how far the members move the logits
         for i, ((arch, reading), member) in enumerate(zip(seats, members, strict=True)):
             state |= {f"members.{i}.weight": member.weight, f"members.{i}.bias": member.bias}
             evidence = _evidence(reading, self.equipped.embeddings[arch].readings)

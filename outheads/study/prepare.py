@@ -142,9 +142,11 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
 def _as_begun(arms: list[Arm], stored: Manifest, *, same_heads: bool) -> list[Arm]:
     "`arms` with the poolings and the rule with which the study began, so that its finished runs still count."
     begun = {(arm.kind, arm.head, arm.arch): arm for arm in stored.arms}
-    if same_heads and {arm.arch for arm in arms if not arm.frozen} == {arm.arch for arm in stored.plan.trained}:
-        arms = [*(arm for arm in arms if arm.frozen), *stored.plan.trained]
-    return [replace(begun.get((arm.kind, arm.head, arm.arch), arm), name=arm.name) for arm in arms]
+    framings = {arm.arch: arm.framing for arm in arms if not arm.frozen}
+    if same_heads and framings.keys() == {arm.arch for arm in stored.plan.trained}:
+        trained = [replace(arm, framing=framings[arm.arch]) for arm in stored.plan.trained]
+        arms = [*(arm for arm in arms if arm.frozen), *trained]
+    return [replace(begun.get((arm.kind, arm.head, arm.arch), arm), name=arm.name, framing=arm.framing) for arm in arms]
 
 
 def _n_training(listing: Listing, settings: Settings) -> int:
@@ -215,7 +217,7 @@ def _read(
 
     read = partial(Corpus.read, found.listing, framing, settings, **how)
     if stored and stored.splits and (first := _as_stored(found, stored, folder, read)):
-        splits, first.lookalikes = stored.splits, stored.lookalikes and list(map(tuple, stored.lookalikes))
+        splits, first.lookalikes = stored.splits, stored.lookalikes and [(a, b) for a, b in stored.lookalikes]
     else:
         splitting = Splitting(per_class=settings.per_class, folds=settings.folds, need_test=need_test)
         first, splits = read_folds(found.listing, framing, splitting, settings, **how)

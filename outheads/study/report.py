@@ -8,6 +8,7 @@ __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 # %% ../../nbs/api/study/22_report.ipynb #edf032d3
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -240,11 +241,12 @@ def _write_figures(sections: Iterable[Section], folder: Path) -> None:
 
 def write_report(study: "Study", folder: Path) -> None:
     "Write `report.html` into `folder`, and beside it the tables, the figures, the methods and `private.html`."
-    names = ["table", "runs", "trials", "members", study.results.task.details]
-    if study.is_scored:
-        names += ["predictions", "suspects"] if study.results.task.writes == "table" else ["predictions"]
-    for name in names:
-        if len(table := getattr(study, name)):
+    names = ["table", "runs", "trials", "members", study.results.task.details] + ["predictions"] * study.is_scored
+    data = {name: getattr(study, name) for name in names}
+    with suppress(ValueError):  # masks have none, and nor has a study that stored no held-out predictions
+        data["suspects"] = study.suspects
+    for name, table in data.items():
+        if len(table):
             write_text(folder / f"{name}.csv", csv_text(table))
         else:
             (folder / f"{name}.csv").unlink(missing_ok=True)

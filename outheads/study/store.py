@@ -37,8 +37,9 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
 
 # %% ../../nbs/api/study/02_store.ipynb #842d296f
 _TABLES = ("table", "runs", "trials", "neurons", "volumes", "members", "predictions", "suspects")
-_OURS = ("runs", "models", "checkpoints", "figures", "model.safetensors", "earlier-model-*", "own-scores.json")
-_OURS += ("report.html", "private.html", "methods.txt", "tables.tex", "intervals.png", *(f"{n}.csv" for n in _TABLES))
+_MODELS = ("runs", "models", "checkpoints", "model.safetensors", "earlier-model-*", "own-scores.json")
+_REPORTS = ("report.html", "private.html", "methods.txt", "tables.tex", "intervals.png", "figures")
+_OURS = (*_MODELS, *_REPORTS, *(f"{name}.csv" for name in _TABLES))
 
 
 class Store:
@@ -93,7 +94,9 @@ class Store:
         return False
 
     def evidence(self, job: Job, split: str = "test") -> ndarray:
-        return read_tensors(self.path("runs", job))[0][split].double().numpy()
+        if split not in (stored := read_tensors(self.path("runs", job))[0]):
+            raise ValueError(f"A run of {job.arm!r} has not stored its {split} predictions. Begin a new study.")
+        return stored[split].double().numpy()
 
     def checkpoint(self, job: Job) -> Outcome | None:
         if (path := self.path("checkpoints", job)).exists():

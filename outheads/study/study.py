@@ -27,6 +27,7 @@ from ..evaluation.summary import Evaluation
 from ..heads.table import Spec
 from ..models.backbone import Arch, as_backbone
 from ..plots import plot_ablation, plot_curves, plot_intervals
+from ..sources.listing import Example
 from .arms import spoken
 from .card import about
 from .decide import Best, Decision, Folds, decide, stored_predictions
@@ -58,8 +59,14 @@ from ..utils.files import fingerprint
 class Study:
     "What `compare` and `choose` return: `best`, `score`, `verdict`, tables, plots and trained learners."
 
-    def __init__(self, results: Results, folds: Folds = (), temporary: TemporaryDirectory[str] | None = None) -> None:
-        self.results, self.arms = results, results.plan.arms
+    def __init__(
+        self,
+        results: Results,
+        folds: Folds = (),
+        temporary: TemporaryDirectory[str] | None = None,
+        examples: Sequence[Example] = (),  # All those of the source; a study that is opened has none
+    ) -> None:
+        self.results, self.arms, self.examples = results, results.plan.arms, examples
         self.baseline, self.metric = self.arms[0].name, results.metric.name
         self.metrics = tuple(metric.name for metric in (*results.metrics, *COSTS))
         self.description, self.warnings = results.manifest.description, results.manifest.warnings

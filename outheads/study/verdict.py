@@ -159,6 +159,8 @@ def finding(study: "Study") -> list[str]:
     results, lines = study.results, []
     if obstacle := _obstacle(results.plan):
         return [] if results.manifest.settings.choosing else [obstacle]
+    if study.decision is None:
+        return []
     rivals = _rivals(results)
     if rivals and study.best.arm in rivals:
         lines.append(_about_a_rival(rivals[study.best.arm], study.baseline, results.metric))

@@ -120,7 +120,7 @@ def _reader(card: Card) -> Reader | ScanReader:
 
 def _backbones(card: Card, arch: Arch | Sequence[Arch] | None, path: Path) -> list[Backbone]:
     cards = card.get("committee", [card])
-    given = list(arch) if isinstance(arch, list | tuple) else [arch]
+    given: list[Any] = list(arch) if isinstance(arch, list | tuple) else [arch]
     found = [stored_backbone(each["arch"], each["network"]) if each["arch"] else None for each in cards]
     if all(found):
         return [each for each in found if each]

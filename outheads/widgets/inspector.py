@@ -9,7 +9,6 @@ __all__ = ['ensemble_inspector']
 import io
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ipywidgets as w
@@ -28,7 +27,7 @@ from ..evaluation.matching import class_names
 from ..heads.paper import EnsembleHead
 from ..models.spread import votes_by_place
 from ..utils.checks import check_int
-from .parts import Panel, Upload, bars, draw, note, picture
+from .parts import Panel, Upload, bars, draw, note, path_box, picture
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #55bedcbb
 def _voters(learn: Learner) -> tuple[str, int]:
@@ -154,14 +153,10 @@ def ensemble_inspector(
     count, image_at = len(learn.dls.valid_ds), _validation_images(learn)
     classes = [(name, k) for k, name in enumerate(class_names(learn, n_out))]
 
-    def show_file(name: str, read: Callable[[], bytes]) -> None:
+    def show_file(name: str, read: Callable[[], bytes]) -> bool:
         with panel.catching():
             views.show(lambda: _from_file(name, read, learn), cls.value)
-
-    def show_path(change: object) -> None:
-        if name := path.value.strip():
-            path.value = ""
-            show_file(name, lambda: Path(name).expanduser().read_bytes())
+        return not panel.error.value
 
     def look(button: w.Button) -> None:
         label, button.description, button.disabled = button.description, "Drawing…", True
@@ -170,12 +165,11 @@ def ensemble_inspector(
         button.description, button.disabled = label, False
 
     index = w.IntSlider(max=max(count - 1, 0), description="image", continuous_update=False, disabled=not count)
-    path = w.Text(placeholder="or a file's path, and Enter", continuous_update=False, layout={"width": "200px"})
+    path = path_box(lambda file: show_file(str(file), file.read_bytes))
     cls = w.Dropdown(options=[("predicted", -1), *classes], description="class")
     button = w.Button(description="Draw what they look for", layout={"width": "200px"})
     panel = Panel([index, Upload(show_file), path, cls, button], [views.votes, views.maps, views.pictures])
 
-    path.observe(show_path, "value")
     panel.follow([cls], lambda: views.show_class(cls.value))
     if count:
         panel.follow([index], lambda: views.show(lambda: image_at(index.value), cls.value))

@@ -6,8 +6,6 @@
 __all__ = ['PAGE', 'MOST', 'Matrix', 'Gallery', 'study_explorer']
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #f37df046
-import base64
-import io
 import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -29,7 +27,7 @@ from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, main_question
 from ..evaluation.views import confusion, most_confused
 from ..plots import BLUE, GREY, ORANGE, html_table
 from ..study.study import Study
-from .parts import Panel, draw, note, picture, reveal, styled
+from .parts import Panel, draw, note, picture, reveal, styled, thumbnail
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #0716d394
 def _heading(width: int) -> w.HTML:
@@ -77,21 +75,11 @@ class Matrix(w.VBox):
     def as_html(self) -> str:
         return styled(self.table.rename_axis(columns="true ↓  predicted →").to_html(border=0))
 
-# %% ../../nbs/api/widgets/05_outcomes.ipynb #17f91e39
-def _thumbnail(picture: Image.Image | None) -> str:
-    frame = "width: 104px; height: 104px; object-fit: contain; margin: 0; background: #8882"
-    if picture is None:
-        return f'<div style="{frame}; line-height: 104px; text-align: center">no image</div>'
-    picture, file = picture.convert("RGB"), io.BytesIO()
-    picture.thumbnail((208, 208))
-    picture.save(file, "JPEG", quality=90)
-    return f'<img alt="" style="{frame}" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
-
-
-def _card(thumbnail: str, name: str, caption: str) -> str:
+# %% ../../nbs/api/widgets/05_outcomes.ipynb #fed9229b
+def _card(image: str, name: str, caption: str) -> str:
     style = "width: 104px; margin: 0; font-size: 11px; line-height: 1.3; overflow-wrap: anywhere"
     words = f"{escape(PurePath(name).name)}<br>{escape(caption)}"
-    return f'<figure title="{escape(name)}" style="{style}">{thumbnail}<div>{words}</div></figure>'
+    return f'<figure title="{escape(name)}" style="{style}">{image}<div>{words}</div></figure>'
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #596b196a
 PAGE = 16
@@ -102,7 +90,7 @@ class Gallery(w.VBox):
 
     def __init__(self, scored: Scored) -> None:
         self.ids = scored.ids
-        self.thumbnail = cache(lambda row: _thumbnail(scored.picture(row) if scored.picture else None))
+        self.thumbnail = cache(lambda row: thumbnail(scored.picture(row) if scored.picture else None))
         self.title, self.captions, self.start = "", dict[int, str](), 0
         self.cards, self.more = w.HTML(), w.Button(description="Next page")
         self.more.on_click(lambda button: self._turn_to(self.start + PAGE))
