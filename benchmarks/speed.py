@@ -1,7 +1,6 @@
 """Time studies beside the loop that a fastai user would write, and bare PyTorch.
 
     python benchmarks/speed.py cpu cifar10.npz > benchmarks/results/speed.csv
-    python benchmarks/speed.py gpu cifar10.npz > benchmarks/results/speed_gpu.csv
     python benchmarks/speed.py scores cifar10.npz > benchmarks/results/precision.csv
 
 Run it on an idle Linux machine. Every case reads the same folders of PNG files (500 training, 120 validation and 500
@@ -11,8 +10,6 @@ cpu: "small" for 12 epochs. Each case is pinned to two cores, as many at once as
     for. The fastai loop uses its default threads and two loading processes. The time of `compare` includes starting
     its workers. One fit is timed by the CPU time of its one thread, five times in turn with a bare loop that builds,
     augments, trains and scores in the same precision.
-gpu: ResNet-18 for 40 epochs, one case after another. The time is that of a whole call of `compare`, with its reading,
-    validating and scoring, after a first small call that starts the workers.
 scores: the accuracy of "small" after 40 epochs in each precision, with the same seeds.
 
 Name cases after the folder to run only those.
@@ -67,11 +64,6 @@ def seconds(work: Callable[[], object], clock: Callable[[], float] = time.perf_c
     return clock() - start
 
 
-def wait_for_turn() -> None:
-    print("ready", flush=True)
-    sys.stdin.readline()
-
-
 class Pad(Transform):
     split_idx, order = 0, -1
 
@@ -98,14 +90,6 @@ def study(root: Path, **options: Any) -> Rows:
     taken = time.perf_counter() - start
     assert set(runs["status"]) == {"ok"}, runs["error"].tolist()
     return [{"runs": len(runs), "seconds": taken, "accuracy": runs["accuracy"].mean()}]
-
-
-def gpu_study(root: Path, runs: int, **options: Any) -> Rows:
-    options |= {"arch": "resnet18", "pretrained": False, "heads": ["trained"], "trials": 0}
-    study(root, seeds=runs, epochs=1, **options)
-    wait_for_turn()
-    [row] = study(root, seeds=runs, epochs=40, **options)
-    return [row | {"images_a_second": runs * 40 * 480 / row["seconds"]}]
 
 
 def scores(root: Path, head: str, precision: str) -> Rows:
@@ -154,12 +138,6 @@ CASES: dict[str, dict[str, Callable[[Path], Rows]]] = {
         "one fit, float32": partial(one_fit, precision="float32"),
         "one fit, bfloat16": partial(one_fit, precision="bfloat16"),
     },
-    "gpu": {
-        "one at a time": partial(gpu_study, runs=1, n_jobs=1),
-        "4 at a time": partial(gpu_study, runs=4, n_jobs=4),
-        "8 at a time": partial(gpu_study, runs=8, n_jobs=8),
-        "4 at a time, float16": partial(gpu_study, runs=4, n_jobs=4, precision="float16"),
-    },
     "scores": {
         f"{head}, {precision}": partial(scores, head=head, precision=precision)
         for precision in ("float32", "bfloat16")
@@ -170,14 +148,13 @@ CASES: dict[str, dict[str, Callable[[Path], Rows]]] = {
 
 def launch(kind: str, name: str, root: Path, cores: list[int]) -> subprocess.Popen[str]:
     env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-    if kind != "gpu":
-        env["CUDA_VISIBLE_DEVICES"] = "-1"
+    env["CUDA_VISIBLE_DEVICES"] = "-1"
     command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, __file__, "case", kind, name, str(root)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env)
 
 
 def result(name: str, process: subprocess.Popen[str]) -> Rows:
-    lines = process.communicate("\n")[0].splitlines()
+    lines = process.communicate()[0].splitlines()
     rows = [] if process.returncode else [{"case": name} | row for row in json.loads(lines[-1])]
     print(name, rows or "failed", file=sys.stderr, flush=True)
     return rows
@@ -198,19 +175,11 @@ def side_by_side(names: list[str], start: Callable[..., subprocess.Popen[str]]) 
         yield from pool.map(run, names)
 
 
-def in_turn(names: list[str], start: Callable[..., subprocess.Popen[str]]) -> Iterator[Rows]:
-    processes = [start(name, cores=sorted(os.sched_getaffinity(0))) for name in names]
-    for process in processes:
-        assert process.stdout is not None
-        process.stdout.readline()  # it has warmed up
-    yield from map(result, names, processes)
-
-
 def main(kind: str, npz: str, *names: str) -> None:
     with TemporaryDirectory() as tmp:
         write_folders(npz, Path(tmp))
         start = partial(launch, kind, root=Path(tmp))
-        results = (in_turn if kind == "gpu" else side_by_side)(list(names or CASES[kind]), start)
+        results = side_by_side(list(names or CASES[kind]), start)
         table = pd.DataFrame([row for rows in results for row in rows])
     print(table.round(3).to_csv(index=False), end="")
 

@@ -1,5 +1,6 @@
 import os
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import matplotlib
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.torch_core import default_device
+from pretend_gpu import pretending
 
 from outheads import image_dls
 from outheads.data.demo import digits
@@ -16,6 +18,7 @@ matplotlib.use("Agg")
 
 def pytest_addoption(parser):
     parser.addoption("--any-device", action="store_true", help="run every test on the default device, whatever it is")
+    parser.addoption("--pretend", choices=["cuda", "mps"], help="run the accelerator tests on a pretend GPU")
 
 
 def _wants_accelerator(config):
@@ -25,16 +28,22 @@ def _wants_accelerator(config):
 def pytest_configure(config):
     """The ordinary tests compare exact numbers, so on any machine they keep to the CPU and to float32."""
     config.addinivalue_line("markers", "accelerator: the public surface on a GPU; run with `pytest -m accelerator`")
+    config.addinivalue_line("markers", "real_gpu: an accelerator test that needs real kernels, memory or processes")
     if not (_wants_accelerator(config) or config.option.any_device):
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["OUTHEADS_PRECISION"] = "float32"
         default_device(False)
 
 
-def pytest_runtest_setup(item):
-    on_cpu = default_device().type == "cpu"
-    if item.get_closest_marker("accelerator") and on_cpu and not item.config.option.any_device:
-        pytest.skip("needs a GPU, and `pytest -m accelerator`")
+@pytest.fixture(autouse=True)
+def _device(request):
+    options, marked = request.config.option, request.node.get_closest_marker
+    if options.pretend and marked("real_gpu"):
+        pytest.skip("a pretend GPU cannot show this")
+    with pretending(options.pretend) if options.pretend else nullcontext():
+        if marked("accelerator") and default_device().type == "cpu" and not options.any_device:
+            pytest.skip("needs `pytest -m accelerator`, with a GPU or --pretend")
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
-"""The public surface on whatever GPU there is: `pytest -m accelerator`. The oracle is the CPU."""
+"""The public surface on a GPU: `pytest -m accelerator`, or with `--pretend cuda` or `mps`. The oracle is the CPU."""
 
+import re
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -13,6 +14,8 @@ from fastai.learner import load_learner
 from fastai.torch_core import default_device, defaults
 from fastai.vision.augment import aug_transforms
 from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, run_python, tiny_net
+from PIL import Image
+from released import STORED
 from torchvision.transforms import v2
 
 import outheads as oh
@@ -25,7 +28,7 @@ from outheads.study.trainer import Trainee
 pytestmark = pytest.mark.accelerator
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SOURCE = IMAGES[:400], LABELS[:400]
-PRECISIONS = ["float32", "bfloat16", "float16"]
+PRECISIONS = ["float32", *(pytest.param(name, marks=pytest.mark.real_gpu) for name in ("bfloat16", "float16"))]
 UNET = "unet:width=12,depth=1"
 
 
@@ -129,6 +132,7 @@ def test_masks(head):
     assert (oh.segment(learn, file).mask == oh.segment(load_learner("learner.pkl"), file).mask).mean() > 0.99
 
 
+@pytest.mark.real_gpu
 def test_files_open_on_the_cpu_and_back():
     learn, study = trained(), quick(arch="small", out="study", seeds=1)
     learn.export("learner.pkl")
@@ -189,7 +193,11 @@ def test_other_tasks(task):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("options", [{}, {"recipe": "adam"}, {"recipe": "finetune", "pretrained": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"recipe": "adam"}, {"recipe": "sgd:average=0.9"}, {"recipe": "finetune", "pretrained": True}],
+    ids=str,
+)
 def test_resuming_is_exact(precision, options):
     options = options | {"heads": ["dropout"], "baseline": "ensemble", "seeds": 1, "precision": precision}
     whole = quick(**options)
@@ -218,6 +226,36 @@ def test_choose_scores_as_on_the_cpu(precision):
         assert_close(study.score[0], oh.choose(SOURCE, fine_tune=False, **options).score[0], atol=0.05)
 
 
+def test_the_readmes_calls_from_a_folder_to_onnx():
+    """On a transformer, with the metric that gives every arm a rule, and then all that follows a score."""
+    arch, rows = STORED / "vit", np.flatnonzero(LABELS < 3)[:75]
+    for i in rows:
+        Path("photos", str(LABELS[i])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(IMAGES[i]).save(f"photos/{LABELS[i]}/{i}.png")
+    oh.head_learner(oh.image_dls("photos", bs=16), arch, head="ensemble").fine_tune(1)
+    study = oh.choose("photos", arch=arch, metric="kappa", folds=2, out="study", progress=False)
+    with on_the_cpu():
+        twin = oh.choose("photos", arch=arch, metric="kappa", folds=2, progress=False)
+    assert_close(study.predictions.filter(like="p("), twin.predictions.filter(like="p("), atol=0.05)
+
+    learn = oh.open_model("study/model.safetensors")
+    assert oh.evaluate(learn, "photos").score("accuracy").value > 0.4 and len(study.learning_curve())
+    assert_close(oh.predict(learn, "photos").filter(like="p("), oh.predict(study.learner(), "photos").filter(like="p("))
+    explorer = oh.model_explorer(learn)
+    explorer.children[0].children[1].value = f"photos/0/{rows[0]}.png"
+    assert "<img" in explorer.children[-1].value
+    assert [each.error.value for each in (explorer, oh.study_explorer(study), oh.label_review(study))] == [""] * 3
+    pytest.importorskip("onnxruntime")
+    assert main(["onnx", "study", "model.onnx", "--unfamiliar"]) == 0
+
+
+@pytest.mark.parametrize("side", [6, 7])
+def test_cells_that_do_not_divide_the_map(side):
+    model = oh.swap_head(tiny_net(), "dense:cells=4", example=(x := torch.rand(2, 3, 2 * side + 1, 2 * side + 1)))
+    expected = model.train()(x).detach()
+    assert_close(model.to(default_device())(x.to(default_device())).detach().cpu(), expected)
+
+
 @pytest.mark.parametrize("strong", [True, False], ids=["strong", "own pipeline"])
 def test_other_ways_to_train_resume(strong):
     options = {"seeds": 1, "class_weights": "balanced", "augment": [*aug_transforms(), v2.RandomErasing()]}
@@ -239,6 +277,7 @@ def test_ten_crops_and_random_scales():
     assert set(study.runs["status"]) == {"ok"} and len(study.learner().get_preds()[0])
 
 
+@pytest.mark.real_gpu
 def test_several_fits_at_once_give_the_numbers_of_one():
     options = {"heads": ["dropout"], "arch": "small"}
     assert_same_numbers(quick(n_jobs=2, **options), quick(**options))
@@ -249,6 +288,7 @@ class WhereAmI(Callback):
         Path(f"{self.dls.device.type}.device").touch()
 
 
+@pytest.mark.real_gpu
 def test_workers_keep_off_a_gpu_that_was_turned_off():
     with on_the_cpu():
         quick(n_jobs=2, seeds=1, cbs=WhereAmI())
@@ -304,7 +344,7 @@ def test_a_lack_of_memory_names_its_cure():
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**29) / total)
     options = {"arch": "resnet18", "heads": ["trained"], "per_class": 13, "size": 224, "seeds": 1, "epochs": 1}
     try:
-        assert "bs=64" in quick(bs=128, precision="float32", **options).runs["error"][0]
+        advised = re.search(r"bs=(\d+)", quick(bs=128, precision="float32", **options).runs["error"][0])[1]
+        assert quick(bs=int(advised), precision="float32", **options).runs["status"][0] == "ok"
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert quick(bs=8, **options).runs["status"][0] == "ok"

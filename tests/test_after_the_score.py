@@ -197,7 +197,8 @@ def test_a_transformer_and_a_middle_grade_have_maps(head):
 
 def test_cropped_copies_stay_together_and_leave_a_given_training_set():
     scales = [F.interpolate(torch.randn(48, 1, side, side), 64, mode="bicubic") for side in (3, 10, 28)]
-    pictures = list((128 + 25 * sum(scales)[:, 0]).clamp(0, 255).byte().numpy())
+    brightness = 90 + 70 * (torch.arange(48) % 2)[:, None, None]
+    pictures = list((brightness + 20 * sum(scales)[:, 0]).clamp(0, 255).byte().numpy())
     pictures += [each[5:, :-5] for each in pictures[:8]]
     network = nn.Sequential(nn.Conv2d(3, 64, 60, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 2))
     network[0].weight.data = F.interpolate(torch.randn(64, 3, 5, 5), 60, mode="bilinear") / 100  # it sees coarse shapes
@@ -208,8 +209,10 @@ def test_cropped_copies_stay_together_and_leave_a_given_training_set():
     folds = study.predictions.set_index(study.predictions["id"].map(lambda name: int(Path(name).stem[4:])))["fold"]
     assert len(study.results.manifest.lookalikes) >= 7
     assert all(folds[a] == folds[b] for a, b in study.results.manifest.lookalikes)
+    assert study.score.value > 0.9, "the heads are fitted to the splits that were drawn again"
     pd.testing.assert_frame_equal(chosen(source, out="study", **options).predictions, study.predictions)
 
     source = write("split", pictures, np.arange(56) % 2, split=["train"] * 40 + ["test"] * 16)
     with pytest.warns(UserWarning, match="[78] training image.* were left out"):
-        assert re.search("[78] were left out as copies", chosen(source, **options).description)
+        study = chosen(source, **options)
+    assert re.search("[78] were left out as copies", study.description) and len(study.suspects) in (32, 33)

@@ -134,7 +134,7 @@ def test_after_a_correction_only_new_images_are_embedded_and_the_earlier_result_
     source = write_table(60)
     first = chosen(source, folds=2, out="study")
     then, model = Study.open("study").predictions, Path("study/model.safetensors").read_bytes()
-    Path("study/notes.csv").write_text("mine")
+    Path("study/notes.csv").write_text("mine", encoding="utf-8")
 
     table = pd.read_csv(source)
     table.loc[0, "grade"] = (table["grade"][0] + 1) % 3

@@ -186,7 +186,7 @@ def test_the_report_opens_with_the_decision_and_comes_with_its_files(capsys):
     assert r"50\% b" in Path("study/tables.tex").read_text(encoding="utf-8")
     assert len(list(Path("study/figures").glob("*.svg"))) == page.count("<figure>") > 4
     assert pd.read_csv("study/predictions.csv")["id"].equals(study.predictions["id"])
-    assert list(json.loads(Path("study/study.json").read_text())["test"][0]["columns"]) == ["site"]
+    assert list(json.loads(Path("study/study.json").read_text(encoding="utf-8"))["test"][0]["columns"]) == ["site"]
 
 
 def test_a_study_is_read_after_a_change_of_directory(monkeypatch):

@@ -207,7 +207,9 @@ def test_dicom_is_found_in_folders_and_tables_with_or_without_a_type():
     names = [f"{'ab'[i % 2]}/{('IM{}', '1.2.840.{}', '{}.DCM')[i % 3].format(i)}" for i in range(12)]
     for name in names:
         new_file(f"data/{name}").write_bytes(dicom(noise((8, 8), 4096, np.uint16), **CT))
-    Path("data/labels.csv").write_text("\n".join(["file,label", *(f"{name},{name[0]}" for name in names)]))
+    Path("data/labels.csv").write_text(
+        "\n".join(["file,label", *(f"{name},{name[0]}" for name in names)]), encoding="utf-8"
+    )
     table = image_dls("data/labels.csv")
     Path("data/labels.csv").unlink()
     for dls in table, image_dls("data"):

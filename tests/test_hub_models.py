@@ -343,7 +343,7 @@ def test_a_timm_folder_needs_nothing_else_once_stored(photos):
 def changed_config(**changes):
     saved("dinov2")
     path = Path("dinov2/config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_text(encoding="utf-8")) | changes), encoding="utf-8")
     return "dinov2"
 
 
@@ -375,7 +375,7 @@ def test_bad_sources_are_refused(arch, message):
 
 def test_a_folders_own_code_is_not_used():
     changed_config(auto_map={"AutoModel": "mine.Net", "AutoConfig": "mine.Config"})
-    Path("dinov2/mine.py").write_text("open('ran', 'w')")
+    Path("dinov2/mine.py").write_text("open('ran', 'w')", encoding="utf-8")
     assert type(as_backbone("dinov2").build().body) is hf.Dinov2Model
     assert not Path("ran").exists()
 

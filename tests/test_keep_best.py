@@ -99,7 +99,7 @@ def test_a_study_keeps_the_best_by_its_deciding_metric(body):
 def test_a_study_from_before_the_guard_opens_without_it():
     shutil.copytree(Path(__file__).with_name("stored") / "tuned-cut-3", "study")
     assert Study.open("study").results.manifest.settings.training.keep_best
-    manifest = json.loads(Path("study/study.json").read_text())
+    manifest = json.loads(Path("study/study.json").read_text(encoding="utf-8"))
     del manifest["settings"]["keep_best"]
-    Path("study/study.json").write_text(json.dumps(manifest))
+    Path("study/study.json").write_text(json.dumps(manifest), encoding="utf-8")
     assert not Study.open("study").results.manifest.settings.training.keep_best

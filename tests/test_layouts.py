@@ -29,7 +29,7 @@ def tree(names, texts=None, root="data"):
     for name, text in (dict.fromkeys(names.split(), "") | (texts or {})).items():
         path = Path(root, name.replace("~", " "))
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text if isinstance(text, str) else json.dumps(text))
+        path.write_text(text if isinstance(text, str) else json.dumps(text), encoding="utf-8")
     return Path(root)
 
 

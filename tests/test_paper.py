@@ -44,7 +44,7 @@ def test_a_full_scale_experiment_takes_a_step(name):
     summary = running.run_experiment(name, Path("out"), full=True, refit=False, **changes)
     assert summary[experiment.full.get("metric", "accuracy")].notna().all()
     assert any("paper's" in column for column in summary) == (not experiment.over and name != "tuned")
-    assert "not trained on" in Path("out/departures.txt").read_text()
+    assert "not trained on" in Path("out/departures.txt").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", ["cifar100", "chaos"])
@@ -66,7 +66,7 @@ def test_at_full_scale_every_training_image_is_trained_on_and_no_test_image(name
     metric = EXPERIMENTS[name].full.get("metric", "accuracy")
     refitted = pd.read_csv("out/results.csv").query("setting == 'all images'")
     assert summary[f"{metric}, all images"].tolist() == pytest.approx(refitted[metric].tolist(), abs=1e-5)
-    assert "You set bs=4" in Path("out/departures.txt").read_text()
+    assert "You set bs=4" in Path("out/departures.txt").read_text(encoding="utf-8")
 
 
 def test_cars196_is_fetched_with_its_labels(monkeypatch):

@@ -114,7 +114,9 @@ class Diary(Callback):
 def test_a_fit_keeps_its_learner_between_checkpoints(n_jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(trained, "CHECKPOINT_SECONDS", 0)
     quick(cbs=Diary(tmp_path / "diary"), heads=["trained"], seeds=1, epochs=4, n_jobs=n_jobs, out="study")
-    tokens, learners, checkpoints = zip(*map(str.split, Path("diary").read_text().splitlines()), strict=True)
+    tokens, learners, checkpoints = zip(
+        *map(str.split, Path("diary").read_text(encoding="utf-8").splitlines()), strict=True
+    )
     assert len(set(tokens)) == len(set(learners)) == 1 and checkpoints == ("0", "1", "1", "1")
     for worker in psutil.Process().children():  # one that dies while it is idle is replaced
         if "LokyProcess" in " ".join(worker.cmdline()):
@@ -251,7 +253,7 @@ def test_other_data_settings_or_files_in_the_folder_are_refused():
     assert before == {path: path.read_bytes() for path in Path("study").rglob("*.*")}
     with pytest.raises(FileExistsError, match="not a study"):
         quick(out="study/runs")
-    Path("study/study.json").write_text('{"format": 99}')
+    Path("study/study.json").write_text('{"format": 99}', encoding="utf-8")
     with pytest.raises(ValueError, match="format 99"):
         Study.open("study")
 
@@ -327,9 +329,9 @@ def test_another_function_under_a_metrics_name_is_refused():
 
 def test_a_study_from_before_an_option_carries_on_with_its_default():
     first = quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]"))
-    stored = json.loads(Path("study/study.json").read_text())
+    stored = json.loads(Path("study/study.json").read_text(encoding="utf-8"))
     del stored["settings"]["balance"]
-    Path("study/study.json").write_text(json.dumps(stored))
+    Path("study/study.json").write_text(json.dumps(stored), encoding="utf-8")
     assert_same_numbers(quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]")), first)
 
 

@@ -130,7 +130,7 @@ def test_check_replaces_its_own_sheet_and_no_other_file():
 
 def test_a_second_calls_warnings_are_stored():
     chosen(TRAIN, test=TEST, out="study")
-    stored = json.loads(Path("study/study.json").read_text())
-    Path("study/study.json").write_text(json.dumps(stored | {"warnings": ["Of the first call."]}))
+    stored = json.loads(Path("study/study.json").read_text(encoding="utf-8"))
+    Path("study/study.json").write_text(json.dumps(stored | {"warnings": ["Of the first call."]}), encoding="utf-8")
     warnings = chosen(TRAIN, test=TEST, out="study").warnings
     assert warnings[0] == "Of the first call." and "does not seem to be pretrained" in warnings[1]

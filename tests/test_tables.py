@@ -196,7 +196,7 @@ def test_a_total_is_passed_over_and_a_stray_word_is_not():
 
 def test_missing_and_broken_files_are_named_together_or_skipped():
     Path("data/scans/000.png").unlink()
-    Path("data/scans/005.png").write_text("<html>")
+    Path("data/scans/005.png").write_text("<html>", encoding="utf-8")
     with pytest.raises(ValueError, match="Cannot read 2") as error:
         image_dls(saved(CSV))
     assert "000.png: it is missing" in str(error.value) and "005.png: it is empty, or not" in str(error.value)

@@ -123,7 +123,7 @@ def test_fits_that_lack_memory_together_are_run_fewer_at_a_time(here):
 
 def test_a_fit_that_lacks_memory_alone_names_the_cure(here):
     errors = quick(n_jobs=2, seeds=1, cbs=Greedy(lambda: True)).runs["error"]
-    assert all("batches of 32 images of 8 × 8" in error and "bs=16" in error for error in errors)
+    assert all("batches of 32 images of 8 × 8" in error and "No smaller batch fits" in error for error in errors)
 
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS], ids=errno.errorcode.get)

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -31,7 +31,6 @@ jobs:
     timeout-minutes: 60
     env:
       OMP_NUM_THREADS: "1"
-      PYTHONUTF8: "1"
     defaults:
       run:
         shell: bash

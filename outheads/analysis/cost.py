@@ -16,7 +16,6 @@ from typing import Any
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from fastai.torch_core import default_device
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from torch import Tensor, nn
@@ -30,6 +29,7 @@ from ..models.backbone import Arch, create_model
 from ..models.swap import spec_name, swap_head
 from ..plots import BLUE, panel_row, plain_text
 from ..utils.checks import check_int
+from ..utils.devices import usable_device
 
 # %% ../../nbs/api/analysis/07_cost.ipynb #8e8176e1
 def _conv_backward(grad: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **_: object) -> int:
@@ -108,9 +108,9 @@ def cost(
     rows = {}
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         for name, head in specs.items():
-            model = create_model(deepcopy(arch)).float().to(default_device())
+            model = create_model(deepcopy(arch)).float().to(usable_device())
             channels = next((m.in_channels for m in model.modules() if isinstance(m, nn.Conv2d)), 3)
-            x = torch.randn(check_int("bs", bs, low=2), channels, *as_shape(size), device=default_device())
+            x = torch.randn(check_int("bs", bs, low=2), channels, *as_shape(size), device=usable_device())
             model = swap_head(model, head, n_out, example=x)
             rows[name] = _measure(model, x, check_int("steps", steps))
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("head")

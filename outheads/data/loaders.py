@@ -20,7 +20,6 @@ import pandas as pd
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
-from fastai.torch_core import default_device
 from fasttransform import Pipeline, Transform
 from torch import Tensor
 
@@ -29,6 +28,7 @@ from ..formats.pictures import AnyImage
 from ..models.expects import IMAGENET_STATS, Stats
 from ..recipes import Recipe
 from ..utils.checks import check_int
+from ..utils.devices import usable_device
 
 # %% ../../nbs/api/data/09_loaders.ipynb #29fc8c9e
 class BatchDL(TfmdDL):
@@ -83,7 +83,7 @@ def _standardiser(recipe: Recipe, train: ImageSet, stats: Stats | None) -> Norma
 
 # %% ../../nbs/api/data/09_loaders.ipynb #16785e97
 def _loader(ds: ImageSet, bs: int, transforms: list[Transform], like: list[BatchDL]) -> BatchDL:
-    common = {"after_batch": transforms, "num_workers": 0, "device": default_device()}  # where the statistics are
+    common = {"after_batch": transforms, "num_workers": 0, "device": usable_device()}  # where the statistics are
     if ds.split_idx == 0:
         return BatchDL(ds, min(bs, len(ds)), shuffle=True, drop_last=True, **common)
     if not len(ds):  # an empty loader has no batch to learn its types from
@@ -96,6 +96,7 @@ def make_loaders(
 ) -> ImageLoaders:
     "Loaders whose batch order and augmentation depend on `seed` alone."
     bs = recipe.bs if bs is None else check_int("bs", bs)
+    device = usable_device()  # before fastai puts the statistics anywhere
     order, augmentation = np.random.SeedSequence(seed).spawn(2)
     rng = np.random.default_rng(augmentation)
     transforms = [*sets[0].reader.transforms(recipe, rng), _standardiser(recipe, sets[0], stats)]
@@ -103,7 +104,7 @@ def make_loaders(
     for ds in sets:
         loaders.append(_loader(replace(ds, rng=rng), bs, transforms, loaders))
     loaders[0].rng = random.Random(int(order.generate_state(1)[0]))
-    dls = ImageLoaders(*loaders, device=default_device())
+    dls = ImageLoaders(*loaders, device=device)
     dls.asked = recipe
     return dls
 

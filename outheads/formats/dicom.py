@@ -13,6 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from .base import LPS, SEVERAL_FRAMES, Scan, check_shape, check_size, filled, has_type, medical, suffix
+from .codecs import add_decoders
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -48,6 +49,7 @@ def _windowed(values: ndarray, data: "Dataset") -> ndarray | None:
         return None
     if has_table:
         values = values.round().astype(np.int64)
+    data.VOILUTFunction = data.get("VOILUTFunction") or "LINEAR"  # some scanners leave it empty
     apply = medical("pydicom").pixels.apply_voi_lut
     with np.errstate(over="ignore"):
         black, white = apply(np.array([-(2**30), 2**30]), data).astype(float)
@@ -79,6 +81,7 @@ def _grey(data: "Dataset") -> ndarray:
 def read_dicom_picture(file: BinaryIO) -> ndarray:
     "The pixels in one DICOM file."
     pydicom = medical("pydicom")
+    add_decoders()
     try:
         data = pydicom.dcmread(file)
         if "Rows" not in data:
@@ -122,6 +125,7 @@ def _placed(headers: list["Dataset"]) -> tuple[ndarray, ndarray | None]:
 def _slice_pixels(path: Path, palettes: bool) -> ndarray:
     "`(columns, rows, channels)` of one file."
     pydicom = medical("pydicom")
+    add_decoders()
     try:
         data = pydicom.dcmread(path)
         coloured = palettes and data.PhotometricInterpretation == "PALETTE COLOR"

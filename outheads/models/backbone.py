@@ -38,7 +38,7 @@ from outheads.models.expects import (
     torchvision_stats,
     with_true_size,
 )
-from .hub import Config, Folder, Home, Hub, Stored, from_its_home, library_of
+from .hub import Config, Folder, Home, Hub, Stored, from_its_home, is_gated, library_of, split_arguments
 from outheads.models.nets import (
     UNet,
     add_halvings,
@@ -284,6 +284,8 @@ class FromFunction(Backbone):
         except (OSError, RuntimeError) as error:
             if not (fetch or self.by_name):
                 raise
+            if is_gated(error) and (repository := self.repository()):
+                raise Hub(repository).failure(error) from error
             cure = f"Check the name and the connection, or pass pretrained=False.{self.advice()}"
             cause = f"Could not get arch {self.source!r}: {str(error).rstrip('.')}."
             raise OSError(f"{cause} {cure if fetch else 'Check the name.'}") from error
@@ -291,8 +293,14 @@ class FromFunction(Backbone):
             load_checkpoint(model, Path(self.checkpoint))
         return model
 
+    def repository(self) -> str:
+        "Where on the Hugging Face hub its weights are, if that is known."
+        return ""
+
     def advice(self) -> str:
         "What to do for its weights without a connection. torchvision looks for its own in torch's cache."
+        if self.repository():
+            return Hub(self.repository()).advice()
         weights = _torchvision_weights(self.function())
         if weights is None:
             return ""
@@ -362,9 +370,8 @@ class Named(FromFunction):
             return self.function().__module__ == "torchvision.models.resnet"
         return timm_pools_richly(self.source.removeprefix("timm/"))
 
-    def advice(self) -> str:
-        record = self.timm_record() or {}
-        return Hub(record["hf_hub_id"].rstrip("/")).advice() if record.get("hf_hub_id") else super().advice()
+    def repository(self) -> str:
+        return ((self.timm_record() or {}).get("hf_hub_id") or "").rstrip("/")
 
 # %% ../../nbs/api/models/10_backbone.ipynb #751aafad
 OWN: dict[str, tuple[Callable[..., nn.Module], int]] = {
@@ -490,6 +497,14 @@ def _from_name(name: str) -> Backbone:
     prefix, _, rest = name.partition(":")
     if name in OWN or prefix == "unet":
         return Own(name)
+    bare, arguments = split_arguments(name)
+    if arguments:
+        if not isinstance(backbone := _from_name(bare), Published):
+            raise ValueError(
+                f"arch {bare!r} takes no arguments. Those are for a timm model in a folder or on the hub, as in "
+                "'hf-hub:timm/vit_base_patch14_dinov2.lvd142m:img_size=224'."
+            )
+        return replace(backbone, source=replace(backbone.source, name=name))
     if prefix in ("hf-hub", "hf_hub"):
         return Published(Hub(name))
     if prefix == "local-dir":

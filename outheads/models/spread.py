@@ -53,8 +53,8 @@ def _coarser(places: Tensor, cells: int) -> Tensor:
         places = places.unflatten(2, (side, side)) if side * side == places.shape[2] else places
     if places.ndim != 4:
         raise ValueError(f"cells needs an image's feature map, or a square of tokens. Got {tuple(places.shape)}.")
-    height, width = places.shape[2:]
-    return F.adaptive_avg_pool2d(places, (min(height, cells), min(width, cells)))
+    down, across = (F.adaptive_avg_pool1d(torch.eye(side), min(side, cells)).to(places) for side in places.shape[2:])
+    return down.T @ places @ across  # as `adaptive_avg_pool2d`, which MPS has only for cells that divide the map
 
 # %% ../../nbs/api/models/02_spread.ipynb #c0db96e9
 class Spread:

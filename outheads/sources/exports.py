@@ -306,7 +306,7 @@ def parquet_files(source: Path, options: Options) -> Listing | None:
 def _pixel_columns(path: Path) -> list[str]:
     if path.suffix.lower() != ".csv" or not path.is_file():
         return []
-    with path.open(errors="replace") as file:
+    with path.open(encoding="utf-8", errors="replace") as file:
         names = re.findall(r"\bpixel_?\d+\b", file.readline(2**20))
     return names if len(names) >= 64 and math.isqrt(len(names)) ** 2 == len(names) else []
 

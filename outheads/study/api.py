@@ -48,7 +48,7 @@ def _shared_features() -> TemporaryDirectory[str]:
 
 def run_study(given: Settings) -> Study:
     "Run, or carry on with, the study that `given` describes."
-    n_workers = count_workers(given.n_jobs)
+    count_workers(given.n_jobs)  # a bad number is refused before anything is read
     temporary = TemporaryDirectory() if given.out is None else None
     store = Store(Path(temporary.name if temporary else str(given.out)).expanduser())
     features = Path(_shared_features().name) if temporary else store.home / "features"
@@ -56,6 +56,7 @@ def run_study(given: Settings) -> Study:
 
     prepared = prepare(given, store.folder, cache=features)
     manifest, progress = manifest_of(prepared), bool(prepared.found.settings.progress)
+    n_workers = count_workers(given.n_jobs, prepared.data_gib)
     with locked(store.folder):
         manifest = begin(store.folder, manifest)
         store = Store(store.folder, manifest.revision)

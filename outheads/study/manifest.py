@@ -110,7 +110,7 @@ class Manifest:
 
     def with_data_of(self, other: "Manifest") -> Self:
         "This manifest, with the splits of `other` and all that follows from them."
-        names = "data", "splits", "test", "valid", "inner", "description", "warnings", "cohort", "lookalikes"
+        names = "arms", "data", "splits", "test", "valid", "inner", "description", "warnings", "cohort", "lookalikes"
         return replace(self, **{name: getattr(other, name) for name in names})
 
     def conflicts(self, settings: Settings, arms: Sequence[Arm]) -> list[str]:

@@ -286,7 +286,7 @@ def _equipped(found: Ingredients, corpora: Corpora, splits: list[Fold], judging:
             arms.append(replace(arm, trainee=trainee, folds=sets[_framing(arm)], judging=judging))
     return arms
 
-# %% ../../nbs/api/study/15_prepare.ipynb #bff866b0
+# %% ../../nbs/api/study/15_prepare.ipynb #79eab662
 @dataclass(frozen=True)
 class Prepared:
     "A study that is ready to run."
@@ -307,6 +307,11 @@ class Prepared:
     @property
     def bench(self) -> Bench | None:
         return next((arm.bench for arm in self.arms if isinstance(arm, FrozenArm)), None)
+
+    @property
+    def data_gib(self) -> float:
+        "The decoded images that one fit holds."
+        return sum(getattr(row, "nbytes", 0) for ds in self.folds[0] for row in ds.rows) / 2**30
 
     @property
     def data_in_words(self) -> str:

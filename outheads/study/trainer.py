@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelFitException, CancelValidException
+from fastai.callback.training import ShortEpochCallback
 from fastai.learner import Learner
 from numpy import ndarray
 from torch import Tensor
@@ -336,11 +337,11 @@ def _sharing_the_gpu() -> Iterator[None]:
             gc.collect()  # a learner and its callbacks refer to each other
             torch.cuda.empty_cache()
 
-# %% ../../nbs/api/study/05_trainer.ipynb #b3c078c5
+# %% ../../nbs/api/study/05_trainer.ipynb #ca8b77cd
 OUT_OF_MEMORY = "Out of memory"
 
 
-def _explained(error: Exception, fit: Fit) -> str:
+def _lacks_memory(error: Exception) -> bool:
     signs = (
         "CUDA out of memory",
         "error: out of memory",
@@ -348,13 +349,31 @@ def _explained(error: Exception, fit: Fit) -> str:
         "ALLOC_FAILED",
         "DefaultCPUAllocator",
     )
-    if not (isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)):
-        return f"{type(error).__name__}: {error}"
-    ds = fit.sets[0]
-    bs, (height, width) = min(fit.recipe.bs, len(ds)), ds.reader.size
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _has_room(fit: Fit, bs: int) -> bool:
+    "Whether the whole network can take its first few steps on batches of `bs`."
+    gc.collect()  # a learner and its callbacks refer to each other
+    try:
+        learn = fit.trainee.learner(fit.sets, replace(fit.recipe, bs=bs), 0, shape_only=True)
+        learn.unfreeze()
+        with learn.no_bar(), learn.no_logging(), learn.removed_cbs([cb for cb in learn.cbs if cb.name == "keep_best"]):
+            learn.fit(1, cbs=ShortEpochCallback(1.5 / len(learn.dls.train)))
+    except Exception as error:
+        return not _lacks_memory(error)
+    return True
+
+
+def _memory_advice(fit: Fit) -> str:
+    bs, (height, width) = min(fit.recipe.bs, len(fit.sets[0])), fit.sets[0].reader.size
+    smaller = [bs >> halvings for halvings in range(1, bs.bit_length() - 1)]
+    with own_randomness():
+        room = next((each for each in smaller if _has_room(fit, each)), None)
+    cure = f"Use bs={room} (--bs), which fits, or a" if room else "No smaller batch fits, so use a"
     return (
         f"{OUT_OF_MEMORY} with batches of {bs} images of {height} × {width} pixels. "
-        f"Use bs={max(bs // 2, 2)} (--bs), a smaller size or a smaller arch, with a new out."
+        f"{cure} smaller size or a smaller arch, with a new out."
     )
 
 # %% ../../nbs/api/study/05_trainer.ipynb #f41e6c3a
@@ -392,6 +411,9 @@ def train(fit: Fit, last: Outcome | None = None, *, save: Save | None = None, ev
         except NotFinite:
             run.status = Status.DIVERGED
         except Exception as error:
-            run.status, run.error = Status.FAILED, _explained(error, fit)
+            run.status = Status.FAILED
+            run.error = OUT_OF_MEMORY if _lacks_memory(error) else f"{type(error).__name__}: {error}"
+        if run.error == OUT_OF_MEMORY:  # only now has the error let go of the failed fit's tensors
+            run.error = _memory_advice(fit)
     run.seconds += time.perf_counter() - began
     return outcome

@@ -264,7 +264,7 @@ class AverageWeights(Callback):
             self._mean, self._count = state, 0
         self._count += 1
         pairs = zip(self._mean, state, strict=True)
-        self._mean = [torch.lerp(mean, tensor, 1 / self._count) for mean, tensor in pairs]
+        self._mean = [torch.lerp(mean.to(tensor), tensor, 1 / self._count) for mean, tensor in pairs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self._mean, "count": self._count}

@@ -71,8 +71,8 @@ def test_the_walkthrough_is_stored_with_its_outputs():
 
 def test_one_setting_feeds_the_install_cell_and_the_badges():
     shutil.copytree(ROOT / "nbs", "nbs")
-    Path("settings.ini").write_text("[project]\nrepository = https://github.com/OWNER/NAME\n")
+    Path("settings.ini").write_text("[project]\nrepository = https://github.com/OWNER/NAME\n", encoding="utf-8")
     runpy.run_path(str(ROOT / ".ci/repository.py"))["fill_in"](Path())
-    assert 'REPOSITORY = \\"https://github.com/OWNER/NAME\\"' in Path(WALKTHROUGH).read_text()
+    assert 'REPOSITORY = \\"https://github.com/OWNER/NAME\\"' in Path(WALKTHROUGH).read_text(encoding="utf-8")
     for name in (WALKTHROUGH, "nbs/index.ipynb"):
-        assert f"/github/OWNER/NAME/blob/main/{WALKTHROUGH}" in Path(name).read_text()
+        assert f"/github/OWNER/NAME/blob/main/{WALKTHROUGH}" in Path(name).read_text(encoding="utf-8")

@@ -193,7 +193,7 @@ def test_ensemble_inspector(page, version):
     expect(pictures).to_be_visible()
     photograph(view, "inspector", version)
 
-    Path("<b>notes.png").write_text("not an image")
+    Path("<b>notes.png").write_text("not an image", encoding="utf-8")
     upload("<b>notes.png")
     expect(view.get_by_role("alert")).to_contain_text("<b>notes.png: it is empty, or not an image")
     expect(maps).to_be_hidden()
