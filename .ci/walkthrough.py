@@ -1,4 +1,4 @@
-"""Run the walkthrough, and keep its outputs for the site. It needs the browser extra, and downloads two backbones."""
+"""Run the walkthrough, and keep its outputs for the site. It needs the browser extra, and downloads a backbone."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory

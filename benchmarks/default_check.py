@@ -1,9 +1,9 @@
-"""Does the search's winner, untuned, come within a point of a tuned plain head on sets that the search did not use?
+"""Does the default recipe come within a point of a tuned plain head, on sets that it was not chosen on?
 
     python benchmarks/default_check.py DATA benchmarks/results [SET ...]
 
 DATA holds imagenette and cub20. The plain head gets `compare`'s nine trials, each at full length and with two seeds,
-and keeps the best on validation data. Every candidate is then tested with eight seeds that the search did not use.
+and keeps the best on validation data. Every candidate is then tested with eight new seeds.
 A set's rows replace its old ones in default_check_runs.csv and default_check.csv.
 """
 

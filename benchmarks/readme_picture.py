@@ -1,4 +1,4 @@
-"""Draw the README's picture from results/choose.csv.
+"""Draw the README's picture, from results/default_check_runs.csv and results/choose.csv.
 
 python benchmarks/readme_picture.py
 """
@@ -7,18 +7,64 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
+import torch
+from matplotlib.axes import Axes
 
-from outheads.plots import plot_intervals
+from outheads import make_head
+from outheads.heads.base import linear_map
+from outheads.plots import BLUE, GREY, ORANGE, plot_connections
 
 HERE = Path(__file__).parent
-NAMES = {"trained": "plain", "facebook/dinov2-small": "DINOv2-small", "resnet50.a1_in1k": "ResNet-50"}
+HEADS = {
+    "plain": "plain: all learned",
+    "random": "random: never trained",
+    "sparse:q=0.67": "sparse: most are cut",
+    "1to1": "1-to-1: no weights",
+    "ensemble": "ensemble: a loss each",
+}
+SETS = {
+    "digits": "digits",
+    "imagenette": "Imagenette",
+    "cub20": "birds",
+    "knee_oa": "knee X-rays, kappa",
+    "solar": "solar cells, kappa",
+    "tiles": "tile defects, balanced",
+    "blood": "blood cells",
+}
 
-rows = pd.read_csv(HERE / "results/choose.csv").query("set == 'knee_oa' and metric == 'kappa'")
-rivals = rows.dropna(subset="difference")
-rivals = rivals.assign(head=rivals["method"].replace(NAMES, regex=True), setting="tuned").set_index(["head", "setting"])
 
-figure, ax = plt.subplots(figsize=(7, 2.9), layout="constrained")
-plot_intervals(rivals, label="test kappa against an equally tuned plain head\non DINOv2-small (95% interval)", ax=ax)
-ax.get_legend().remove()
-figure.suptitle("Grading knee X-rays from 600 labelled images")
-figure.savefig(HERE.parent / "nbs/tutorials/images/knees.png", dpi=110)
+def bars(ax: Axes, scores: pd.DataFrame, colours: list[str], title: str) -> None:
+    (100 * scores.rename(SETS)).plot.barh(ax=ax, color=colours, width=0.85, xlim=(0, 108), xlabel="", ylabel="")
+    for group in ax.containers:
+        ax.bar_label(group, fmt="%.0f", fontsize=8, padding=2)
+    ax.invert_yaxis()
+    ax.set(title=title, xticks=[])
+    ax.spines[["top", "right", "bottom"]].set_visible(False)
+    ax.legend(loc="upper center", bbox_to_anchor=(0.4, 0), ncols=2, frameon=False, fontsize=9, columnspacing=1)
+
+
+figure = plt.figure(figsize=(9.6, 4.9), layout="constrained")
+top, bottom = figure.subfigures(2, height_ratios=[1, 2.5], hspace=0.05)
+torch.manual_seed(0)
+for ax, (spec, title) in zip(top.subplots(ncols=5), HEADS.items(), strict=True):
+    plot_connections(
+        linear_map(make_head(spec, 6, 2).train(), 6)[0].detach(), fixed=spec != "plain", title=title, ax=ax
+    )
+    ax.title.set_fontsize(10)
+    ax.set_yticks([0, 1] if spec == "plain" else [], ["features", "classes"] if spec == "plain" else [])
+
+left, right = bottom.subplots(ncols=2)
+names = {
+    "plain, paper": "plain",
+    "random, paper": "random",
+    "ensemble, paper": "ensemble",
+    "plain, tuned": "plain, tuned",
+}
+scratch = pd.read_csv(HERE / "results/default_check_runs.csv").pivot_table("accuracy", "set", "candidate", sort=False)
+scratch = scratch[list(names)].rename(columns=names)
+bars(left, scratch, ["#cccccc", ORANGE, BLUE, GREY], "From scratch, at the paper's settings")
+frozen = pd.read_csv(HERE / "results/choose.csv").pivot(index="set", columns="method", values="value")
+frozen = frozen.loc[["knee_oa", "solar", "tiles", "blood", "cub20"], ["plain", "committee"]]
+bars(right, frozen.rename(columns={"plain": "plain, tuned"}), [GREY, BLUE], "On a pretrained network, frozen")
+bottom.supxlabel("Test scores out of 100, from 100 to 600 training images; accuracy unless named", fontsize=9)
+figure.savefig(HERE.parent / "nbs/tutorials/images/heads.png", dpi=100)

@@ -1,4 +1,4 @@
-"""Confirm `compact`, `strong` and the dense head through `compare`, on images that the search did not train on.
+"""Confirm `compact`, `strong` and the dense head through `compare`, on images that they were not designed on.
 
     python benchmarks/scratch_check.py prepare DATA SETS
     python benchmarks/scratch_check.py run SETS/cifar10.npz OUT
@@ -43,7 +43,7 @@ def drawn(labels: np.ndarray, counts: list[int], skip: int = 0) -> list[np.ndarr
 
 
 def cifar10(data: Path) -> Splits:
-    "The search trained on the first 200 of each class."
+    "The design trained on the first 200 of each class."
     file = np.load(data / "cifar10.npz")
     x, y = file["x_train"], file["y_train"]
     train, valid = drawn(y, [50, 50], skip=200)

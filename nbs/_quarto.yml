@@ -6,7 +6,8 @@ format:
     theme: [cosmo, site.scss]
     toc: true
     code-overflow: wrap
-    include-after-body: search.html
+    include-after-body: [search.html, tables.html]
+    html-math-method: mathml  # which needs no script
     grid:
       body-width: 950px
 

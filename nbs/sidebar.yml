@@ -7,6 +7,13 @@ website:
           - tutorials/00_install.ipynb
           - tutorials/00_walkthrough.ipynb
           - tutorials/00_xrays.ipynb
+      - section: Swap and compare heads
+        contents:
+          - tutorials/01_heads.ipynb
+          - tutorials/01_learner.ipynb
+          - tutorials/03_comparing.ipynb
+          - tutorials/05_analysis.ipynb
+          - tutorials/12_evidence.ipynb
       - section: Load your images
         contents:
           - tutorials/02_data.ipynb
@@ -20,22 +27,18 @@ website:
       - section: Check it and use it
         contents:
           - tutorials/03_evaluating.ipynb
-          - tutorials/08_pytorch.ipynb
-      - section: Study the heads
-        contents:
-          - tutorials/01_heads.ipynb
-          - tutorials/03_comparing.ipynb
-          - tutorials/05_analysis.ipynb
+          - tutorials/03_trusting.ipynb
           - tutorials/09_widgets.ipynb
-          - tutorials/12_evidence.ipynb
+          - tutorials/08_pytorch.ipynb
       - section: Look something up
         contents:
+          - tutorials/14_reference.ipynb
           - tutorials/11_errors.ipynb
           - tutorials/10_speed.ipynb
           - tutorials/10_limits.ipynb
-          - tutorials/13_contributing.ipynb
-      - section: API
+      - section: Internals
         contents:
+          - tutorials/13_contributing.ipynb
           - api/99_init.ipynb
           - api/90_cli.ipynb
           - api/01_recipes.ipynb

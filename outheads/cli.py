@@ -208,7 +208,7 @@ def _compare_flags(parser: ArgumentParser) -> None:
 
 def _train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
-    parser.add_argument("--head", metavar="SPEC", help="default: trained")
+    parser.add_argument("--head", metavar="SPEC", help="default: plain")
     parser.add_argument("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
     parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
     parser.add_argument("--arch", metavar="NAME", help="one backbone, as for compare (default: small)")

@@ -25,6 +25,7 @@ import pandas as pd
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from numpy.typing import ArrayLike
@@ -116,12 +117,17 @@ def _weight_lines(weight: np.ndarray, fixed: bool) -> LineCollection:
 
 # %% ../nbs/api/02_plots.ipynb #430b10a2
 def plot_connections(weight: ArrayLike, *, fixed: bool = False, title: str = "", ax: Axes | None = None) -> Axes:
-    "Draw a `(K, N)` matrix, or an ensemble's `(H, K, N)`, as lines from features up to logits."
+    "Draw a `(K, N)` matrix, or an ensemble's `(H, K, N)`, as lines from features to logits; or if large, as a grid."
     if ax is None:
         _, ax = plt.subplots(figsize=(4.5, 1.9), dpi=56)
     weight = np.asarray(weight)
     n_out, n_in = weight.shape[-2:]
     weight = weight.reshape(-1, n_in)
+    if max(weight.shape) > 24:  # too many to follow as lines
+        limit, shades = np.abs(weight).max(), LinearSegmentedColormap.from_list("signs", [ORANGE, "white", BLUE])
+        ax.imshow(weight, shades, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+        ax.set(xlabel="feature", ylabel="logit" if len(weight) == n_out else "logit, head after head", title=title)
+        return ax
     ax.add_collection(_weight_lines(weight, fixed))
     ax.scatter(_spaced(n_in), np.zeros(n_in), s=50, color=GREY, zorder=2)
     for k, x in enumerate(_spaced(len(weight))):

@@ -175,7 +175,8 @@ def choose_recipe(
     recipe = suggested if asked is None else get_recipe(asked)
     if asked is None and pretrained:
         recipe = _with_fields_of(recipe, "refine", "optimizer lr wd schedule epochs keep_best")
-    if asked is None and head == "trained" and recipe == _with_fields_of(recipe, "sgd", "optimizer lr wd schedule"):
+    is_plain = head in ("plain", "trained")
+    if asked is None and is_plain and recipe == _with_fields_of(recipe, "sgd", "optimizer lr wd schedule"):
         recipe = _with_fields_of(recipe, "sgd_plain", "lr wd")
     if flip is not None:
         recipe = replace(recipe, flip=flip, flip_vertical=flip and recipe.flip_vertical)

@@ -1,6 +1,7 @@
 """Outside validation, unfamiliar images, maps, doubtful labels, altered copies, and the reviewer's report."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,20 @@ from test_choose import chosen, net, probabilities
 from test_rules import graded
 from torch import nn
 
-from outheads import Study, activation_maps, evaluate, open_model, predict, swap_head, to_onnx
+from outheads import (
+    Study,
+    activation_maps,
+    evaluate,
+    label_review,
+    open_model,
+    predict,
+    study_explorer,
+    swap_head,
+    to_onnx,
+)
 from outheads.cli import main
 from outheads.utils.files import read_tensors
+from outheads.widgets.parts import still
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained", "ignore:load_learner")
 
@@ -105,7 +117,7 @@ def test_probabilities_for_another_prevalence_follow_bayes_and_leave_the_decisio
     trained = pd.read_csv(home / "knees/labels.csv").query("split == 'train'")["grade"].value_counts(normalize=True)
     by_hand = plain.filter(like="p(").to_numpy() * np.array([*shares.values()]) / trained.sort_index().to_numpy()
     assert shifted.filter(like="p(").to_numpy() == pytest.approx(by_hand / by_hand.sum(1, keepdims=True), abs=1e-4)
-    assert shifted["label"].equals(plain["label"])
+    assert shifted["predicted"].equals(plain["predicted"])
 
 
 @pytest.mark.slow
@@ -149,7 +161,7 @@ def test_foreign_learners_and_training_images_are_refused(dls):
 
 def test_the_report_answers_a_reviewer(home):
     study, page = Study.open(home / "study"), (home / "study/report.html").read_text(encoding="utf-8")
-    for words in "knees/labels.csv", "Who was in it", "By age", "By view", "Calibration of each class", "Model card":
+    for words in "labels.csv", "Who was in it", "By age", "By view", "Calibration of each class", "Model card":
         assert words in page
     assert "140 training, 60 test" in page and "means over seeds" not in page and "revision" in study.methods
     assert page.index("It misses") < page.index("How good it is") and not (home / "study/neurons.csv").exists()
@@ -216,3 +228,43 @@ def test_cropped_copies_stay_together_and_leave_a_given_training_set():
     with pytest.warns(UserWarning, match="[78] training image.* were left out"):
         study = chosen(source, **options)
     assert re.search("[78] were left out as copies", study.description) and len(study.suspects) in (32, 33)
+
+
+@pytest.mark.parametrize("kind", ["table", "folders", "zip"])
+def test_a_reviewed_table_is_the_same_study_with_one_label_changed(kind, capsys):
+    pictures, grades = graded(90, shares=(0.4, 0.3, 0.3))
+    names = np.array(["-", "+", "++"])[grades]
+    source = write("data", pictures, names, patient=np.arange(90) // 2, split=["train"] * 60 + ["test"] * 30)
+    if kind != "table":
+        for i, name in enumerate(names):
+            Path("sorted", "train" if i < 60 else "test", name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pictures[i]).save(
+                Path("sorted", "train" if i < 60 else "test", name, f"patient{i // 2}_{i}.png")
+            )
+        source = shutil.make_archive("sorted", "zip", "sorted") if kind == "zip" else "sorted"
+    options = {"heads": ["plain"], "classes": ["-", "+", "++"], "out": "study"}
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    first = chosen(source, **options)
+    review = label_review(first)
+    (*_, name, save), menu = review.children[0].children, review.children[-1].children[0].children[1]
+    menu.value = next(option for option in menu.options if option != menu.value)
+    name.value = "data/labels.csv"
+    save.click()
+    assert "exists already" in review.error.value
+    name.value = "corrected.csv"
+    save.click()
+    assert before == {path: path.read_bytes() for path in before} and not review.error.value
+
+    second = chosen("corrected.csv", **options, **{"images": source} if kind == "zip" else {})
+    assert "1 label(s) were changed" in second.methods and "added" not in second.methods
+    assert second.predictions["group"].nunique() == 15 and len(second.predictions) == 30
+    assert second.arms[0].embeddings[0].n_new == 0
+
+
+def test_the_explorer_finds_the_images_of_a_study_that_was_moved(monkeypatch):
+    chosen(write("data", *graded(60, shares=(0.5, 0.5))), heads=["plain"], out="study")
+    Path("data").rename("elsewhere")
+    lost, found = study_explorer("study"), study_explorer("study", images="elsewhere")
+    for explorer in lost, found:
+        explorer.children[3].children[0].children[1].cells[0, 0].click()
+    assert "images=" in still(lost.children[-1]) and "no image" not in still(found.children[-1])

@@ -228,7 +228,7 @@ def test_the_command_keeps_one_folder_for_every_metric(capsys):
     assert json.loads((folder / "study.json").read_text())["settings"]["metric"] == "log_loss"
     capsys.readouterr()
     assert main(["predict", str(folder / "model.safetensors"), "data/0.png"]) == 0
-    assert capsys.readouterr().out.startswith("file,label,confidence")
+    assert capsys.readouterr().out.startswith("file,predicted,confidence")
 
 
 @pytest.mark.parametrize("metric", ["kappa", "balanced_accuracy"])

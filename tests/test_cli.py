@@ -31,7 +31,7 @@ def test_train_and_predict(photos, flags):
     assert main(["predict", "model.safetensors", photos, "--out", "labels.csv"]) == 0
     table = pd.read_csv("labels.csv")
     truth = [Path(file).parent.name.replace("=", "'=") for file in table["file"]]
-    assert len(table) == (LABELS[:400] < 2).sum() and (epochs == "1" or (table["label"] == truth).mean() > 0.9)
+    assert len(table) == (LABELS[:400] < 2).sum() and (epochs == "1" or (table["predicted"] == truth).mean() > 0.9)
     assert open_model("model.safetensors").predict(table["file"][0])[2].max() == pytest.approx(
         table["confidence"][0], abs=1e-4
     )

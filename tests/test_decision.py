@@ -55,13 +55,20 @@ def test_intervals_hold_the_score_stay_in_bounds_and_are_never_a_point(name):
             assert -metric.span <= d.interval[0] < d.interval[1] <= metric.span
 
 
+def test_the_printed_line_loads_the_model_in_a_fresh_namespace():
+    study, names = quick(arch="compact", heads=["plain"], seeds=1, epochs=1, out="it's here"), {}
+    exec(study.verdict.splitlines()[1].removeprefix("Load it with: "), names)
+    assert names["learn"].predict(IMAGES[0])[2].equal(study.learner("plain").predict(IMAGES[0])[2])
+
+
 def test_a_tie_keeps_the_plain_head_and_says_how_much_there_is_to_gain():
     study = quick(heads=["scaled:alpha=1"], trials=2, out="study")
     use, load, finding, caveat, *_ = study.verdict.splitlines()
     assert study.best == study.best.head == "trained" and use.startswith("Use the plain head")
     assert finding == "No head is more than 5.0 points better, so keep the plain one."  # three of 60 images
     assert "2 trials are hardly tuning" in caveat
-    loaded = eval(load.removeprefix("Load it with: "))
+    assert load.endswith("it needs your arch again.")
+    loaded = Study.open("study").learner(arch=tiny_net)
     assert loaded.predict(IMAGES[0])[2].equal(study.learner().predict(IMAGES[0])[2])
     assert str(study).startswith(use) and study._repr_html_().startswith("<p>Use the plain head")
 

@@ -118,7 +118,7 @@ def test_a_heads_rule_decides_in_the_file_and_in_the_table(head):
     for photo, file in zip(PHOTOS, FILES, strict=True):
         Image.fromarray(photo).save(file)
     table = predict(learn, FILES).set_index("file").loc[FILES]
-    assert "rule" in notes and (decisions == table["label"].astype(int)).mean() > 0.95
+    assert "rule" in notes and (decisions == table["predicted"].astype(int)).mean() > 0.95
     assert (decisions != table.filter(like="p(").to_numpy().argmax(1)).sum() > 2
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,18 @@ import pandas as pd
 import pytest
 import released
 from fastai.learner import load_learner
+from packaging.version import Version
 from PIL import Image
 from released import STORED
 
 from outheads import Study, evaluate, open_model, predict
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:This study began")
+
+# These were written under transformers 5.27, and an earlier release has other names for their layers.
+needs_their_transformers = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="it was written under a later transformers"
+)
 
 UNFINISHED = {
     "cut-1": released.cut_study,
@@ -78,7 +85,14 @@ def test_a_study_whose_source_is_now_read_otherwise_says_why_it_cannot_carry_on(
 
 
 @pytest.mark.report
-@pytest.mark.parametrize("name", [name for name in UNFINISHED if name != "folds-1"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[needs_their_transformers] * ("tuned" in name))
+        for name in UNFINISHED
+        if name != "folds-1"
+    ],
+)
 def test_an_unfinished_study_resumes_by_its_original_call(name):
     folder = Path(shutil.copytree(STORED / name, "study"))
     finished = {path: path.read_bytes() for path in folder.glob("runs/*")}
@@ -129,6 +143,12 @@ def test_a_stored_choice_keeps_its_score_and_its_model():
     assert_predicts(open_model(STORED / "chosen-3/model.safetensors", arch=released.narrow_net), then["predictions"])
 
 
+def test_a_model_from_colabs_transformers_opens_under_a_later_one():
+    pytest.importorskip("transformers", minversion="5.15")
+    assert_predicts(open_model(STORED / "colab-model-4.safetensors"), expected("colab-model-4"))
+
+
+@needs_their_transformers
 def test_a_stored_committee_keeps_its_score_its_members_its_model_and_its_flag():
     study, then = Study.open(STORED / "committee-4"), expected("committee-4")
     assert (study.best, list(study.score)) == ("committee", pytest.approx(then["score"]))
@@ -149,7 +169,10 @@ def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
 @pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 @pytest.mark.parametrize(
     ("name", "call", "arch"),
-    [("rich-3", released.rich_study, None), ("threshold-3", released.threshold_study, released.narrow_net)],
+    [
+        pytest.param("rich-3", released.rich_study, None, marks=needs_their_transformers),
+        ("threshold-3", released.threshold_study, released.narrow_net),
+    ],
 )
 def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name, call, arch):
     then, stored = expected(name), Study.open(STORED / name)

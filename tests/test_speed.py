@@ -103,7 +103,7 @@ def test_each_generation_of_gpu_gets_what_it_has(capability, precision, monkeypa
 @pytest.fixture
 def elsewhere(monkeypatch):
     """The default device is torch's `meta`, which refuses to mix with the CPU, and has no values to wait for."""
-    for module in ("fastai.torch_core", "outheads.data.loaders"):
+    for module in ("fastai.torch_core", "outheads.utils.devices"):
         monkeypatch.setattr(f"{module}.default_device", lambda: torch.device("meta"))
     monkeypatch.setattr(defaults, "use_cuda", None)
 

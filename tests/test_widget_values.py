@@ -80,7 +80,7 @@ def test_the_inspector_counts_only_votes_and_names_the_image(undrawn):
     for i, (name, row) in enumerate(zip(learn.dls.valid_ds.ids, said, strict=True)):
         panel.children[0].children[0].value = i
         shown, votes = words(panel), Counter(learn.dls.vocab[k] for k in row if k is not None)
-        assert f"{name} True class: {Path(name).parent.name}. Predicted: {learn.predict(name)[0]}," in shown
+        assert f"{name} Label: {Path(name).parent.name}. Predicted: {learn.predict(name)[0]}," in shown
         assert f"{votes.total()} of the 13 heads vote, and the others have a tie" in shown
         assert all(f"{each} {count / votes.total():.1%}" in shown for each, count in votes.items())
     assert "<b>" not in still(panel)
@@ -117,8 +117,9 @@ def test_a_file_that_fails_leaves_no_votes(ours, dls, undrawn):
         assert "vote" not in words(panel) and "skip_broken" not in words(panel)
     path.value = "x.png"
     assert "Cannot use x.png: No such file" in words(panel)
+    assert path.value == "x.png", "it stays, to be mended"
     Path("x.png").write_bytes(whole)
-    path.value = "x.png"
+    path._handle_custom_msg({"event": "submit"}, [])  # Enter
     assert words(panel).startswith("x.png Predicted:")
 
 
@@ -168,7 +169,8 @@ def test_a_chosen_studys_results_match_its_predictions(undrawn):
     table = found.predictions.astype({"label": int, "predicted": int})
     assert words(oh.study_explorer(found)) == words(panel := oh.study_explorer("study"))
     menu, slider, back = panel.children[0].children
-    assert matrix_of(panel)[1] == confusion_matrix(table["label"], table["predicted"]).tolist() and slider.disabled
+    assert matrix_of(panel)[1] == confusion_matrix(table["label"], table["predicted"]).tolist()
+    assert slider.layout.display == "none"
 
     menu.label = "1 or above"
     true, own = table["label"] >= 1, words(panel)
@@ -192,10 +194,10 @@ def test_a_studys_own_threshold_is_where_the_slider_starts(undrawn):
     found = quick((IMAGES[:200], LABELS[:200] % 2), heads=["trained"], seeds=1, epochs=1, sensitivity=0.8, positive="0")
     panel, evaluation = oh.study_explorer(found), found.evaluate()
     menu, slider, _ = panel.children[0].children
-    assert (menu.label, slider.value) == ("0", evaluation.threshold)
+    assert (menu.label, slider.value) == ("0", round(evaluation.threshold, 3))
     assert f"sensitivity {evaluation.table['value']['sensitivity']:.1%}" in words(panel)
     menu.label = "1"
-    assert slider.value == 1 - evaluation.threshold and "publishable" not in words(panel)
+    assert slider.value == pytest.approx(1 - evaluation.threshold, abs=0.02) and "publishable" not in words(panel)
 
 
 def scored(task, evidence, answers):
@@ -206,7 +208,7 @@ def test_of_many_classes_the_most_confused_are_shown():
     given = np.array([*range(18), 19, 19])
     sorting = outcomes._by_class(scored(Classes(tuple("abcdefghijklmnopqrst")), np.eye(20)[given], np.arange(20)))
     assert len(sorting.names) == 12
-    assert sorting.examples(*sorting.largest_error()) == ("True s, predicted t", {18: "100.0% sure"})
+    assert sorting.examples(*sorting.largest_error()) == ("Label s, predicted t", {18: "100.0% sure"})
 
 
 def test_each_label_is_a_question():

@@ -8,13 +8,12 @@ __all__ = ['SIDE', 'thumbnail', 'agreement', 'lookalikes']
 # %% ../../nbs/api/data/13_lookalikes.ipynb #2ad676ff
 from collections.abc import Sequence
 
-import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .copies import Pairs
+from .splits import patient_numbers
 
 # %% ../../nbs/api/data/13_lookalikes.ipynb #25a67640
 def _neighbours(features: Tensor, patients: Tensor, count: int) -> Tensor:
@@ -67,9 +66,7 @@ def _agreements(thumbnails: Tensor, pairs: Tensor) -> Tensor:
 
 def lookalikes(features: Tensor, thumbnails: Tensor, groups: Sequence[str | None]) -> Pairs:
     "Pairs of rows that show the same picture, and are not known to be one patient's."
-    patients = torch.from_numpy(
-        pd.factorize(np.array([group or f"\0{i}" for i, group in enumerate(groups)], object))[0]
-    )
+    patients = torch.from_numpy(patient_numbers(groups))
     if len(patients) - patients.bincount().max() < 16:
         return []
     near = _neighbours(features, patients, 10)

@@ -22,6 +22,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 from ..data.rows import load
 from ..data.sets import ImageSet
+from ..data.splits import patient_numbers
 from outheads.evaluation.intervals import (
     UNDEFINED,
     Estimate,
@@ -75,8 +76,7 @@ class Scored:
     @cached_property
     def patients(self) -> ndarray:
         "A number for each unit's patient."
-        keys = [f"unit {i}" if group is None else f"group {group}" for i, group in enumerate(self.groups)]
-        return pd.factorize(np.array(keys))[0]
+        return patient_numbers(self.groups)
 
     @property
     def n_patients(self) -> int:

@@ -51,7 +51,7 @@ def _value(text: str) -> float | str | None:
 def parse_spec(spec: str, table: Mapping[str, Callable[..., object]] = HEADS) -> tuple[str, dict[str, Any]]:
     "The name in `spec` and its options, with the defaults of `table`'s entry filled in."
     name, _, text = spec.partition(":")
-    name = check_choice("head", name.strip(), table)
+    name = check_choice("head", "trained" if name.strip() == "plain" else name.strip(), table)
     defaults = default_options(table[name])
     given = {}
     for item in filter(str.strip, text.split(",")):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Config', 'split_arguments', 'Home', 'Folder', 'is_gated', 'Hub', 'Stored', 'TimmModel', 'TransformersModel',
-           'library_of', 'from_its_home', 'forget_paths']
+           'library_of', 'from_its_home', 'forget_paths', 'with_current_names']
 
 # %% ../../nbs/api/models/09_hub.ipynb #34576dc7
 import json
@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path, PurePath
 from pickle import UnpicklingError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from warnings import warn
 
 from safetensors import SafetensorError
@@ -426,3 +426,22 @@ def _forget_in_config(config: "PretrainedConfig") -> None:
             _forget_in_config(value)
         elif _has_path(value) and not hasattr(type(config), name) and name not in ("id2label", "label2id"):
             delattr(config, name)
+
+# %% ../../nbs/api/models/09_hub.ipynb #b28375b2
+def with_current_names(weights: Weights, model: nn.Module) -> Weights:
+    "`weights` for `model`, with those of its transformers' networks named as the installed release names them."
+    weights = dict(weights)
+    for name, part in model.named_modules():
+        if not is_transformers(part):
+            continue
+        prefix, network = f"{name}." * bool(name), cast("PreTrainedModel", part)
+        stored = {key.removeprefix(prefix): each for key, each in weights.items() if key.startswith(prefix)}
+        missing, unknown = part.state_dict().keys() - stored.keys(), stored.keys() - part.state_dict().keys()
+        if missing and len(missing) == len(unknown):
+            how: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": False}
+            with _quietly():
+                loaded, report = type(network).from_pretrained(None, config=network.config, state_dict=stored, **how)
+            found = (missing & loaded.state_dict().keys()) - set(report["missing_keys"])
+            weights = {key: each for key, each in weights.items() if key.removeprefix(prefix) not in unknown}
+            weights |= {prefix + key: loaded.state_dict()[key] for key in found}
+    return weights

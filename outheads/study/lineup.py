@@ -70,7 +70,7 @@ def _frozen_heads(heads: Sequence[str], settings: Settings) -> list[str]:
     needed = heads[:1] if settings.trains else heads
     if unfit := [head for head in needed if not _fits_frozen(head)]:
         raise ValueError(
-            f"{unfit} cannot be fitted to frozen features, which take trained, committee, peak, adjusted and the "
+            f"{unfit} cannot be fitted to frozen features, which take plain, committee, peak, adjusted and the "
             "ordinal heads. Train the network too, with compare(frozen='both') or choose(fine_tune=True)."
         )
     return list(filter(_fits_frozen, heads))

@@ -23,7 +23,7 @@ from ..plots import figure_bytes, html_figure, html_table, html_text
 from .arms import spoken
 from .card import card_of
 from .learning import can_thin, draw_learning_curve, more_labels
-from .verdict import advice, finding, interval, loading_code, model_in_words
+from .verdict import advice, finding, how_to_load, interval, model_in_words
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
 
@@ -156,7 +156,7 @@ _PAGE = """<h1>Which model to use</h1>
 <div class="decision">
   <p>{{ decision }}</p>
   {% for line in finding %}<p>{{ line }}</p>{% endfor %}
-  {% if loading %}<p>In the study's folder, load it with <code>{{ loading }}</code></p>{% endif %}
+  {% if loading %}<p>{{ loading }}{% if 'Study.open' in loading %}, in the study's folder{% endif %}</p>{% endif %}
   {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
 </div>
 {% if model.tables %}<h2>How good it is</h2>{{ show(*model) }}{% endif %}
@@ -210,7 +210,7 @@ def _page(study: "Study", sections: dict[str, Section]) -> str:
         title="outheads study",
         subtitle=", ".join(filter(None, [manifest.name, manifest.date])),
         decision=model_in_words(study),
-        loading=loading_code(study, "."),
+        loading=how_to_load(study, "."),
         finding=list(filter(None, [weakness, *finding(study)])),
         warnings=[redacted(each, ids) for each in [*study.warnings, *_problems(study)]],
         description=redacted(study.description, ids),

@@ -72,7 +72,7 @@ class Settings(Options):
         tags="free no-train",
     )
     baseline: "Spec | None" = option(
-        "The head that the others are compared with; by default trained",
+        "The head that the others are compared with; by default the plain one",
         "SPEC",
         default="trained",
         tags="free no-choose no-train",

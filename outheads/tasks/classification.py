@@ -324,7 +324,7 @@ class Classes(Task):
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         given = self.decisions(predicted) if decisions is None else decisions
         confidence = predicted[np.arange(len(given)), given]
-        table = pd.DataFrame({"label": np.array(self.names)[given], "confidence": confidence})
+        table = pd.DataFrame({"predicted": np.array(self.names)[given], "confidence": confidence})
         return table.join(pd.DataFrame(predicted, columns=[f"p({name})" for name in self.names]))
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #c4dbab2f

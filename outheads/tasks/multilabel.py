@@ -143,7 +143,7 @@ class MultiLabel(Task):
 
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         given = self.labels_of(self.decisions(predicted) if decisions is None else decisions)
-        return pd.DataFrame({"label": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))
+        return pd.DataFrame({"predicted": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))
 
     def decisions(self, evidence: ndarray) -> ndarray:
         return (evidence > 0.5).astype(np.float32)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ..data.reader import Reader
 from ..data.sets import ImageSet
+from ..data.splits import patient_numbers
 from ..models.depths import Committee, block_reading, find_taps, has_layer_norms
 from ..models.probe import hooked, reference
 from .predictor import set_logits
@@ -54,7 +55,7 @@ class Familiar(nn.Module):
     @classmethod
     def fitted(cls, features: Tensor, groups: Sequence[str | None]) -> Self:
         "To the `features` of the training images, whose patients are `groups`."
-        patients = pd.factorize(np.array([group or f"\0{i}" for i, group in enumerate(groups)], object))[0]
+        patients = patient_numbers(groups)
         parts = torch.from_numpy(patients if patients.max() else np.arange(len(patients))) % 5
         held_out = [cls.around(features[parts != k]).distances(features[parts == k]) for k in parts.unique()]
         familiar = cls.around(features)

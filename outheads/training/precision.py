@@ -76,7 +76,8 @@ def _in_float32(parts: Sequence[nn.Module], device: torch.device) -> Iterator[No
     entered: list[torch.autocast] = []
 
     def enter(part: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        entered.append(autocast("float32", device).__enter__())
+        entered.append(autocast("float32", device))
+        entered[-1].__enter__()
         return to_float(inputs)
 
     def leave(*_: object) -> None:

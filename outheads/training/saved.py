@@ -30,6 +30,7 @@ from ..models.backbone import Arch, Backbone, as_backbone, stored_backbone
 from ..models.depths import Committee
 from ..models.expects import Stats
 from ..models.fold import tests_flipped
+from ..models.hub import with_current_names
 from ..models.nets import add_halvings, low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
@@ -154,7 +155,7 @@ def _model(card: Card, backbone: Backbone, head: Spec, example: torch.Tensor) ->
 # %% ../../nbs/api/training/07_saved.ipynb #9cf487e7
 def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: Path) -> None:
     try:
-        model.load_state_dict(weights)
+        model.load_state_dict(with_current_names(weights, model))
     except RuntimeError as error:
         releases = " ".join(f"{name}=={number}" for name, number in card["libraries"].items())
         cure = (

@@ -60,7 +60,8 @@ def ablation_explorer(
     width = max(each.class_importance.shape[1] for each in neurons.values())
     stops = _slider_stops(width)
     mode = w.ToggleButtons(options=["remove", "keep only"])
-    count = w.SelectionSlider(options=stops, description="top neurons", layout={"width": "420px", "max_width": "95%"})
+    count = w.SelectionSlider(options=stops, description="top neurons", readout=False)  # the title has the number
+    count.layout = {"width": "420px", "max_width": "95%"}
     accuracies, image = w.HTML(), picture()
     curves_of = cache(lambda mode: _curves(neurons, mode, stops))
 

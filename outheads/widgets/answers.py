@@ -6,6 +6,7 @@
 __all__ = ['KEPT', 'model_explorer']
 
 # %% ../../nbs/api/widgets/06_answers.ipynb #75dd1db9
+import os
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,6 +62,7 @@ KEPT = 12
 
 def model_explorer(
     learn: Learner,  # From a study, from `open_model`, or made with `image_dls`
+    images: str | os.PathLike[str] | None = None,  # A file or folder to begin with
 ) -> w.VBox:
     "A widget that predicts the images that you drop on it or name, and shows the latest twelve."
     check_ours(learn, "For masks use plot_masks, and for other learners ensemble_inspector or activation_maps.")
@@ -88,4 +90,6 @@ def model_explorer(
         return not panel.error.value
 
     panel = Panel([Upload(add_upload), path_box(add_path)], [shown])
+    if images is not None:
+        add_path(Path(images))
     return panel

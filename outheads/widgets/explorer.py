@@ -18,6 +18,7 @@ from ..heads.grades import RuledHead
 from ..heads.places import PeakHead, PlaceHead, soft_peak
 from ..heads.table import HEADS, make_head
 from ..plots import BLUE, GREY, ORANGE, plot_connections
+from ..study.arms import spoken
 from ..utils.checks import check_int
 from .parts import Panel, draw, note, picture, reveal
 
@@ -76,7 +77,7 @@ def _draw_logits(head: nn.Module, features: Tensor, ax: Axes) -> None:
 _KEY = [
     Line2D([], [], color=BLUE, label="positive weight"),
     Line2D([], [], color=ORANGE, label="negative weight"),
-    Line2D([], [], color=GREY, label="trained"),
+    Line2D([], [], color=GREY, label="learned"),
     Line2D([], [], color=GREY, linestyle="dashed", label="fixed"),
 ]
 
@@ -86,10 +87,11 @@ def _picture(head: nn.Module, features: Tensor, fixed: bool) -> Figure:
     left, right = figure.subplots(ncols=2, width_ratios=[3, 1])
     head.train(not hasattr(head, "sigma"))  # noise on the features would pass for other weights
     weight, _ = linear_map(head, features.shape[1])
-    plot_connections(weight, fixed=fixed, title="connections in training; thicker is stronger", ax=left)
+    plot_connections(weight, fixed=fixed, title="connections in training; bolder is stronger", ax=left)
     _draw_logits(head, features, right)
     handles, _ = right.get_legend_handles_labels()
-    figure.legend(handles=[*_KEY, *handles], loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    key = _KEY[:2] if left.images else _KEY
+    figure.legend(handles=[*key, *handles], loc="outside lower center", ncols=6, frameon=False, fontsize=9)
     return figure
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #307f7f6c
@@ -104,7 +106,7 @@ def _describe(name: str, spec: str, n_in: int, n_out: int) -> tuple[Figure, str]
     about = _ABOUT.get(name) or type(head).__doc__ or ""
     if isinstance(head, RuledHead):
         about += " Here each class is half as common as the one before."
-    return figure, f'{about}\nhead="{spec}" has {count} trainable parameters.'
+    return figure, f'{about}\nhead="{spoken(spec)}" has {count} trainable parameters.'
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #23005c0c
 def _sliders(most_heads: int) -> dict[str, w.Widget]:
@@ -142,7 +144,7 @@ def head_explorer(
     "A widget that draws any head from `n_in` features to `n_out` classes."
     if check_int("n_in", n_in) > 64 or check_int("n_out", n_out, low=2) > n_in:
         raise ValueError(f"The picture takes n_out <= n_in <= 64; got n_in={n_in} and n_out={n_out}.")
-    name = w.Dropdown(options=list(HEADS), value="ensemble", description="head")
+    name = w.Dropdown(options=[(spoken(name), name) for name in HEADS], value="ensemble", description="head")
     sliders = _sliders(n_in // n_out)
     about, image = w.HTML(), picture()
 

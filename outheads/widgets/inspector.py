@@ -90,7 +90,7 @@ def _prediction(learn: Learner, shown: _Shown, classes: list[str]) -> str:
     items = shown.image if hasattr(shown.image, "iloc") else [shown.image]
     with learn.no_bar(), learn.no_logging():
         [probabilities], _, [k] = learn.get_preds(dl=learn.dls.test_dl(items, num_workers=0), with_decoded=True)
-    truth = "" if shown.truth is None else f"True class: {classes[shown.truth]}. "
+    truth = "" if shown.truth is None else f"Label: {classes[shown.truth]}. "
     return note(f"{shown.name}\n{truth}Predicted: {classes[k]}, with a probability of {float(probabilities[k]):.0%}.")
 
 

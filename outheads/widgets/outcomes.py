@@ -8,9 +8,10 @@ __all__ = ['PAGE', 'MOST', 'Matrix', 'Gallery', 'study_explorer']
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #f37df046
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from html import escape
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import ipywidgets as w
 import numpy as np
@@ -26,16 +27,22 @@ from ..evaluation.intervals import Jackknife
 from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, main_question, questions
 from ..evaluation.views import confusion, most_confused
 from ..plots import BLUE, GREY, ORANGE, html_table
+from ..sources.paths import Finder, existing
+from ..study.decide import file_picture
 from ..study.study import Study
 from .parts import Panel, draw, note, picture, reveal, styled, thumbnail
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #0716d394
 def _heading(width: int) -> w.HTML:
-    return w.HTML(layout={"width": f"{width}px", "flex": "none", "overflow": "hidden", "margin": "1px"})
+    return w.HTML(layout={"width": f"{width}px", "flex": "none", "margin": "1px", "align_self": "flex-end"})
 
 
-def _heading_html(name: str, align: str) -> str:
-    style = f"text-align: {align}; white-space: nowrap; overflow: hidden; text-overflow: ellipsis; padding: 0 4px"
+def _heading_html(name: str, width: int, *, top: bool = False) -> str:
+    style = "white-space: nowrap; overflow: hidden; text-overflow: ellipsis; box-sizing: border-box; padding: 0 4px"
+    if top and 8 * len(name) > width - 8:
+        style += f"; writing-mode: vertical-rl; rotate: 180deg; max-height: 150px; line-height: {width - 8}px"
+    else:
+        style += f"; width: {width}px; text-align: {'center' if top else 'right'}"
     return f'<div title="{escape(name)}" style="{style}">{escape(name)}</div>'
 
 
@@ -48,15 +55,17 @@ class Matrix(w.VBox):
     "`size` × `size` buttons, which call `on_pick` with their row and column."
 
     def __init__(self, size: int, on_pick: Callable[[int, int], None]) -> None:
-        width = int(np.clip(520 // size, 44, 110))
-        self.tops, self.sides = [_heading(width) for _ in range(size)], [_heading(130) for _ in range(size)]
+        self.width = width = int(np.clip(520 // size, 44, 110))
+        self.tops, self.sides = [_heading(width) for _ in range(size)], [_heading(150) for _ in range(size)]
         self.cells = np.empty((size, size), object)
         for row, column in np.ndindex(size, size):
             button = w.Button(layout={"width": f"{width}px", "flex": "none", "margin": "1px", "padding": "0"})
             button.on_click(partial(lambda row, column, button: on_pick(row, column), row, column))
-            self.cells[row, column] = button
-        corner = _heading(130)
-        corner.value = _heading_html("true ↓  predicted →", "right")
+            self.cells[row, column] = button.add_class("outheads-count")  # its shade is light in any theme
+        corner = _heading(150)
+        corner.value = (
+            _heading_html("label ↓  predicted →", 150) + "<style>.outheads-count { color: black !important }</style>"
+        )
         rows = [[corner, *self.tops], *([side, *cells] for side, cells in zip(self.sides, self.cells, strict=True))]
         lines = [w.HBox(row, layout={"overflow": "visible"}) for row in rows]
         super().__init__(lines, layout={"overflow": "auto", "max_width": "100%"})
@@ -65,15 +74,15 @@ class Matrix(w.VBox):
     def show(self, names: Sequence[str], counts: ndarray, picked: tuple[int, int]) -> None:
         self.table = pd.DataFrame(counts, names, names)
         for name, top, side in zip(names, self.tops, self.sides, strict=True):
-            top.value, side.value = _heading_html(name, "center"), _heading_html(name, "right")
+            top.value, side.value = _heading_html(name, self.width, top=True), _heading_html(name, 150)
         for (row, column), button in np.ndenumerate(self.cells):
             button.description = str(counts[row, column])
-            button.tooltip = f"true {names[row]}, predicted {names[column]}"
+            button.tooltip = f"label {names[row]}, predicted {names[column]}"
             button.style.button_color = _shade(counts[row, column] / max(counts[row].sum(), 1))
             button.layout.border = f"2px solid {ORANGE if (row, column) == picked else 'transparent'}"
 
     def as_html(self) -> str:
-        return styled(self.table.rename_axis(columns="true ↓  predicted →").to_html(border=0))
+        return styled(self.table.rename_axis(columns="label ↓  predicted →").to_html(border=0))
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #fed9229b
 def _card(image: str, name: str, caption: str) -> str:
@@ -83,6 +92,10 @@ def _card(image: str, name: str, caption: str) -> str:
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #596b196a
 PAGE = 16
+_LOST = (
+    "A study keeps no images, and these are not where it saw them. Give their folder or zip, as in "
+    "study_explorer(study, images='photos/'). For arrays, repeat the study's call and explore what it returns."
+)
 
 
 class Gallery(w.VBox):
@@ -109,7 +122,8 @@ class Gallery(w.VBox):
         cards = "".join(_card(self.thumbnail(row), self.ids[row], self.captions[row]) for row in rows)
         shown = f"{self.start + 1} to {self.start + len(rows)} of {count}" if count > PAGE else count or "none"
         layout = "display: flex; flex-wrap: wrap; gap: 8px"
-        self.cards.value = f'{note(f"{self.title}: {shown}.")}<div style="{layout}">{cards}</div>'
+        lost = note(_LOST, ORANGE) if any("<img" not in self.thumbnail(row) for row in rows) else ""
+        self.cards.value = f'{note(f"{self.title}: {shown}.")}{lost}<div style="{layout}">{cards}</div>'
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #66472c53
 def _standing(scored: Scored, picked: bool) -> str:
@@ -165,7 +179,7 @@ class _Sorting:
         "A cell's title, and a caption for each example in it."
         inside = np.flatnonzero((self.true == row) & (self.given == column))
         ordered = inside[np.argsort(-self.sureness[inside], kind="stable")]
-        title = f"True {self.names[row]}, predicted {self.names[column]}"
+        title = f"Label {self.names[row]}, predicted {self.names[column]}"
         return title, {int(i): f"{self.sureness[i]:.1%} sure" for i in ordered}
 
 
@@ -203,13 +217,22 @@ class _Views:
         self.sorting = _by_answer(question) if question else _by_class(self.scored)
         partial_view = question is None and len(self.scored.task.names) > MOST
         first = f"These are the {MOST} most confused classes. " if partial_view else ""
-        self.hint.value = note(f"{first}Click a count to see its images.")
+        then = "" if question else " For a threshold, pick what to find."
+        self.hint.value = note(f"{first}Click a count to see its images.{then}")
 
     def pick(self, place: tuple[int, int]) -> None:
         for size, matrix in self.matrices.items():
             reveal(matrix, size == len(self.sorting.names))
         self.matrices[len(self.sorting.names)].show(self.sorting.names, self.sorting.counts, place)
         self.gallery.show(*self.sorting.examples(*place))
+
+# %% ../../nbs/api/widgets/05_outcomes.ipynb #f3593f42
+def _nearest_threshold(question: Question, preferred: float) -> float:
+    "One that says yes as often as `question` does; `preferred`, if it is such a one."
+    count = question.given.sum()
+    if question.at(preferred).given.sum() == count:
+        return preferred
+    return float(np.r_[1, np.sort(question.scores)[::-1], 0][count : count + 2].mean())
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #b4bcfc51
 class _Explorer:
@@ -224,24 +247,27 @@ class _Explorer:
         self.slider.layout = {"width": "420px", "max_width": "95%"}
         self.back = w.Button(description="The study's own decisions", layout={"width": "200px"})
         self.panel = Panel([self.menu, self.slider, self.back], self.views.all)
-        self.resetting = False
+        self.resting = 0.5
         self.slider.observe(self.move, "value")
         self.back.on_click(self.reset)
         self.menu.observe(self.reset, "value")
         self.reset()
 
     def reset(self, change: object = None) -> None:
-        self.resetting = True
-        self.slider.value = 0.5 if self.own is None else abs(self.menu.value - self.own)  # 1 is the other class
-        self.resetting = False
-        self.slider.disabled, self.back.disabled = self.menu.value < 0, True
+        question = None if self.menu.value < 0 else self.asked[self.menu.value]
+        self.back.disabled = True
+        if question is not None:
+            self.resting = round(_nearest_threshold(question, self.own or 0.5), 3)
+            self.slider.value = self.resting
+        for control in self.slider, self.back:
+            reveal(control, question is not None)
         with self.panel.catching():
-            self.views.show(None if self.menu.value < 0 else self.asked[self.menu.value], picked=False)
+            self.views.show(question, picked=False)
             self.place = self.views.sorting.largest_error()
             self.views.pick(self.place)
 
     def move(self, change: object) -> None:
-        if self.resetting or self.menu.value < 0:
+        if self.menu.value < 0 or (self.back.disabled and abs(self.slider.value - self.resting) < self.slider.step / 2):
             return
         self.back.disabled = False
         with self.panel.catching():
@@ -254,8 +280,14 @@ class _Explorer:
             self.views.pick(self.place)
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #e93ea988
+def _only_picture(files: Sequence[Path]) -> Image.Image | None:
+    return file_picture(str(files[0])) if len(files) == 1 else None
+
+
 def study_explorer(
     study: Study | str | os.PathLike[str],  # From `choose` or `compare`, or its folder
+    *,
+    images: str | os.PathLike[str] | None = None,  # Their folder or zip, if they are not where the study saw them
 ) -> w.VBox:
     "A widget over a study's test predictions, for classes, grades or several labels."
     if isinstance(study, str | os.PathLike):
@@ -263,6 +295,9 @@ def study_explorer(
     if not isinstance(study, Study):
         raise TypeError(f"study_explorer takes a Study or its folder, got a {type(study).__name__}.")
     scored = study.evaluate().scored
+    if images is not None:
+        find, ids = Finder(existing(images, "the folder or zip with the study's images")), scored.ids
+        scored = replace(scored, picture=lambda row: _only_picture(find(ids[row])))
     asked = questions(scored, ordered=scored.task.name == "grades" or study.metric == "kappa")
     if not asked:
         raise ValueError("This study predicts numbers or masks, which have no threshold. Look at study.evaluate().")

@@ -205,9 +205,10 @@ def path_box(on_path: Callable[[Path], bool]) -> w.Text:
     "`on_path` returns whether it could use the path."
     box = w.Text(placeholder="or a path, and Enter", continuous_update=False, layout={"width": "200px"})
 
-    def entered(change: object) -> None:
+    def entered(*event: object) -> None:
         if (name := box.value.strip()) and on_path(Path(name).expanduser()):
             box.value = ""
 
     box.observe(entered, "value")
+    box.on_msg(entered)  # Enter, on a path that has not changed
     return box

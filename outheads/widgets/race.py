@@ -25,6 +25,8 @@ from matplotlib.figure import Figure
 from ..heads.table import HEADS
 from ..models.swap import VARIANTS
 from ..plots import plot_curves
+from ..study.arms import spoken
+from ..study.manifest import read_manifest
 from ..study.report import as_html
 from ..study.study import Study
 from ..utils.checks import check_int
@@ -137,6 +139,14 @@ def _outcome(run: _Run, code: str) -> str:
     raise ValueError(messages[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short.")
 
 # %% ../../nbs/api/widgets/02_race.ipynb #1b98f689
+def _free(out: Path, call: Mapping[str, object]) -> Path:
+    "`out`, or a folder beside it if its study has other epochs or trials."
+    stored = read_manifest(out)
+    if stored is None or (stored.settings.training.epochs, stored.settings.trials) == (call["epochs"], call["trials"]):
+        return out
+    return Path(f"{out.resolve()}-{call['epochs']}-epochs-{call['trials']}-trials")
+
+
 class _Choices:
     "The controls that describe a study."
 
@@ -145,8 +155,11 @@ class _Choices:
         self.data = w.Text(source, placeholder="digits, or a folder, zip or table", description="data")
         heads = self.rest.pop("heads", ["trained", "random", "ensemble"])
         chosen = [heads] if isinstance(heads, str) else list(heads)
+        chosen = ["trained" if name == "plain" else name for name in chosen]
         offered = list(dict.fromkeys([*HEADS, *VARIANTS, *chosen]))
-        self.heads = w.SelectMultiple(options=offered, value=chosen, rows=6, description="heads")
+        self.heads = w.SelectMultiple(
+            options=[(spoken(name), name) for name in offered], value=chosen, rows=6, description="heads"
+        )
         self.numbers = []
         for name, default in {"epochs": 15, "seeds": 3, "trials": 3}.items():
             value = check_int(name, self.rest.pop(name, default), low=0)
@@ -163,7 +176,7 @@ class _Choices:
             source = ""
         call = {box.description: box.value for box in self.numbers} | self.rest
         name = fingerprint([[source, call | {"seeds": 0}]])[:12]
-        folder = Path(self.out or Path(self.home.name, name)).expanduser()
+        folder = _free(Path(self.out).expanduser(), call) if self.out else Path(self.home.name, name)
         return source, {"heads": list(self.heads.value)} | call, folder
 
 # %% ../../nbs/api/widgets/02_race.ipynb #c0d5f7b6

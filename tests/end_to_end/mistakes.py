@@ -65,6 +65,17 @@ def broken_image(_):
     oh.image_dls("photos")
 
 
+@explained_under("Found no labelled images in …")
+def empty_folder(_):
+    Path("photos").mkdir()
+    oh.choose("photos")
+
+
+@explained_under("… is not a study: it has no study.json")
+def not_a_study(_):
+    oh.Study.open(folders("photos", ["cats"]))
+
+
 @explained_under("Group … is in both …")
 def patient_on_both_sides(_):
     files = sorted(map(str, folders("photos", ["cats", "dogs"]).resolve().rglob("*.png")))

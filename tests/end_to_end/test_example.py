@@ -40,4 +40,4 @@ def test_the_example_runs_in_python_and_in_the_shell(monkeypatch):
     [row] = pd.read_csv("grades.csv", dtype=str).to_dict("records")
     image = np.array(Image.open(row["file"]).convert("RGB"))
     _, decision = onnxruntime.InferenceSession("model.onnx").run(None, {"image": image})
-    assert row["label"] == names["grades"][decision] == names["grade"]
+    assert row["predicted"] == names["grades"][decision] == names["grade"]

@@ -1,5 +1,6 @@
 """The built site in Chromium: its layout, its sidebar, its search and its downloads. `.ci/docs` builds it."""
 
+import re
 import shutil
 import zipfile
 from functools import partial
@@ -12,6 +13,9 @@ import nbformat
 import pytest
 from mistakes import MISTAKES, message_of
 from playwright.sync_api import expect, sync_playwright
+from released import public_surface
+
+import outheads
 
 ROOT = Path(__file__).parents[2]
 SITE, WALKTHROUGH = ROOT / "_docs", ROOT / "nbs/tutorials/00_walkthrough.ipynb"
@@ -20,9 +24,12 @@ PHONE, LAPTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
 
 pytestmark = pytest.mark.skipif(not PAGES, reason="there is no _docs/; run .ci/docs first")
 
-# What is wider than the window, or reaches out of its column other than in a box that scrolls.
+# What is wider than the window, or reaches out of its column other than in a box that scrolls; and cut tables.
 SPILLS = """() => {
     const spills = document.documentElement.scrollWidth > innerWidth ? ["the page scrolls sideways"] : [];
+    for (const table of document.querySelectorAll("main table")) {
+        if (table.scrollWidth > table.clientWidth + 1) spills.push(`<table> ${table.textContent.trim().slice(0, 60)}`);
+    }
     const visit = (element, edge) => {
         const scrolls = ["auto", "scroll"].includes(getComputedStyle(element).overflowX);
         const box = element.getBoundingClientRect();
@@ -57,12 +64,15 @@ def page():
         server.shutdown()
 
 
-def test_no_page_spills_on_a_phone_or_a_laptop(page):
+def test_no_page_spills_on_a_phone_or_a_laptop_or_logs_an_error_offline(page):
     spills = {}
+    page.on("pageerror", lambda error: spills.update({page.url: error.message}))
+    page.on("requestfailed", lambda request: spills.update({page.url: request.url}))
     for name in PAGES:
         page.goto(name)
         for size in (PHONE, LAPTOP):
             page.set_viewport_size(size)
+            page.evaluate("dispatchEvent(new Event('resize'))")
             if found := page.evaluate(SPILLS):
                 spills[name, size["width"]] = found[-1]
     assert not spills, "\n".join(map(str, spills.items()))
@@ -72,6 +82,29 @@ def test_a_heading_over_the_contents_list_would_be_noticed(page):
     page.goto("tutorials/errors.html")
     page.locator("main h2").first.evaluate("h => { h.style.whiteSpace = 'nowrap'; h.append('wide '.repeat(20)) }")
     assert any("wide" in spill for spill in page.evaluate(SPILLS))
+
+
+def test_formulas_need_no_script(page):
+    page.goto("api/analysis/neurons.html")
+    assert page.locator("main math").count() and "\\partial" not in page.locator("main").inner_text()
+
+
+@pytest.mark.parametrize("size", [PHONE, LAPTOP], ids=["phone", "laptop"])
+def test_a_link_to_a_section_shows_its_heading(page, errors, size):
+    page.set_viewport_size(size)
+    page.goto("index.html")
+    page.goto(f"tutorials/errors.html#{errors['No verdict']}")
+    page.wait_for_timeout(1000)  # for the bar to settle
+    bar, heading = (page.locator(each).bounding_box() for each in ("#quarto-header", "section:target > h2"))
+    assert bar["y"] + bar["height"] <= heading["y"] < 250
+
+
+def test_the_reference_has_every_name_and_flag(page):
+    page.goto("tutorials/reference.html")
+    words = set(re.findall(r"[\w-]+", page.locator("main").inner_text()))
+    surface = public_surface()
+    flags = {flag for name, each in surface.items() if " " in name for flag in each if flag.startswith("--")}
+    assert {*outheads.__all__, *flags} - words == set(), "run the notebook again, and save it"
 
 
 def test_every_notebook_is_in_the_sidebar(page):
@@ -109,6 +142,22 @@ def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
     cells = nbformat.read("walkthrough.ipynb", 4).cells
     assert [cell.source for cell in cells] == [cell.source for cell in nbformat.read(WALKTHROUGH, 4).cells]
     assert not any(cell.get("outputs") for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("how to install", "install.html"),
+        ("load images", "data.html"),
+        ("choose", "choosing.html"),
+        ("choose()", "choosing.html"),
+        ("PlateauCallback", "learner.html"),
+        ("Found no labelled images in photos", "errors.html"),
+    ],
+)
+def test_a_search_leads_to_its_guide_first(page, text, name):
+    page.goto("index.html")
+    assert Path(urlsplit(search(page, text).get_attribute("href")).path).name == name
 
 
 def test_the_walkthrough_shows_its_outputs(page):

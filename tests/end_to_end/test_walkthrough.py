@@ -46,6 +46,8 @@ def test_the_walkthrough_runs_from_top_to_bottom():
     notebook = nbformat.read(ROOT / WALKTHROUGH, 4)
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         cell.source = as_a_reader_would_edit(cell.source)
+    [choosing] = [i for i, cell in enumerate(notebook.cells) if "oh.choose(" in cell.source]
+    notebook.cells.insert(choosing, nbformat.v4.new_code_cell(notebook.cells[choosing].source))  # it can be run again
     notebook.cells.append(nbformat.v4.new_code_cell("assert Path(oh.__file__).is_relative_to(Path('env').absolute())"))
     nbformat.write(notebook, "walkthrough.ipynb")
     code = "import nbclient, nbformat; print(nbformat.writes(nbclient.execute(nbformat.read('walkthrough.ipynb', 4))))"
@@ -54,10 +56,10 @@ def test_the_walkthrough_runs_from_top_to_bottom():
     done = subprocess.run([python, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "Against an equally tuned plain head" in done.stdout and 'role=\\"alert' not in done.stdout
-    plain, dense = (int(re.search(rf"{head}: (\d+)%", done.stdout)[1]) for head in ("trained", "dense"))
+    plain, dense = (int(re.search(rf"{head}: (\d+)%", done.stdout)[1]) for head in ("plain", "dense"))
     assert dense > plain, "the walkthrough says that the dense head's places are right more often"
     assert re.search("Predicted: (cats|dogs)", done.stdout)
-    assert Path("downloads/model.safetensors").read_bytes() == Path("my images-study/model.safetensors").read_bytes()
+    assert Path("downloads/model.safetensors").read_bytes() in map(Path.read_bytes, Path().glob("offline-*/model.*"))
     assert "cats" in Path("downloads/report.html").read_text(encoding="utf-8")
 
 
@@ -67,6 +69,10 @@ def test_the_walkthrough_is_stored_with_its_outputs():
     silent = ("import ", "IMAGES = ")
     assert [cell.source for cell in cells if not cell.outputs and not cell.source.startswith(silent)] == []
     assert not [output for cell in cells for output in cell.outputs if output.get("name") == "stderr"]
+
+
+def test_the_walkthrough_links_to_no_notebook_that_its_download_lacks():
+    assert [cell.source for cell in nbformat.read(ROOT / WALKTHROUGH, 4).cells if ".ipynb" in cell.source] == []
 
 
 def test_one_setting_feeds_the_install_cell_and_the_badges():

@@ -44,6 +44,12 @@ CLASSES = """
 brief = dict(arch="compact", heads=["trained"], per_class=10, size=16, epochs=6, seeds=1, trials=0, progress=False)
 oh.study_explorer(oh.compare(digits(), flip=False, n_jobs=1, **brief))
 """
+SENSITIVE = """
+with warnings.catch_warnings(action="ignore"):
+    pair = images[either][:160], source[1][:160]
+    keen = oh.choose(pair, arch=learners["trained"].model, size=24, sensitivity=0.9, positive="eight", progress=False)
+oh.study_explorer(keen)
+"""
 RACE = """
 oh.training_race(heads=["trained", "dense"], arch="compact", epochs=10, seeds=2, trials=2, n_jobs=1, out="race")
 """
@@ -56,6 +62,9 @@ WIDGETS = {
     "finished": "study = oh.compare(source, out='study')",
     "study": "oh.study_explorer(study)",
     "classes": CLASSES,
+    "sensitive": SENSITIVE,
+    "answers": "oh.model_explorer(keen.learner())",
+    "review": "oh.label_review(keen)",
 }
 expect.set_options(timeout=120_000)
 
@@ -105,7 +114,7 @@ def address(version, tmp_path_factory):
 def page(address, version):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("google-chrome"))
-        page = browser.new_page(viewport={"width": 1300, "height": 6000})
+        page = browser.new_page(viewport={"width": 1300, "height": 9000})
         page.set_default_timeout(60_000)
         page.goto(address)
         for _ in range(20):  # JupyterLab drops a request that comes before its kernel is ready
@@ -156,7 +165,7 @@ def test_head_explorer(page, version):
     photograph(view, "explorer", version)
     redraws(view.locator("img"), lambda: drag(view.locator(".widget-slider:visible").last, -200))
     expect(view).to_contain_text("n_heads=1")
-    redraws(view.locator("img"), lambda: view.locator("select").select_option("trained"))
+    redraws(view.locator("img"), lambda: view.locator("select").select_option("plain"))
     expect(view).to_contain_text("39 trainable parameters")
     expect(view.locator(".widget-slider:visible")).to_have_count(0)
     view.locator("select").select_option("noise")
@@ -188,7 +197,7 @@ def test_ensemble_inspector(page, version):
         chooser.value.set_files(Path(name).resolve())
 
     redraws(maps, lambda: drag(view.locator(".widget-slider"), 60))
-    expect(view).to_contain_text("True class")
+    expect(view).to_contain_text("Label: ")
     view.get_by_role("button", name="Draw what they look for").click()
     expect(pictures).to_be_visible()
     photograph(view, "inspector", version)
@@ -203,7 +212,7 @@ def test_ensemble_inspector(page, version):
         expect(view).to_contain_text("three.png")
         expect(view.get_by_role("alert")).to_have_count(0)
         drag(view.locator(".widget-slider"), pixels)
-        expect(view).to_contain_text("True class")
+        expect(view).to_contain_text("Label: ")
     Image.fromarray(np.random.default_rng(0).integers(256, size=(2100, 2100, 3), dtype=np.uint8)).save("large.png")
     assert Path("large.png").stat().st_size > 13e6
     upload("large.png")
@@ -230,24 +239,77 @@ def test_study_explorer(page, version):
     expect(view).not_to_contain_text("Not a publishable score")
     drag(view.locator(".widget-slider"), -4)
     expect(view).to_contain_text("Not a publishable score")
-    view.get_by_title("true three, predicted three").click()
-    expect(view).to_contain_text("True three, predicted three")
+    view.get_by_title("label three, predicted three").click()
+    expect(view).to_contain_text("Label three, predicted three")
     expect(view.locator("figure img")).to_have_count(16)
-    view.get_by_title("true eight, predicted three").click()
-    expect(view).to_contain_text("True eight, predicted three")
+    view.get_by_title("label eight, predicted three").click()
+    expect(view).to_contain_text("Label eight, predicted three")
     photograph(view, "study", version)
 
 
 def test_study_explorer_of_ten_classes(page, version):
     view = widget(page, "classes")
-    counts = view.locator("button[title^=true]:visible")
+    counts = view.locator("button[title^=label]:visible")
     expect(counts).to_have_count(100)
-    view.get_by_title("true 0, predicted 0").click()
-    expect(view).to_contain_text("True 0, predicted 0")
+    view.get_by_title("label 0, predicted 0").click()
+    expect(view).to_contain_text("Label 0, predicted 0")
     photograph(view, "classes", version)
     view.locator("select").select_option("7")
     expect(counts).to_have_count(4)
     expect(view).to_contain_text("finding 7")
+
+
+def test_an_untouched_explorer_keeps_the_studys_threshold_in_both_themes(page, version):
+    view = widget(page, "sensitive")
+    expect(view).to_contain_text("The study's own decisions, on")
+    page.wait_for_timeout(1500)  # for the browser to send the slider's value back
+    expect(view).not_to_contain_text("Not a publishable score")
+    page.evaluate("document.documentElement.style.setProperty('--jp-ui-font-color1', 'white')")
+    expect(view.get_by_title("label three, predicted three")).to_have_css("color", "rgb(0, 0, 0)")
+    page.evaluate("document.documentElement.style.removeProperty('--jp-ui-font-color1')")
+
+
+DROP = """bytes => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], "three.png"));
+    data.items.add(new File(["not an image"], "notes.png"));
+    return data;
+}"""
+
+
+def test_model_explorer(page, version):
+    view = widget(page, "answers")
+    Image.fromarray(IMAGES[3]).save("three.png")
+    files = page.evaluate_handle(DROP, list(Path("three.png").read_bytes()))
+    view.get_by_role("button", name="drop images here").dispatch_event("drop", {"dataTransfer": files})
+    expect(view.get_by_role("alert")).to_contain_text("notes.png")
+    expect(view).to_contain_text(re.compile(r"three.png\s*Predicted: three"))
+    Image.new("L", (8, 8), 255).save("white.png")
+    box = view.locator("input[type=text]:visible")
+    box.fill("a typo")
+    box.press("Enter")
+    expect(view).to_contain_text("a typo does not exist")
+    expect(box).to_have_value("a typo")
+    box.fill(str(Path("white.png").resolve()))
+    box.press("Enter")
+    expect(view).to_contain_text("Unfamiliar")
+    expect(view.locator("img")).to_have_count(2)
+    photograph(view, "answers", version)
+
+
+def test_label_review(page, version):
+    view = widget(page, "review")
+    menus = view.locator("select")
+    expect(menus).to_have_count(8)
+    photograph(view, "review", version)
+    other = {"three": "eight", "eight": "three"}[menus.first.input_value()]
+    menus.first.select_option(other)
+    expect(view).to_contain_text("1 label(s) changed")
+    view.locator("input[type=text]").fill(str(Path("new.csv").resolve()))
+    view.get_by_role("button", name="Next page").click()
+    view.get_by_role("button", name="Save").click()
+    expect(view).to_contain_text("Saved 1 change(s)")
+    assert len(Path("new.csv").read_text(encoding="utf-8").splitlines()) == 161
 
 
 def studies_running():
@@ -273,7 +335,7 @@ def test_training_race(page, version):
     expect(view).to_contain_text("Stopped.")
     assert not studies_running()
 
-    view.locator("select").select_option(["trained", "adjusted"])
+    view.locator("select").select_option(["plain", "adjusted"])
     start.click()
     expect(view).to_contain_text("Reading the data")
     page.wait_for_timeout(1500)  # more than one look at the folder, and less than the command takes to start
