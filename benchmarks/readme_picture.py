@@ -46,7 +46,7 @@ def bars(ax: Axes, scores: pd.DataFrame, colours: list[str], title: str) -> None
 figure = plt.figure(figsize=(9.6, 4.9), layout="constrained")
 top, bottom = figure.subfigures(2, height_ratios=[1, 2.5], hspace=0.05)
 torch.manual_seed(0)
-for ax, (spec, title) in zip(top.subplots(ncols=5), HEADS.items(), strict=True):
+for ax, (spec, title) in zip(top.subplots(ncols=5, gridspec_kw={"wspace": 0.15}), HEADS.items(), strict=True):
     plot_connections(
         linear_map(make_head(spec, 6, 2).train(), 6)[0].detach(), fixed=spec != "plain", title=title, ax=ax
     )

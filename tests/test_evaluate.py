@@ -210,7 +210,7 @@ def test_our_threshold_comes_from_validation_and_stays_with_the_model(table, tmp
     expected = np.array(["healthy", "ill"])[given.astype(int)]
     for each in (learn, fv.load_learner(tmp_path / "learner.pkl"), open_model(tmp_path / "model")):
         assert each.predict(test["file"].iloc[changed])[0] == expected[changed]
-        assert each.dls.valid_ds.task.table(p)["label"].tolist() == expected.tolist()
+        assert each.dls.valid_ds.task.table(p)["predicted"].tolist() == expected.tolist()
     assert evaluate(learn, split="test").table.equals(evaluation.table)
     assert shared.valid_ds.task.threshold is None
 
