@@ -55,7 +55,11 @@ def few(data: Path, work: Path, name: str) -> Rows:
         place = patients.groupby("max").cumcount() / patients.groupby("max")["size"].transform("count")
         sizes = patients.loc[place.sort_values(kind="stable").index, "size"]  # every class first, then in proportion
         taken = table[patients.index.name].isin(sizes.index[sizes.cumsum() <= n])
-        study = chosen(work, table.assign(split=np.where(taken, "train", "test")), metric=METRICS[name])
+        try:
+            study = chosen(work, table.assign(split=np.where(taken, "train", "test")), metric=METRICS[name])
+        except ValueError as error:  # all the training images of a rare class may be copies of test images
+            print(f"{name}, {n} images, draw {draw} was refused: {error}", file=sys.stderr)
+            continue
         yield from ({"images": n, "draw": draw} | row for row in figures(study))
 
 

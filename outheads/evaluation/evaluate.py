@@ -229,12 +229,10 @@ def evaluate(
     learn: Learner,  # Anyone's: for classes, several labels, a number or masks
     source: Source = None,  # Labelled images from elsewhere, as in `image_dls`; by default the learner's own
     *,
-    split: str
-    | None = None,  # `"train"`, `"valid"` (the default) or `"test"`; of a source, `"all"` or by default its test images
+    split: str | None = None,  # `"train"`, `"valid"` or `"test"`; of a source also `"all"`, and by default its test set
     dl: DataLoader | None = None,  # A loader with labels to score in place of `split`; classes are matched by name
     groups: Values | Groups | None = None,  # The patients' column, or each scored example's patient; ours know theirs
-    sensitivity: float
-    | None = None,  # Choose, on validation data, the threshold that finds this share of the positives
+    sensitivity: float | None = None,  # Choose, on validation data, a threshold that finds this share of positives
     positive: str | None = None,  # The positive class, by default the evident one; for grades, such as `"2 or above"`
     prevalence: float | None = None,  # Of the positive class, in a population for which PPV and NPV are wanted
     out: str | os.PathLike[str] | None = None,  # A new folder for the report on a `source`

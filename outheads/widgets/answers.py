@@ -52,7 +52,8 @@ def _card(learn: Learner, file: Path, name: str) -> str:
     try:
         row = predict(learn, file).iloc[0]
     except ValueError as error:
-        return note(str(error).replace(str(file), name), ORANGE, role="alert")
+        cause = str(error).rpartition(f"{file}: ")[2].rstrip(".")
+        return note(f"Cannot use {name}: {cause}. Mend that, or give another file.", ORANGE, role="alert")
     style = "display: flex; flex-wrap: wrap; gap: 0 16px; align-items: center; border-top: 1px solid #8884"
     return f'<div style="{style}">{_pictures(learn, file)}<div>{_words(name, row)}</div></div>'
 
@@ -84,7 +85,7 @@ def model_explorer(
         with panel.catching():
             files = find_images([path])
             for file in reversed(files[:KEPT]):
-                add(file, str(file))
+                add(file, file.relative_to(path).as_posix() if path.is_dir() else file.name)
             if len(files) > KEPT:
                 shown.value = note(f"The first {KEPT} of {len(files):,} images. For all, use predict.") + shown.value
         return not panel.error.value
