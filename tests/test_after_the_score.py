@@ -34,6 +34,7 @@ from outheads import (
     to_onnx,
 )
 from outheads.cli import main
+from outheads.evaluation.scored import Question
 from outheads.utils.files import read_tensors
 from outheads.widgets.parts import still
 
@@ -82,7 +83,6 @@ def test_an_outside_set_that_lacks_a_grade_is_scored_beside_the_internal_score(h
 def test_the_studys_own_source_gives_the_studys_own_score(home):
     learn = open_model(home / "study/model.safetensors")
     assert evaluate(learn, home / "knees/labels.csv").score("kappa") == pytest.approx(Study.open(home / "study").score)
-    assert len(evaluate(learn, home / "knees/labels.csv", split="all").predictions) == 200
 
 
 def test_a_cut_off_and_a_prevalence(home):
@@ -268,3 +268,36 @@ def test_the_explorer_finds_the_images_of_a_study_that_was_moved(monkeypatch):
     for explorer in lost, found:
         explorer.children[3].children[0].children[1].cells[0, 0].click()
     assert "images=" in still(lost.children[-1]) and "no image" not in still(found.children[-1])
+
+
+def test_a_model_file_refuses_copies_of_its_training_files_and_passes_its_test_files(home):
+    shutil.copytree(home / "knees", "copy")
+    for learn in open_model(home / "study/model.safetensors"), Study.open(home / "study").learner():
+        assert len(evaluate(learn, "copy/labels.csv").predictions) == 60
+        with pytest.raises(ValueError, match="trained on 140 of these images"):
+            evaluate(learn, "copy/labels.csv", split="all")
+
+
+def test_a_review_of_several_labels_keeps_their_columns_and_counts_one_change():
+    pictures, flags = graded(60, shares=(0.5, 0.5))[0], {"edema": np.arange(60) % 2, "mass": np.arange(60) // 3 % 2}
+    options = {"heads": ["plain"], "label_col": ["mass", "edema"], "out": "study"}
+    review = label_review(chosen(write("data", pictures, [""] * 60, **flags), **options))
+    box = review.children[-1].children[0].children[1]
+    box.value = "edema" if box.value != "edema" else "mass"
+    review.children[0].children[-1].click()
+    verdict = chosen("corrected.csv", **options).verdict
+    assert "before 1 label(s) were changed (those are scored too" in verdict
+
+
+def test_suspects_have_their_pictures_without_files():
+    study = chosen(graded(60, shares=(0.5, 0.5)), test=graded(20, seed=1, shares=(0.5, 0.5)), heads=["plain"])
+    assert still(label_review(study)).count("<img") == 8
+
+
+def test_the_decision_curve_at_a_prevalence_is_that_of_such_a_population():
+    rng, thresholds = np.random.default_rng(0), np.linspace(0.03, 0.93, 10)
+    true, scores = np.arange(100) < 50, rng.random(100)
+    rows = np.r_[np.arange(50), np.tile(np.arange(50, 100), 4)]
+    shifted = (scores / 4 / (scores / 4 + 1 - scores))[rows]
+    expected = Question("ill", "well", shifted, true[rows], true[rows]).net_benefit(thresholds)
+    np.testing.assert_allclose(Question("ill", "well", scores, true, true).net_benefit(thresholds, 0.2), expected)

@@ -252,6 +252,10 @@ def evaluate(
         raise ValueError("Give a source as the second argument, or a loader as dl=, and only one of them.")
 
     check_ours(learn, "Give any other model a loader with labels, as dl=.")
+    if sensitivity is not None and not (len(learn.dls.valid_ds) or vars(learn).get("stored_scores")):
+        raise ValueError(
+            "This model is locked, and has no validation data for a threshold. Give sensitivity to its study."
+        )
     folder = None if out is None else Path(out).expanduser()
     if folder:
         check_outside(folder, [source, options.get("images")])

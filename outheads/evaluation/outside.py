@@ -25,7 +25,7 @@ from ..sources.listing import SPLITS, Example, Listing
 from ..sources.options import Options, Source
 from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
-from ..training.familiar import known_provenance, predict_with_flags
+from ..training.familiar import file_marks, known_provenance, predict_with_flags
 from ..training.predict import readable
 from ..training.predictor import deciding_task
 from ..utils.checks import check_choice
@@ -53,14 +53,23 @@ def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
 
 def read_outside(learn: Learner, source: Source, options: Options, split: str | None) -> Outside:
     task = deciding_task(learn)
+    if options.per_patient is None and known_provenance(learn).about.get("per_patient"):
+        options = replace(options, per_patient=True)  # as its study scored it
     listing = list_source(source, replace(options, task=task.name), keep_splits=False)
     examples, note = _part(listing, split)
-    trained_on = {Path(name).resolve() for name in learn.dls.train_ds.ids if Path(name).is_file()}
-    if seen := [example.id for example in examples if trained_on and Path(example.id).resolve() in trained_on]:
+    trained_on = {*known_provenance(learn).about.get("files", ()), *file_marks(learn.dls.train_ds.ids)} - {""}
+    marks = file_marks(example.image for example in examples)
+    if seen := [example.id for example, mark in zip(examples, marks, strict=True) if mark in trained_on]:
         raise ValueError(f"The model was trained on {len(seen):,} of these images, such as {seen[0]}. Leave those out.")
     if options.skip_broken:
         examples = readable(learn, examples)
     lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
+    labels = {str(example.label) for example in examples}
+    if task.view != "numbers" and labels <= set(map(str, range(10))) and not labels & set(task.names):
+        cure = f"Name them in order, as in classes={list(task.names)}"
+        if isinstance(task, MultiLabel):
+            cure = "Name their columns in a list, as label_col"
+        raise ValueError(f"These labels are numbers, and the model's are names. {cure}.")
     if isinstance(task, MultiLabel):
         task = replace(task, mark=separator([str(example.label) for example in examples]))
     return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])))

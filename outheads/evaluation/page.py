@@ -82,7 +82,7 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 54em; margin: 1.5em auto
 h1 { font-size: 1.6em; margin-bottom: .4em }
 h2 { font-size: 1.25em; margin-top: 1.6em; border-bottom: 1px solid #ccc }
 h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em }
-p, li, code, td:first-child { overflow-wrap: anywhere }
+p, li, dd, code, td:first-child { overflow-wrap: anywhere }
 .decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em }
 .decision p:first-child { font-size: 1.1em }
 .warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em; white-space: pre-line }
@@ -150,7 +150,7 @@ To share the results, send <a href="report.html">report.html</a>, which does not
 # %% ../../nbs/api/evaluation/08_page.ipynb #5ba250a2
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
-    "plain": "The usual head: one linear layer, trained with the rest. In code it is called trained.",
+    "plain": "The usual head: one linear layer, trained with the rest. The CSV files call it trained.",
     "untuned": "Trained at the recipe's own learning rate and weight decay. The CSV files call this setting paper.",
     "tuned": "Trained at the rate, decay and options that did best on validation data.",
     "backbone": "The network before the head. It turns an image into features.",
@@ -170,6 +170,8 @@ _TERMS = {
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
     "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
+    "grade error": "The mean number of grades by which a prediction is off.",
+    "within one": "The share of predictions that are right, or off by one grade.",
     "AUC": "The chance that a positive example is ranked above a negative one; 0.5 is guessing.",
     "average precision": "The mean share of true positives among the examples ranked at or above each true positive.",
     "macro F1": "The harmonic mean of sensitivity and positive predictive value, averaged over the classes.",

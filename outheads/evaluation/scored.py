@@ -185,11 +185,14 @@ class Question:
             found |= {"ppv": Estimate(*ppv.tolist()), "npv": Estimate(*npv.tolist())}
         return found
 
-    def net_benefit(self, thresholds: ndarray) -> tuple[ndarray, ndarray]:
+    def net_benefit(self, thresholds: ndarray, prevalence: float | None = None) -> tuple[ndarray, ndarray]:
         "Of acting where the probability reaches each of `thresholds`, and of acting on everyone."
-        acts, odds = self.scores >= thresholds[:, None], thresholds / (1 - thresholds)
-        share = self.true.mean()
-        return (acts & self.true).mean(1) - odds * (acts & ~self.true).mean(1), share - odds * (1 - share)
+        own, odds = self.true.mean(), thresholds / (1 - thresholds)
+        share = own if prevalence is None else prevalence
+        ill, well = share / own, (1 - share) / max(1 - own, 1e-9)  # what each example stands for at that prevalence
+        acts = ill * self.scores >= odds[:, None] * well * (1 - self.scores)
+        benefit = ill * (acts & self.true).mean(1) - odds * well * (acts & ~self.true).mean(1)
+        return benefit, share - odds * (1 - share)
 
 
 def question_of(scored: Scored, k: int) -> Question:

@@ -120,9 +120,13 @@ class Evaluation:
         notes = [first, *self.view.notes()]
         if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
             notes.append(
-                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, as about 1% of images "
-                "like its own would be. They are scored with the rest."
+                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, against about 1% of "
+                "images like its own. They are scored with the rest."
             )
+        if self.scored.split == "outside" and self.scored.task.view == "classes":
+            absent = [name for k, name in enumerate(self.scored.task.names) if k not in self.scored.answers]
+            caution = f"There is no example of {absent}, so means over classes do not compare with internal ones."
+            notes += [caution] * bool(absent)
         if patients < 2:
             notes.append("One patient cannot show how much patients differ, so there are no intervals.")
         if unknown := ", ".join(map(repr, self.scored.unknown)):

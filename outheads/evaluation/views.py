@@ -126,6 +126,8 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
 # %% ../../nbs/api/evaluation/03_views.ipynb #48945fc7
 def _misses(question: Question, units: str) -> str:
     true, given = question.true, question.given
+    if not true.any():
+        return f"None of these {units} is {question.yes!r}, and it takes {given.sum():,} of the {len(true):,} for that."
     return (
         f"It misses {(true & ~given).sum():,} of the {true.sum():,} {units} that are {question.yes!r}, and takes "
         f"{(given & ~true).sum():,} of the {(~true).sum():,} others for that."
@@ -333,9 +335,8 @@ class ClassesView(LabelsView):
         panels = {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
         if self.positive and self.positive.true.any():
             thresholds = np.linspace(0.01, 0.99, 99)
-            panels["Decision curve"] = Panel(
-                partial(figures.draw_decisions, thresholds, *self.positive.net_benefit(thresholds))
-            )
+            benefits = self.positive.net_benefit(thresholds, self.scored.prevalence)
+            panels["Decision curve"] = Panel(partial(figures.draw_decisions, thresholds, *benefits))
         return panels
 
     def in_place_of_figures(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .methods import weights_in_words
 from .verdict import how_good
+from ..training.familiar import file_marks
 
 if TYPE_CHECKING:
     from outheads.study.study import Study
@@ -27,6 +28,7 @@ def card_of(study: "Study") -> dict[str, str]:
         "Task": f"{manifest.task.describe()}, from images resized to {' × '.join(map(str, arm.framing['size']))}.",
         "Data": f"{manifest.examples:,} labelled examples" + (f" of {manifest.name}." if manifest.name else "."),
         "Score": how_good(study),
+        "Earlier analyses": "These test images had been scored before." * bool(manifest.earlier),
         "Where it fails": study.evaluate().view.weakness(),
         "Limits": "That score is internal: it holds for images like these, from the same source and in the same "
         "proportions. Validate it before any use elsewhere, and do not trust its answer for an unfamiliar image.",
@@ -34,8 +36,15 @@ def card_of(study: "Study") -> dict[str, str]:
     return {topic: text.strip() for topic, text in card.items() if text}
 
 
+def _fitted_files(study: "Study") -> list[str]:
+    "Their marks, in an order that says nothing."
+    tests = study.results.manifest.test
+    held_out = set(tests[0].ids) if len(tests) == 1 else set()
+    return sorted(set(file_marks(e.image for e in study.examples if (e.unit or e.id) not in held_out)) - {""})
+
+
 def about(study: "Study") -> dict[str, Any]:
-    "The card as text, and the scores for an outside report to stand beside its own."
+    "The card as text, the scores for an outside report to stand beside its own, and the files that it must refuse."
     if not study.is_scored:
         return {}
     scores = {name: row.tolist() for name, row in study.evaluate().table.iterrows() if not math.isnan(row["value"])}
@@ -44,4 +53,4 @@ def about(study: "Study") -> dict[str, Any]:
         "metric": study.results.ranking.name,
         "per_patient": bool(study.results.manifest.settings.per_patient),
         "scores": scores,
-    }
+    } | ({"files": _fitted_files(study)} if study.examples else {})

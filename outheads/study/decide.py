@@ -22,7 +22,7 @@ from .arms import Arm, mean_rank
 from .results import Results
 from .runs import Job, Status
 from .trainer import Judging
-from ..tasks.base import Task
+from ..tasks.base import Task, by_unit
 
 # %% ../../nbs/api/study/19_decide.ipynb #0b4ae239
 def _jobs(results: Results, arm: Arm, folds: Sequence[int]) -> list[Job]:
@@ -124,6 +124,10 @@ def file_picture(name: str) -> Image.Image | None:
 Folds = Sequence[Sequence[ImageSet]]  # the training, validation and test sets of each
 
 
+def _unit_ids(ds: ImageSet) -> list[str]:
+    return [ds.cases[first].unit or ds.cases[first].id for first, *_ in by_unit(ds.cases)]
+
+
 def stored_predictions(results: Results, jobs: Sequence[Job], split: str = "test", folds: Folds = ()) -> Scored:
     "What `jobs` predicted for their sets `split`, beside the right answers."
     if split not in ("test", "valid") or not getattr(results.manifest, split):
@@ -131,13 +135,13 @@ def stored_predictions(results: Results, jobs: Sequence[Job], split: str = "test
     stored = split if split == "test" else results.plan.arm(jobs[0].arm).held_out
     sets, tasks = [results.tested(job, stored) for job in jobs], [task_of_job(results, job) for job in jobs]
     ids, groups = [name for each in sets for name in each.ids], results.groups(jobs, stored)
-    places = [(job.fold, i) for job, each in zip(jobs, sets, strict=True) for i in range(len(each.ids))]
+    places = {name: (ds, i) for ds in (folds[0] if folds else ()) for i, name in enumerate(_unit_ids(ds))}
 
     def picture(row: int) -> Image.Image | None:
-        if not folds or stored == "inner":
+        if ids[row] not in places:
             return file_picture(ids[row])
-        fold, i = places[row]
-        return unit_pictures(folds[fold][2 if split == "test" else 1])(i)
+        ds, i = places[ids[row]]
+        return unit_pictures(ds)(i)
 
     decisions = [task.decisions(results.store.evidence(job, stored)) for task, job in zip(tasks, jobs, strict=True)]
     columns = [pd.DataFrame(each.columns, index=range(len(each.ids))) for each in sets]

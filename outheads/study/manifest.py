@@ -200,13 +200,20 @@ def _revised(folder: Path, old: Manifest, new: Manifest) -> Manifest:
     common = before.keys() & now.keys()
     if not old.settings.frozen or len(common) < min(len(before), len(now)) / 2:
         refuse_changes(folder, ["the images, labels or split differ"])
+    changed = sum(set(str(before[name]).split("|")) != set(str(now[name]).split("|")) for name in common)
+    added = len(now) - len(common)
+    if old.lookalikes:  # `before` lacks the copies that were left out, and `now` has them still
+        added = min(added, max(new.examples - old.examples + len(before) - len(common), 0))
     counts = {
-        "label(s) were changed": sum(before[name] != now[name] for name in common),
-        f"{new.units} were added": len(now) - len(common),
+        "label(s) were changed": changed,
+        f"{new.units} were added": added,
         f"{new.units} were removed": len(before) - len(common),
     }
     change = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "images or patients were changed"
-    scored = [f"{_analysis(old)}, before {change}"] if any(folder.glob("runs/*.safetensors")) else []
+    caveat = " (those are scored too, which flatters if a model's doubts picked them)" * bool(
+        changed and len(new.test) > 1
+    )
+    scored = [f"{_analysis(old)}, before {change}{caveat}"] if any(folder.glob("runs/*.safetensors")) else []
     announce(f"Since the last call, {change}. Its result is kept in {Store(folder, old.revision).set_aside()}")
     return replace(new, revision=old.revision + 1, earlier=[*old.earlier, *scored])
 

@@ -140,7 +140,7 @@ class Study:
                 path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=head
             )
         if self.decision and job == self.decision.given:
-            learn.provenance.about = about(self)
+            learn.provenance.about |= about(self)
         if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self.results, job, self._folds, learn)
         return learn

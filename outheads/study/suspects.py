@@ -52,8 +52,11 @@ def corrected_table(examples: Sequence[Example], corrections: Mapping[str, str],
     "`corrections` has the new label of each `id` that is to change."
     files = [str(Path(e.id).resolve()) if isinstance(e.image, Path) else e.id for e in examples]
     labels = [corrections.get(e.unit or e.id, e.label) for e in examples]
-    label_col = settings.label_col if isinstance(settings.label_col, str) else "label"
-    table = pd.DataFrame({settings.file_col or "file": files, label_col: labels})
+    table = pd.DataFrame({settings.file_col or "file": files})
+    if isinstance(settings.label_col, str | None):
+        table[settings.label_col or "label"] = labels
+    else:
+        table = table.assign(**{name: [int(name in str(y).split("|")) for y in labels] for name in settings.label_col})
     others = pd.DataFrame([e.columns for e in examples]).fillna("")
     others = others.rename(columns=lambda name: f"{name} (before)" if name in table else name)
     patients, splits = pd.Series([e.group for e in examples]), pd.Series([e.split for e in examples])

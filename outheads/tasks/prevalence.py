@@ -31,7 +31,14 @@ def prevalence_factors(task: Task, shares: Sequence[float] | None, prevalence: P
         if given.keys() != set(task.names) or abs(sum(given.values()) - 1) > 0.01:
             raise ValueError(f"prevalence needs a share for each of {list(task.names)}, and those must add up to 1.")
         return np.array([given[name] for name in task.names]) / then.clip(min=1e-9)
-    positive, now = task.known_positives("prevalence"), check_float("prevalence", prevalence, below=1)
+    try:
+        positive = task.known_positives("prevalence")
+    except ValueError:
+        raise ValueError(
+            f"This model has no positive class. Give prevalence as a dictionary of shares for {list(task.names)}, in "
+            "Python; or choose the model with a positive class or a cut-off."
+        ) from None
+    now = check_float("prevalence", prevalence, below=1)
     return np.where(positive, now / then[positive].sum(), (1 - now) / then[~positive].sum())
 
 
