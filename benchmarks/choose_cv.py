@@ -67,12 +67,9 @@ def shuffled(data: Path, work: Path, name: str) -> Rows:
     table = training_images(data, name).sort_values("patient")
     pairs = table["label"].to_numpy().reshape(-1, 2)
     for draw in range(10):
-        study = chosen(work, table.assign(label=np.random.default_rng(draw).permutation(pairs).ravel()), metric="kappa")
-        yield {
-            "draw": draw,
-            **study.score._asdict(),
-            "held_out": study.runs.query("head == 'committee'")["valid_kappa"].mean(),
-        }
+        rng = np.random.default_rng(draw)
+        dealt = rng.permuted(rng.permutation(pairs), axis=1)  # the table lists each patient's better knee first
+        yield {"draw": draw, **chosen(work, table.assign(label=dealt.ravel()), metric="kappa").score._asdict()}
 
 
 def main(command: str, data: str, work: str, *names: str) -> None:

@@ -8,10 +8,12 @@ __all__ = ['PEAK_AXES', 'PEAK_PENALTY', 'place_axes', 'fit_peaks', 'weigh']
 # %% ../../nbs/api/training/13_members.ipynb #9b8e14f6
 import math
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .linear import Axes, Probes, Problem
@@ -60,6 +62,9 @@ def fit_peaks(problem: Problem, n_out: int, penalty: float = PEAK_PENALTY) -> Pr
     return Probes(probes.weight.detach(), probes.bias.detach(), probes.basis)
 
 # %% ../../nbs/api/training/13_members.ipynb #4b361366
+_thread_pools = cache(ThreadpoolController)
+
+
 @torch.enable_grad()
 def weigh(votes: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     "Weights `(M,)` and a bias `(K,)`, for held-out `votes` `(n, M, K)` and the mean `loss` of `(n, K)` logits."
@@ -76,6 +81,7 @@ def weigh(votes: Tensor, loss: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tens
 
     start = np.r_[np.full(n_members, 1 / n_members), np.zeros(n_out)]
     bounds = [(0, None)] * n_members + [(None, None)] * n_out
-    found = minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-6}).x
+    with _thread_pools().limit(limits=1, user_api="blas"):  # SciPy's threads and torch's would wait on each other
+        found = minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-6}).x
     weights, bias = torch.tensor(found, dtype=votes.dtype).split([n_members, n_out])
     return weights, bias
