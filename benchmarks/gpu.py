@@ -4,8 +4,8 @@
 
 DATA holds stl10.zip, knee_oa and tiles, and `facebook/dinov2-small` must be in the cache or in reach.
 The parts run in the order below, each in a process of its own that is stopped at the end of its share of the
-time. Time that a part leaves goes to the later ones. Each writes OUT/PART.csv or OUT/PART.log as it goes, and the
-same command carries on. On a CPU every part is shrunk, which only shows that it runs.
+time. Time that a part leaves goes to the later ones. Each writes OUT/PART.log, and OUT/PART.csv if it ends.
+The studies are kept in OUT, so the same command carries on with them. On a CPU every part is shrunk, which only shows that it runs.
 
 tests: `pytest -m accelerator`, with float16 and bfloat16.
 headline: ResNet-50 from scratch on STL-10 with the plain, ensemble and dense heads, for as many epochs as fit.
@@ -75,7 +75,7 @@ def crowd(data: Path, out: Path, seconds: float) -> pd.DataFrame:
     return pd.DataFrame(rows).assign(times_as_fast=lambda table: table["seconds"][0] / table["seconds"])
 
 
-SHARES = {"tests": 4, "headline": 7, "tuned": 8, "fine_tuning": 4, "crowd": 2}
+SHARES = {"tests": 3, "headline": 6, "tuned": 10, "fine_tuning": 4, "crowd": 2}
 
 
 def run_for(seconds: float, command: list[str], log: Path) -> str:

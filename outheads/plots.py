@@ -75,7 +75,7 @@ def tile_rows(counts: Mapping[str, int]) -> tuple[Figure, dict[str, list[Axes]]]
     rows = {name: math.ceil(count / columns) for name, count in counts.items()}
     n_rows = sum(rows.values())
     side = max(1.25, 3.2 / columns)  # inches
-    size = side * columns + 0.6, (side + 0.3) * n_rows
+    size = side * columns + 0.9, (side + 0.3) * n_rows
     figure, axes = plt.subplots(n_rows, columns, figsize=size, dpi=72, layout="constrained", squeeze=False)
     for ax in axes.flat:
         ax.set(xticks=[], yticks=[], frame_on=False)

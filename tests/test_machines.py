@@ -102,6 +102,14 @@ def test_twelve_bit_jpeg_dicom_gives_nearly_its_pixels():
     assert_allclose(load_image(Path("a.dcm"))[0], pixels, atol=3)
 
 
+def test_a_cut_jpeg_inside_a_whole_dicom_file_is_refused():
+    pixels = np.random.randint(4096, size=(32, 32)).astype(np.uint16)
+    frame = bytes(imagecodecs.jpeg8_encode(pixels, lossless=True, bitspersample=12))
+    dicom(pixels, 12, uid.JPEGLosslessSV1, frame[:600]).save_as("a.dcm", enforce_file_format=True)
+    with pytest.raises(ValueError, match="cut short"):
+        load_image(Path("a.dcm"))
+
+
 def test_an_empty_window_function_is_the_linear_one():
     data = dicom(np.array([[0, 100, 200]], np.uint16), 16)
     data.WindowCenter, data.WindowWidth, data.VOILUTFunction = 100.5, 101, ""

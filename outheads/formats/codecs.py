@@ -28,6 +28,8 @@ def is_available(uid: str) -> bool:
 
 def decode_frame(src: bytes, runner: "DecodeRunner") -> bytes:
     "The stored samples, pixel by pixel. pydicom sees to their sign and their colours."
+    if b"\xff\xd9" not in src:  # libjpeg would fill in the rest
+        raise ValueError("its compressed pixels are cut short")
     if runner.transfer_syntax.startswith(f"{_JPEG}.8"):
         pixels = imagecodecs.jpegls_decode(src)
     else:

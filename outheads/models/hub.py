@@ -9,6 +9,7 @@ __all__ = ['Config', 'split_arguments', 'Home', 'Folder', 'is_gated', 'Hub', 'St
 # %% ../../nbs/api/models/09_hub.ipynb #34576dc7
 import json
 import re
+from ast import literal_eval
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -36,8 +37,9 @@ def split_arguments(name: str) -> tuple[str, Config]:
     "A model's name without the numbers and switches that follow it, as in `:init_values=1e-5`; and those."
     if not (found := re.fullmatch(r"(.+):(\w+=[^:/\\]*)", name)):
         return name, {}
-    with suppress(ValueError):
-        arguments = {key: json.loads(text.lower()) for key, text in (each.split("=") for each in found[2].split(","))}
+    with suppress(ValueError, SyntaxError):
+        pairs = (each.split("=") for each in found[2].split(","))
+        arguments = {key.strip(): literal_eval(text.strip().capitalize()) for key, text in pairs}
         if all(isinstance(value, int | float) for value in arguments.values()):
             return found[1], arguments
     raise ValueError(

@@ -349,7 +349,7 @@ def _lacks_memory(error: Exception) -> bool:
         "ALLOC_FAILED",
         "DefaultCPUAllocator",
     )
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _has_room(fit: Fit, bs: int) -> bool:
@@ -360,8 +360,8 @@ def _has_room(fit: Fit, bs: int) -> bool:
         learn.unfreeze()
         with learn.no_bar(), learn.no_logging(), learn.removed_cbs([cb for cb in learn.cbs if cb.name == "keep_best"]):
             learn.fit(1, cbs=ShortEpochCallback(1.5 / len(learn.dls.train)))
-    except Exception as error:
-        return not _lacks_memory(error)
+    except Exception:
+        return False
     return True
 
 

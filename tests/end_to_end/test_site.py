@@ -151,6 +151,8 @@ def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
         ("load images", "data.html"),
         ("choose", "choosing.html"),
         ("choose()", "choosing.html"),
+        ("DICOM", "formats.html"),
+        ("offline", "backbones.html"),
         ("PlateauCallback", "learner.html"),
         ("Found no labelled images in photos", "errors.html"),
     ],

@@ -26,7 +26,7 @@ import ipywidgets, torch, outheads as oh
 from outheads.data.demo import digits
 
 dls, learners = oh.image_dls(digits(), size=24, per_class=15, flip=False, progress=False), {}
-for head in ("trained", "1to1", "ensemble"):
+for head in ("plain", "1to1", "ensemble"):
     torch.manual_seed(0)
     learn = learners[head] = oh.head_learner(dls, "small", head, lr=0.1 if head == "ensemble" else 0.03)
     with learn.no_bar(), learn.no_logging():
@@ -47,7 +47,7 @@ oh.study_explorer(oh.compare(digits(), flip=False, n_jobs=1, **brief))
 SENSITIVE = """
 with warnings.catch_warnings(action="ignore"):
     pair = images[either][:160], source[1][:160]
-    keen = oh.choose(pair, arch=learners["trained"].model, size=24, sensitivity=0.9, positive="eight", progress=False)
+    keen = oh.choose(pair, arch=learners["plain"].model, size=24, sensitivity=0.9, positive="eight", progress=False)
 oh.study_explorer(keen)
 """
 RACE = """
