@@ -5,7 +5,8 @@
 DATA holds stl10.zip, knee_oa and tiles, and `facebook/dinov2-small` must be in the cache or in reach.
 The parts run in the order below, each in a process of its own that is stopped at the end of its share of the
 time. Time that a part leaves goes to the later ones. Each writes OUT/PART.log, and OUT/PART.csv if it ends.
-The studies are kept in OUT, so the same command carries on with them. On a CPU every part is shrunk, which only shows that it runs.
+The studies are kept in OUT, so the same command carries on with them. On a CPU every part is shrunk, which only
+shows that it runs.
 
 tests: `pytest -m accelerator`, with float16 and bfloat16.
 headline: ResNet-50 from scratch on STL-10 with the plain, ensemble and dense heads, for as many epochs as fit.
@@ -17,30 +18,40 @@ crowd: eight small fits, one at a time and all at once.
 import subprocess
 import sys
 import time
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import psutil
+from PIL import Image
 
 from outheads import choose, compare
 from outheads.utils.devices import usable_device
 
 ON_GPU = usable_device().type != "cpu"
 TESTS = Path(__file__).parents[1] / "tests"
-SHRUNK = {} if ON_GPU else {"per_class": 4, "size": 32}
+
+
+def a_few(path: Path) -> tuple[list[np.ndarray], list[str]]:
+    archive = zipfile.ZipFile(path)
+    names = [name for name in sorted(archive.namelist()) if name.endswith(".jpg")][::130]
+    return [np.array(Image.open(archive.open(name))) for name in names], [Path(name).parent.name for name in names]
 
 
 def stl10(data: Path, **options: object) -> pd.DataFrame:
     design = {"arch": "resnet50", "pretrained": False, "recipe": "stl10", "seeds": 1, "n_jobs": 1, "progress": False}
-    return compare(data / "stl10.zip", **design | SHRUNK | options).runs
+    source = data / "stl10.zip" if ON_GPU else a_few(data / "stl10.zip")
+    return compare(source, **design | options, size=96 if ON_GPU else 16).runs
 
 
 def epochs(data: Path, out: Path, seconds: float) -> int:
     "As many as three fits can have in `seconds`, by the time that two more epochs add to a trial fit."
     if not (path := out / "epochs.txt").exists():
+        began = time.monotonic()
         short, longer = (stl10(data, heads=["trained"], trials=0, epochs=n)["seconds"].sum() for n in (1, 3))
-        fitting = (0.8 * seconds - 2 * (short + longer)) / 3 / max((longer - short) / 2, short / 4)
+        fitting = (0.9 * seconds - 1.5 * (time.monotonic() - began)) / 3 / max((longer - short) / 2, short / 4)
         path.write_text(str(min(max(int(fitting), 1), 200 if ON_GPU else 2)), encoding="utf-8")
     return int(path.read_text(encoding="utf-8"))
 

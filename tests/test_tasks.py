@@ -85,7 +85,7 @@ def test_regression_is_in_the_labels_units_throughout_and_can_start_warm():
     p, y = learn.get_preds()
     assert y.min() > 5000 and learn.final_record[-1] == pytest.approx(sk.mean_absolute_error(y, p), rel=1e-4)
     warm = head_learner(dls, learn.model, "random", pretrained=True, recipe="finetune")
-    assert sk.r2_score(y, warm.get_preds()[0]) > 0.8
+    assert sk.r2_score(y.numpy(), warm.get_preds()[0].numpy()) > 0.8
 
 
 def test_a_regression_study_resumes_with_the_scale_of_each_folds_training_labels():

@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 import torch
-from fastai.torch_core import default_device, defaults
+from fastai.torch_core import defaults
 from joblib import cpu_count, effective_n_jobs
 from joblib.externals.loky import ProcessPoolExecutor, process_executor
 from joblib.parallel import get_active_backend
