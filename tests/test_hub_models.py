@@ -445,6 +445,7 @@ def private_archs(folder):
     config = hf.Dinov2Config(**VIT, output_dir=str(folder), run={"data": [str(folder)], "epochs": 3})
     hf.Dinov2Model(config).save_pretrained(folder / "dino")
     processor().save_pretrained(folder / "dino")
+    timms_module = timm.create_model(f"local-dir:{folder}/timm", pretrained=True)
     shutil.copy(folder / "timm/model.safetensors", folder / "timm/jsmith.safetensors")
     return {
         "folder": str(folder / "timm"),
@@ -453,7 +454,7 @@ def private_archs(folder):
         "local-dir": f"local-dir:{folder}/timm",
         "checkpoint": str(folder / "timm/jsmith.safetensors"),
         "weights": f"test_resnet:weights={folder}/timm/jsmith.safetensors",
-        "timm's module": timm.create_model(f"local-dir:{folder}/timm", pretrained=True),
+        "timm's module": timms_module,
         "transformers' module": hf.AutoModel.from_pretrained(folder / "dino"),
     }
 
