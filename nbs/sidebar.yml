@@ -36,6 +36,7 @@ website:
           - tutorials/11_errors.ipynb
           - tutorials/10_speed.ipynb
           - tutorials/10_limits.ipynb
+          - tutorials/15_measurements.ipynb
       - section: Internals
         contents:
           - tutorials/13_contributing.ipynb
