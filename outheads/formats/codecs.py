@@ -35,7 +35,8 @@ def decode_frame(src: bytes, runner: "DecodeRunner") -> bytes:
     else:
         space = "GRAYSCALE" if runner.samples_per_pixel == 1 else "RGB"  # the same for both, so none is converted
         pixels = imagecodecs.jpeg8_decode(src, colorspace=space, outcolorspace=space)
-    runner.set_options(bits_allocated=8 * pixels.itemsize, planar_configuration=0)
+    runner.set_option("bits_allocated", 8 * pixels.itemsize)
+    runner.set_option("planar_configuration", 0)
     return pixels.tobytes()
 
 

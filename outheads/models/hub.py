@@ -436,7 +436,7 @@ def with_current_names(weights: Weights, model: nn.Module) -> Weights:
     for name, part in model.named_modules():
         if not is_transformers(part):
             continue
-        prefix, network = f"{name}." * bool(name), cast("PreTrainedModel", part)
+        prefix, network = f"{name}." * bool(name), cast(Any, part)
         stored = {key.removeprefix(prefix): each for key, each in weights.items() if key.startswith(prefix)}
         missing, unknown = part.state_dict().keys() - stored.keys(), stored.keys() - part.state_dict().keys()
         if missing and len(missing) == len(unknown):
