@@ -239,7 +239,10 @@ def test_the_readmes_calls_from_a_folder_to_onnx():
     assert_close(study.predictions.filter(like="p("), twin.predictions.filter(like="p("), atol=0.05)
 
     learn = oh.open_model("study/model.safetensors")
-    assert oh.evaluate(learn, "photos").score("accuracy").value > 0.4 and len(study.learning_curve())
+    others = np.flatnonzero(LABELS < 3)[75:150]
+    assert oh.evaluate(learn, (IMAGES[others], LABELS[others])).score("accuracy").value > 0.4 and len(
+        study.learning_curve()
+    )
     assert_close(oh.predict(learn, "photos").filter(like="p("), oh.predict(study.learner(), "photos").filter(like="p("))
     explorer = oh.model_explorer(learn)
     explorer.children[0].children[1].value = f"photos/0/{rows[0]}.png"
