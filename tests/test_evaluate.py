@@ -323,7 +323,8 @@ def test_anyones_masks():
     x, y = torch.randn(6, 3, 8, 8), torch.randint(2, (6, 8, 8))
     dls = fv.DataLoaders.from_dsets(*[list(zip(x, y, strict=True))] * 2, bs=2, num_workers=0)
     learn = fv.Learner(dls, nn.Conv2d(3, 2, 1), loss_func=fv.CrossEntropyLossFlat(axis=1))
-    dice = [sk.f1_score(a.ravel(), b.ravel()) for a, b in zip(y, preds(learn)[0].argmax(1), strict=True)]
+    pairs = zip(y.numpy(), preds(learn)[0].argmax(1), strict=True)
+    dice = [sk.f1_score(a.ravel(), b.ravel()) for a, b in pairs]
     assert values(evaluate(learn), "dice") == approx([np.mean(dice)])
 
 
