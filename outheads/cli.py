@@ -215,11 +215,16 @@ def _train_flags(parser: ArgumentParser) -> None:
     _settings_flags(parser, [*not_for("train"), "arch"])
 
 # %% ../nbs/api/90_cli.ipynb #97d3a478
-def _predict_flags(parser: ArgumentParser) -> None:
+def _model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a file from train, or a study's folder")
-    add("images", nargs="+", metavar="IMAGES", help="files or folders")
+    add("model", metavar="MODEL", help="a model file, or a study's folder")
     add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
+
+
+def _predict_flags(parser: ArgumentParser) -> None:
+    _model_flags(parser)
+    add = parser.add_argument
+    add("images", nargs="+", metavar="IMAGES", help="files or folders")
     add("--out", metavar="PATH", help="the CSV file (default: standard output), or a new folder for masks")
     add("--per-patient", action="store_true", help="a row for each patient, and not for each image")
     add("--groups", metavar="REGEX", help="a pattern that finds the patient in each path (default: found)")
@@ -228,11 +233,10 @@ def _predict_flags(parser: ArgumentParser) -> None:
 
 
 def _evaluate_flags(parser: ArgumentParser) -> None:
+    _model_flags(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a model file, or a study's folder")
     add("source", metavar="SOURCE", help="labelled images from elsewhere: a folder, zip, table or .npz file")
     add("--out", metavar="DIR", help="a new folder for the report")
-    add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
     add("--split", metavar="NAME", help="train, valid, test or all (default: its test images, if it sets any aside)")
     add("--positive", metavar="CLASS", help="the positive class; for grades a cut-off, such as '2 or above'")
     add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this share of positives")
@@ -240,11 +244,10 @@ def _evaluate_flags(parser: ArgumentParser) -> None:
 
 # %% ../nbs/api/90_cli.ipynb #2a88f53a
 def _onnx_flags(parser: ArgumentParser) -> None:
+    _model_flags(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a file from train, or a study's folder")
     add("out", metavar="OUT", help="the new file, such as model.onnx")
     add("--unfamiliar", action="store_true", help="add an output that flags images unlike the training set's")
-    add("--head", metavar="SPEC", help="which of a study's heads (default: the best on validation data)")
 
 # %% ../nbs/api/90_cli.ipynb #03104010
 def _paper_flags(parser: ArgumentParser) -> None:

@@ -151,10 +151,8 @@ def activation_maps(
     with probing(model):
         logits = model(x) if by_votes else head_logits(model, layers, x)[0]
         voters = place_logits(model, x)[0] if votes_by_place(model) else logits
-        classes, (probabilities, rivals) = (
-            class_names(subject, logits.shape[1]),
-            _probabilities(subject, logits.float()),
-        )
+        classes = class_names(subject, logits.shape[1])
+        probabilities, rivals = _probabilities(subject, logits.float())
         k = int(Decider.of(subject)(logits.mean(0, keepdim=True))) if cls is None else class_index(cls, classes)
         contrast = _contrast(model, k, logits, centred=by_votes and rivals)
 

@@ -20,7 +20,7 @@ def _neighbours(features: Tensor, patients: Tensor, count: int) -> Tensor:
     "`(n, count)`, the nearest first."
     z = (features - features.mean(0)) / features.std(0).clamp(min=1e-6)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         _, lengths, axes = torch.svd_lowrank(z, min(48, len(z) // 8, z.shape[1] // 2))
     z = F.normalize(z - (z @ axes) * (1 - (1 + lengths**2 / len(z)).rsqrt()) @ axes.T)
     parts = zip(z.split(1000), patients.split(1000), strict=True)

@@ -31,11 +31,11 @@ from ..data.sets import ImageSet
 from .matching import MatchClasses, Matching, class_names, matched_case, standardised_for
 from .outside import check_out, read_outside, scored_outside, write_outside_report
 from .page import data_name
-from .scored import YES_OR_NO, Scored, main_question, questions, small, unit_columns, unit_pictures
+from .scored import YES_OR_NO, Scored, main_question, questions, scored_set, small
 from .summary import Evaluation, Values, values_for
 from ..sources.listing import SPLITS
 from ..sources.options import Groups, Options, Source
-from ..tasks.base import Task, by_unit
+from ..tasks.base import Task
 from ..tasks.classification import Classes
 from ..tasks.kinds import TASKS
 from ..tasks.rules import check_sensitivity
@@ -98,10 +98,7 @@ def _of_our_set(learn: Learner, dl: DataLoader, matching: Matching, split: str) 
     task = _learners_task(learn, ds.task, matching)
     cases = [matched_case(case, matching, task) for case in cases]
     prediction = task.kept(_outputs(learn, dl), cases)
-    evidence = task.evidence(prediction, cases).double().numpy()
-    firsts = [cases[unit[0]] for unit in by_unit(cases)]
-    ids, groups = [case.unit or case.id for case in firsts], [case.group for case in firsts]
-    return Scored(task, evidence, task.answers(cases), ids, groups, unit_columns(cases), unit_pictures(ds), split)
+    return scored_set(task, task.evidence(prediction, cases), replace(ds, cases=cases), split)
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #818d36fb
 def _read(learn: Learner, predicted: object, targets: object) -> tuple[Task, np.ndarray, np.ndarray]:
@@ -217,10 +214,8 @@ def _as_asked(
         if not isinstance(scored.task, Classes):
             raise ValueError("prevalence is for one class an image. Leave it out.")
         scored.task.known_positives("prevalence")
-        scored, changed = (
-            replace(scored, prevalence=check_float("prevalence", prevalence, below=1)),
-            [*changed, "ppv", "npv"],
-        )
+        scored = replace(scored, prevalence=check_float("prevalence", prevalence, below=1))
+        changed += ["ppv", "npv"]
     return Evaluation(replace(scored, internal={k: each for k, each in scored.internal.items() if k not in changed}))
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #5bd747ca

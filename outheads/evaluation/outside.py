@@ -18,7 +18,7 @@ from ..data.sets import target_of
 from .intervals import Estimate
 from .page import Section, cohort, private_page, private_section, render, shared_section
 from .privacy import breakdowns, redacted
-from .scored import Scored, cell, unit_columns, unit_pictures
+from .scored import Scored, cell, scored_set
 from .summary import Evaluation
 from ..sources.layouts import list_source
 from ..sources.listing import SPLITS, Example, Listing
@@ -52,12 +52,12 @@ def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
 
 
 def read_outside(learn: Learner, source: Source, options: Options, split: str | None) -> Outside:
-    task = deciding_task(learn)
-    if options.per_patient is None and known_provenance(learn).about.get("per_patient"):
+    task, about = deciding_task(learn), known_provenance(learn).about
+    if options.per_patient is None and about.get("per_patient"):
         options = replace(options, per_patient=True)  # as its study scored it
     listing = list_source(source, replace(options, task=task.name), keep_splits=False)
     examples, note = _part(listing, split)
-    trained_on = {*known_provenance(learn).about.get("files", ()), *file_marks(learn.dls.train_ds.ids)} - {""}
+    trained_on = {*about.get("files", ()), *file_marks(learn.dls.train_ds.ids)} - {""}
     marks = file_marks(example.image for example in examples)
     if seen := [example.id for example, mark in zip(examples, marks, strict=True) if mark in trained_on]:
         raise ValueError(f"The model was trained on {len(seen):,} of these images, such as {seen[0]}. Leave those out.")
@@ -79,22 +79,14 @@ def scored_outside(learn: Learner, outside: Outside) -> Scored:
     "What `learn` predicts for the examples of `outside`, beside their labels."
     examples, task = outside.examples, outside.task
     cases = [Case(e.id, e.group, e.unit, e.label, target_of(e, task), columns=e.columns) for e in examples]
-    answers, units = task.answers(cases), by_unit(cases)
     ds = replace(learn.dls.valid_ds.with_items(examples, with_labels=False), cases=cases)
     logits, flags = predict_with_flags(learn, ds)
 
-    firsts, about = [cases[unit[0]] for unit in units], known_provenance(learn).about
-    scored = Scored(
-        task,
-        task.evidence_from(logits, cases).double().numpy(),
-        answers,
-        ids=[case.unit or case.id for case in firsts],
-        groups=[case.group for case in firsts],
-        columns=unit_columns(cases),
-        picture=unit_pictures(ds),
-        split="outside",
+    about = known_provenance(learn).about
+    scored = replace(
+        scored_set(task, task.evidence_from(logits, cases), ds, "outside"),
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
-        unfamiliar=pd.Series([flags.iloc[unit].max() for unit in units], dtype=flags.dtype),
+        unfamiliar=pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype),
         internal=about.get("scores", {}) if about.get("per_patient", False) == bool(cases[0].unit) else {},
     )
     return replace(scored.without(outside.lacking), internal={}) if outside.lacking else scored

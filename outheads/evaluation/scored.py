@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
-           'Question', 'question_of', 'cell', 'main_question', 'questions', 'small', 'unit_pictures', 'unit_columns']
+           'Question', 'question_of', 'cell', 'main_question', 'questions', 'small', 'unit_pictures', 'unit_ids',
+           'unit_columns', 'scored_set']
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #d94f8544
 import math
@@ -258,6 +259,10 @@ def unit_pictures(ds: ImageSet) -> Callable[[int], Image.Image]:
     return picture
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #c5c0f210
+def unit_ids(cases: Sequence[Case]) -> list[str]:
+    return [cases[first].unit or cases[first].id for first, *_ in by_unit(cases)]
+
+
 def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
     rows = []
     for unit in by_unit(cases):
@@ -266,3 +271,10 @@ def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
             row[name] = value if row.get(name, value) == value else "mixed"
         rows.append(row)
     return pd.DataFrame(rows).fillna("")
+
+
+def scored_set(task: Task, evidence: Tensor, ds: ImageSet, split: str) -> Scored:
+    "The `evidence` for the units of `ds`, beside all that is known of them."
+    cases, groups = ds.cases, [ds.cases[first].group for first, *_ in by_unit(ds.cases)]
+    known = unit_ids(cases), groups, unit_columns(cases), unit_pictures(ds)
+    return Scored(task, evidence.double().numpy(), task.answers(cases), *known, split)

@@ -185,13 +185,8 @@ class Backbone:
         "Whether it is of a family that has rich pooling."
         return False
 
-    @property
-    def poolings(self) -> tuple[str, ...]:
-        "The ways in which it can make the features that the head reads."
-        return ("own", "rich") if self.pools_richly() else ("own",)
-
     def pooled(self, pool: str) -> Self:
-        "This backbone with one of its `poolings`."
+        "This backbone with its `own` pooling, or the `rich` one."
         if check_choice("pool", pool, ("own", "rich")) == "rich" and not self.pools_richly():
             raise ValueError(f"arch {self.name!r} has no pool='rich'. Leave it out, or use a ViT or a ResNet.")
         return replace(self, pool=pool)

@@ -24,7 +24,7 @@ from .exports import parquet_files
 from .folders import list_folder
 from .listing import Example, Listing, as_listing
 from .options import Options
-from .paths import Finder, in_order
+from .paths import Finder, sorted_paths
 from .tables import list_table
 
 # %% ../../nbs/api/sources/12_named.ipynb #278bd5c2
@@ -45,7 +45,7 @@ def _from_torchvision(kind: str, root: Path, download: bool) -> Listing:
 def _near(root: Path, name: str) -> Path:
     "The file or folder `name`, up to two folders below `root`."
     for pattern in (name, f"*/{name}", f"*/*/{name}"):
-        if found := in_order(root.glob(pattern)):
+        if found := sorted_paths(root.glob(pattern)):
             return found[0]
     raise FileNotFoundError(f"{root} has no {name}")
 

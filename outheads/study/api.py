@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..sources.options import Source
-from .card import about
 from .decide import decide
 from .manifest import Manifest, begin, write_manifest
 from .pool import run_plan
@@ -102,7 +101,7 @@ def _put_model(study: Study, job: Job, path: Path) -> None:
         names = (path.with_name(f"earlier-model-{number}.safetensors") for number in count(1))
         kept = path.rename(next(name for name in names if not name.exists()))
         announce(f"The model of the earlier call is now {kept}")
-    write_tensors(path, weights, card | {"run": job.key, "about": about(study)})
+    write_tensors(path, weights, card | {"run": job.key, "about": study.about})
     if stored == study.results.store.path("models", job):
         stored.unlink()
 

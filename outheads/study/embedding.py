@@ -83,9 +83,8 @@ class Embedding:
 
     @cached_property
     def key(self) -> str:
-        return fingerprint([self.weights_hash, list(self.pools), self.everything.reader.key, self.deep, self.owner])[
-            :16
-        ]
+        parts = [self.weights_hash, list(self.pools), self.everything.reader.key, self.deep, self.owner]
+        return fingerprint(parts)[:16]
 
     def load(self, folder: Path, *, progress: bool = False) -> None:
         "Find the features in `folder`, and compute those that are not there."

@@ -15,7 +15,7 @@ from matplotlib.figure import FigureBase
 from ..evaluation.intervals import estimate
 from ..evaluation.summary import Evaluation
 from ..plots import BLUE
-from .decide import decide, stored_predictions
+from .decide import decide, frozen_for, stored_predictions
 from .frozen import FrozenArm
 from .results import Results
 from .runs import Job
@@ -25,15 +25,8 @@ from ..tasks.metrics import Metric
 # %% ../../nbs/api/study/29_learning.ipynb #2f772eef
 def _chosen(results: Results) -> list[Job]:
     "Each fold's choice, or else its best frozen run."
-    decision, jobs = decide(results), []
-    for job in decision.nested if decision else ():
-        frozen = [
-            run
-            for place, run in results.deciding.items()
-            if place.fold == job.fold and results.plan.arm(place.arm).frozen
-        ]
-        jobs += [job] if job in frozen else sorted(frozen, key=results.rank)[:1]
-    return jobs
+    decision = decide(results)
+    return [found for job in (decision.nested if decision else ()) if (found := frozen_for(results, job))]
 
 
 def can_thin(results: Results) -> bool:
@@ -70,9 +63,9 @@ def learning_curve(results: Results) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 # %% ../../nbs/api/study/29_learning.ipynb #6133ce17
-def more_labels(results: Results) -> str:
+def more_labels(results: Results, curve: pd.DataFrame) -> str:
     *_, half, whole = _points(results)
-    metric, curve = results.ranking, learning_curve(results)
+    metric = results.ranking
     draws = results.draws(whole, metric) - results.draws(half, metric)
     gain = estimate(draws, (-math.inf, math.inf), len(set(results.groups(whole))))
     if min(metric.direction * gain.low, metric.direction * gain.high) > 0:

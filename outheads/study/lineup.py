@@ -112,10 +112,8 @@ def line_up(
 
     arms: list[Arm] = []
     for arch in backbones if settings.frozen else ():
-        pools, alike = (
-            _pools(backbones[arch]),
-            [each for each in backbones if framing(each, True) == framing(arch, True)],
-        )
+        pools = _pools(backbones[arch])
+        alike = [each for each in backbones if framing(each, True) == framing(arch, True)]
         for head in _frozen_heads(heads, settings):
             if head not in CommitteeArm.heads:
                 arms.append(FrozenArm(**common(head, [arch], True), pools=pools))

@@ -20,7 +20,7 @@ from ..compat.studies import upgraded_study
 from ..data.copies import Pairs
 from ..data.sets import ImageSet
 from ..data.splits import Fold
-from ..evaluation.scored import unit_columns
+from ..evaluation.scored import unit_columns, unit_ids
 from .arms import Arm, spoken
 from .committee import CommitteeArm
 from .frozen import FrozenArm
@@ -52,7 +52,7 @@ class Tested:
     def of(cls, ds: ImageSet, levels: Mapping[str, Mapping[str, str]]) -> Self:
         "`levels` has, for each column that is kept, what stands for each of its values."
         firsts = [ds.cases[unit[0]] for unit in by_unit(ds.cases)]
-        ids = [case.unit or case.id for case in firsts]
+        ids = unit_ids(ds.cases)
         table = unit_columns(ds.cases).reindex(columns=list(levels), fill_value="")
         cells = {name: [own.get(cell, "mixed") for cell in table[name]] for name, own in levels.items()}
         return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
@@ -210,9 +210,8 @@ def _revised(folder: Path, old: Manifest, new: Manifest) -> Manifest:
         f"{new.units} were removed": len(before) - len(common),
     }
     change = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "images or patients were changed"
-    caveat = " (those are scored too, which flatters if a model's doubts picked them)" * bool(
-        changed and len(new.test) > 1
-    )
+    is_flattered = changed > 0 and len(new.test) > 1
+    caveat = " (those are scored too, which flatters if a model's doubts picked them)" if is_flattered else ""
     scored = [f"{_analysis(old)}, before {change}{caveat}"] if any(folder.glob("runs/*.safetensors")) else []
     announce(f"Since the last call, {change}. Its result is kept in {Store(folder, old.revision).set_aside()}")
     return replace(new, revision=old.revision + 1, earlier=[*old.earlier, *scored])

@@ -147,9 +147,8 @@ def _frozen(manifest: Manifest) -> str:
         f" was chosen for each on {plan.metric.title}, by cross-validation within the training data, "
         "whose held-out predictions also set any cuts between grades and the temperature of class probabilities."
     )
-    sentences = [linear, tuned if manifest.search.settings else f"The penalty was {penalties[0]:g}, untuned."] * bool(
-        arms
-    )
+    untuned = f"The penalty was {penalties[0]:g}, untuned."
+    sentences = [linear, tuned if manifest.search.settings else untuned] if arms else []
     sentences += map(_committee, committees)
     if rule := _RULES.get(plan.arms[0].rule):
         sentences.append(f"Every output layer without a rule of its own decided by {rule}.")

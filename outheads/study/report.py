@@ -184,9 +184,8 @@ def _more_labels(study: "Study") -> Section:
     if not (study.is_scored and can_thin(study.results)) or len(curve := study.learning_curve()) < 2:
         return Section({}, {})
     draw = partial(draw_learning_curve, curve, study.results.ranking)
-    return Section(
-        {}, {"The score by the number of training images": alone(Panel(draw, 3))}, [more_labels(study.results)]
-    )
+    figures = {"The score by the number of training images": alone(Panel(draw, 3))}
+    return Section({}, figures, [more_labels(study.results, curve)])
 
 
 def _sections(study: "Study") -> dict[str, Section]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 from fastai.learner import Learner
@@ -140,10 +140,15 @@ class Study:
                 path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=head
             )
         if self.decision and job == self.decision.given:
-            learn.provenance.about |= about(self)
+            learn.provenance.about |= self.about
         if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self.results, job, self._folds, learn)
         return learn
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        "What goes with the chosen model. It takes a read of every training file."
+        return about(self)
 
     def model_file(self, job: Job) -> Path:
         "The model file of the run `job`."

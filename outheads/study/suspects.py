@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..evaluation.scored import Scored
 from ..sources.listing import SPLITS, Example
-from .decide import Folds, stored_predictions
+from .decide import Folds, frozen_for, stored_predictions
 from .results import Results
 from .runs import Job
 from .settings import Settings
@@ -26,11 +26,8 @@ def held_out(results: Results, nested: list[Job], folds: Folds = ()) -> Scored:
         raise ValueError("Suspects are labels of whole images. For the worst masks, see study.evaluate().")
     if results.plan.folds > 1:
         return stored_predictions(results, nested, "test", folds)
-    frozen = [job for place, job in results.deciding.items() if results.plan.arm(place.arm).frozen]
     [job] = nested
-    return stored_predictions(
-        results, [job if job in frozen else min(frozen, key=results.rank, default=job)], "valid", folds
-    )
+    return stored_predictions(results, [frozen_for(results, job) or job], "valid", folds)
 
 
 def suspects(scored: Scored) -> pd.DataFrame:

@@ -47,7 +47,7 @@ class Familiar(nn.Module):
         mean, spread = features.mean(0), features.std(0, correction=0)
         scale = 1 / (spread + 0.01 * spread.mean() + 1e-12)
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             _, lengths, axes = torch.svd_lowrank((features - mean) * scale, min(48, len(mean), -(-len(features) // 8)))
         variances = lengths**2 / len(features)
         axes = axes * (variances / (1 + variances)).sqrt()
