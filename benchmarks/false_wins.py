@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.special import expit
 from scipy.stats import norm
 
-from outheads.evaluation.intervals import Jackknife, leave_outs
+from outheads.evaluation.intervals import Sample, leave_outs
 from outheads.evaluation.scored import Scored
 from outheads.evaluation.summary import Evaluation
 from outheads.study.stats import Scores, differences
@@ -106,12 +106,12 @@ def _coverage(design: Design) -> float:
     rng, found = np.random.default_rng(1), []
     patients = np.arange(design.patients * design.images_each) // design.images_each
     task = Classes(tuple("01234" if design.metric == "kappa" else "01"))
-    jackknife = Jackknife(patients)
+    sample = Sample(patients)
     for _ in range(design.studies):
         labels = draw_labels(design, rng)
         p = probabilities(margins(design, rng)[0][0, 0], labels, design)
         scored = Scored(task, p, labels, patients, patients, pd.DataFrame())
-        vars(scored).update(patients=patients, jackknife=jackknife)  # the same every time
+        vars(scored).update(patients=patients, sample=sample)  # the same every time
         found.append(Evaluation(scored).score(design.metric))
     values, lows, highs = np.transpose(found)
     return np.mean((lows <= values.mean()) & (values.mean() <= highs))

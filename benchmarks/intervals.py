@@ -1,89 +1,107 @@
 """Draw test sets for models whose true scores are known, and count how often `evaluate`'s intervals hold them.
 
 python benchmarks/intervals.py > benchmarks/results/intervals.csv
+
+`covered` is the percentage of intervals that hold the truth, and `width` their median width. `needed` is the width of
+the range into which 95% of the scores fall: about what an interval would be if the truth were known.
 """
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri, softmax
+from scipy.special import expit, softmax
 
 from outheads.evaluation.scored import Scored
 from outheads.evaluation.summary import Evaluation
-from outheads.tasks.classification import Classes
-
-Sample = tuple[np.ndarray, np.ndarray]  # probabilities and classes
-
-
-@dataclass(frozen=True)
-class Ranked:
-    "Normal scores with so many examples of each class. `area` is the AUC of two classes with none hidden."
-
-    counts: tuple[int, ...]
-    area: float
-    hidden: float = 0  # the share of positives that look like negatives
-
-    def draw(self, rng: np.random.Generator, times: int = 1) -> Sample:
-        y = np.repeat(range(len(self.counts)), np.multiply(self.counts, times))
-        looks = np.where(rng.random(len(y)) < self.hidden, 0, y)
-        logits = rng.normal(size=(len(y), len(self.counts))) + ndtri(self.area) * np.eye(len(self.counts))[looks]
-        return softmax(logits, 1), y
+from outheads.tasks.classification import Classes, Grades
+from outheads.tasks.multilabel import MultiLabel
+from outheads.tasks.regression import Regression
+from outheads.tasks.segmentation import Masks
 
 
 @dataclass(frozen=True)
-class Stated:
-    "Classes drawn from true probabilities, which the model states with its logits times `boldness`."
+class Design:
+    "A model and its test set. Half of the variance of an image's noise is its patient's."
 
-    images: int
-    classes: int = 2
-    spread: float = 1.5  # of the true logits
-    boldness: float = 1
-    lift: float = 0  # what the model adds to the last class's logit
+    task: str
+    rarest: int  # patients in the rarest class; for regression and masks, in all
+    images: int = 1  # of each patient
+    signal: float = 2.0  # how far the right class's logit is ahead, in standard deviations of the noise
 
-    def draw(self, rng: np.random.Generator, times: int = 1) -> Sample:
-        logits = rng.normal(0, self.spread, (self.images * times, self.classes))
-        y = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-        return softmax(self.boldness * logits + self.lift * np.eye(self.classes)[-1], 1), y
+    def draw(self, rng: np.random.Generator, times: int = 1) -> Scored:
+        task, evidence, answers = getattr(self, self.task)(rng, times)
+        patients = np.arange(len(answers)) // self.images
+        return Scored(task, evidence, answers, patients, patients.astype(str), pd.DataFrame())
+
+    def noise(self, rng: np.random.Generator, n: int, k: int) -> np.ndarray:
+        shared = rng.normal(size=(n // self.images, k)).repeat(self.images, 0)
+        return (shared + rng.normal(size=(n, k))) / np.sqrt(2)
+
+    def labels(self, others: list[int], times: int) -> np.ndarray:
+        counts = [max(n, self.rarest) for n in others] + [self.rarest]
+        return np.arange(len(counts)).repeat(np.multiply(counts, times * self.images))
+
+    def _classes(self, rng: np.random.Generator, others: list[int], times: int) -> tuple:
+        y, k = self.labels(others, times), len(others) + 1
+        logits = self.signal * (self.noise(rng, len(y), k) + self.signal * np.eye(k)[y])
+        return Classes(tuple(map(str, range(k)))), softmax(logits, 1), y
+
+    def binary(self, rng: np.random.Generator, times: int) -> tuple:
+        return self._classes(rng, [100], times)
+
+    def classes(self, rng: np.random.Generator, times: int) -> tuple:
+        return self._classes(rng, [15] * 9, times)
+
+    def grades(self, rng: np.random.Generator, times: int) -> tuple:
+        y = self.labels([60, 40, 30, 20], times)
+        seen = y[:, None] + self.noise(rng, len(y), 1) * 1.5 / self.signal
+        return Grades(tuple("01234")), softmax(-(((seen - np.arange(5)) * self.signal / 1.5) ** 2) / 2, 1), y
+
+    def multilabel(self, rng: np.random.Generator, times: int) -> tuple:
+        y = np.array([[0, 0, 0], [1, 0, 0], [1, 1, 0], [0, 1, 1]])[self.labels([50, 30, 20], times)]
+        logits = self.signal * (self.noise(rng, len(y), 3) + self.signal * (y - 0.5))
+        return MultiLabel(tuple("abc")), expit(logits), y.astype(float)
+
+    def regression(self, rng: np.random.Generator, times: int) -> tuple:
+        n = self.rarest * times * self.images
+        y = rng.normal(size=(n // self.images, 1)).repeat(self.images, 0)
+        return Regression(("value",)), y + self.noise(rng, n, 1) / self.signal, y
+
+    def masks(self, rng: np.random.Generator, times: int) -> tuple:
+        n = self.rarest * times * self.images
+        counts = np.full((n, 2, 3), 1000.0)  # pixels in both masks, in the predicted one and in the true one
+        counts[:, 1, 0] *= expit(self.signal + 0.6 * self.noise(rng, n, 1)[:, 0])
+        return Masks(("background", "organ")), counts, np.zeros(n, int)
 
 
-def covered(model: Ranked | Stated, metric: str, sets: int = 500) -> dict[str, float]:
-    "The true score, how many intervals hold it, and their median width, all in percent."
+def true_scores(design: Design, metrics: list[str], examples: int = 100_000) -> np.ndarray:
+    rng = np.random.default_rng(1)
+    huge = design.draw(rng, examples // len(design.draw(rng)))
+    huge.sample.blocks = 2  # its intervals are not needed
+    return np.array([Evaluation(huge).score(metric).value for metric in metrics])
+
+
+def coverage(design: Design, metrics: list[str] | None = None, sets: int = 500) -> pd.DataFrame:
+    "A row for each of `metrics`; by default, for all that an evaluation prints."
     rng = np.random.default_rng(0)
-    p, y = model.draw(rng)
-    task, ids = Classes(tuple(map(str, range(p.shape[1])))), list(map(str, range(len(y))))
-    perfect = isinstance(model, Stated) and (model.boldness, model.lift) == (1, 0)
-    truth = 0 if perfect else Classes.metric(metric)(*model.draw(rng, 400_000 // len(y)))
-    tested = (Scored(task, *model.draw(rng), ids, [None] * len(y), pd.DataFrame()) for _ in range(sets))
-    _, lows, highs = np.transpose([Evaluation(scored).score(metric) for scored in tested])
-    inside = (lows <= truth) & (truth <= highs)
-    share = np.nan if np.isnan(lows).all() else inside.mean()
-    return {"truth": 100 * truth, "covered": 100 * share, "width": 100 * np.median(highs - lows)}
+    metrics = metrics or [metric.name for metric in Evaluation(design.draw(rng)).metrics]
+    truth = true_scores(design, metrics)
+    evaluations = (Evaluation(design.draw(rng)) for _ in range(sets))
+    values, lows, highs = np.transpose([[each.score(name) for name in metrics] for each in evaluations], (2, 0, 1))
+    columns = {
+        "truth": truth,
+        "covered": 100 * ((lows <= truth) & (truth <= highs)).mean(0),
+        "width": np.nanmedian(highs - lows, axis=0),
+        "needed": np.subtract(*np.nanquantile(values, [0.975, 0.025], axis=0)),
+    }
+    return pd.DataFrame(columns, pd.Index(metrics, name="metric"))
 
 
-RANKED = {
-    "10 positives of 110, AUC 0.95": Ranked((100, 10), 0.95),
-    "10 positives of 110, AUC 0.8": Ranked((100, 10), 0.8),
-    "10 positives of 110, AUC 0.99": Ranked((100, 10), 0.99),
-    "10 positives of 110, some hidden": Ranked((100, 10), 0.99, hidden=0.1),
-    "2 positives of 102": Ranked((100, 2), 0.9),
-    "5 positives of 105": Ranked((100, 5), 0.9),
-    "30 positives of 130, some hidden": Ranked((100, 30), 0.99, hidden=0.1),
-    "100 positives of 110": Ranked((10, 100), 0.95),
-    "100 positives of 200": Ranked((100, 100), 0.9),
-    "classes of 80, 20 and 5": Ranked((80, 20, 5), 0.98),
-}
-STATED = {
-    "200 images, calibrated": Stated(200),
-    "200 images, calibrated and sure": Stated(200, spread=12),
-    "200 images, too bold": Stated(200, boldness=3),
-    "200 images, one class lifted": Stated(200, lift=2),
-    "40 images, calibrated": Stated(40),
-    "200 images of 5 classes, calibrated": Stated(200, 5),
-    "200 images of 5 classes, too timid": Stated(200, 5, boldness=0.3),
-}
-DESIGNS = {"auc": RANKED, "average_precision": RANKED, "calibration_error": STATED}
+SIGNALS = {"binary": (1.0, 2.0)} | dict.fromkeys(["classes", "grades", "multilabel", "regression", "masks"], (1.5,))
+DESIGNS = [Design(task, *each) for task in SIGNALS for each in product((3, 10, 50), (1, 4), SIGNALS[task])]
 
 if __name__ == "__main__":
-    rows = {(metric, name): covered(model, metric) for metric, each in DESIGNS.items() for name, model in each.items()}
-    print(pd.DataFrame.from_dict(rows, orient="index").round(2).to_csv(index_label=["metric", "design"]), end="")
+    tables = {tuple(vars(design).values()): coverage(design) for design in DESIGNS}
+    print(pd.concat(tables, names=list(vars(DESIGNS[0]))).round(3).to_csv(), end="")

@@ -151,8 +151,8 @@ def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = Fals
     learn = _stored_learner(model, head)
     to_onnx(learn, path, unfamiliar=unfamiliar)
     bands = learn.dls.valid_ds.reader.channels
-    colours = " They are RGB, so convert a grey image first." if bands == 3 else ""
-    print(f"Wrote {path}. Its input, 'image', is uint8 of any height and width, by {bands} band(s).{colours}")
+    colours = "1 band for grey, or 3 for RGB" if bands == 3 else f"{bands} band(s)"
+    print(f"Wrote {path}. Its input, 'image', is uint8 of any height and width, with {colours}.")
     return 0
 
 # %% ../nbs/api/90_cli.ipynb #d6a51f76

@@ -239,6 +239,7 @@ def test_the_readmes_calls_from_a_folder_to_onnx():
     assert_close(study.predictions.filter(like="p("), twin.predictions.filter(like="p("), atol=0.05)
 
     learn = oh.open_model("study/model.safetensors")
+    learn.provenance.familiar.to(default_device())  # as `load_learner(cpu=False)` leaves it
     others = np.flatnonzero(LABELS < 3)[75:150]
     assert oh.evaluate(learn, (IMAGES[others], LABELS[others])).score("accuracy").value > 0.4 and len(
         study.learning_curve()
@@ -263,7 +264,7 @@ def test_cells_that_do_not_divide_the_map(side):
 def test_other_ways_to_train_resume(strong):
     options = {"seeds": 1, "class_weights": "balanced", "augment": [*aug_transforms(), v2.RandomErasing()]}
     if strong:
-        options = {"seeds": 1, "arch": "compact", "heads": ["dense"], "recipe": "strong", "balance": True}
+        options = {"seeds": 1, "arch": "compact", "heads": ["dense"], "recipe": "strong"}
     assert_same_numbers(killed_at_every_checkpoint(quick, **options), quick(**options))
 
 

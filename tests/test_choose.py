@@ -64,14 +64,12 @@ THREE = IMAGES[LABELS < 3], LABELS[LABELS < 3]
 TRAIN, TEST = tuple(each[:90] for each in THREE), tuple(each[90:150] for each in THREE)
 
 
-@pytest.mark.parametrize("class_weights", [None, [1, 5, 2]])
-def test_the_frozen_head_is_scikit_learns_on_all_images_outside_the_test_set(class_weights):
-    study = frozen(TRAIN, test=TEST, class_weights=class_weights)
+def test_the_frozen_head_is_scikit_learns_on_all_images_outside_the_test_set():
+    study = frozen(TRAIN, test=TEST)
     a, b = features_of(study, TRAIN[0]), features_of(study, TEST[0])
     varies = a.std(0) > 1e-4 * a.std(0).max()
     a, b = ((x[:, varies] - a[:, varies].mean(0)) / a[:, varies].std(0) for x in (a, b))
-    weights = np.array(class_weights or [1, 1, 1])[TRAIN[1]]
-    theirs = LogisticRegression(C=1 / (90 * 0.1), tol=1e-8, max_iter=1000).fit(a, TRAIN[1], weights / weights.mean())
+    theirs = LogisticRegression(C=1 / (90 * 0.1), tol=1e-8, max_iter=1000).fit(a, TRAIN[1])
     ours, logits = np.log(study.predictions.filter(like="p(").to_numpy()), theirs.decision_function(b)
     ours, logits = (x - x.mean(1, keepdims=True) for x in (ours, logits))
     assert np.corrcoef(ours.ravel(), logits.ravel())[0, 1] > 0.9999, "they differ by the temperature alone"

@@ -83,8 +83,8 @@ def test_a_clear_winner_is_chosen_with_the_options_that_it_had(monkeypatch):
     assert f"Use the {best} head" in study.verdict and f"- {best} is better" in study.verdict
     chosen = tuned.loc[tuned["valid_accuracy"].idxmax()]
     assert (best.seed, study.score.value) == (chosen["seed"], pytest.approx(chosen["accuracy"]))
-    oracle = binomtest(round(60 * chosen["accuracy"]), 60).proportion_ci(method="wilson")
-    assert study.score[1:] == pytest.approx(oracle, abs=0.01)
+    oracle = binomtest(round(60 * chosen["accuracy"]), 60).proportion_ci()
+    assert study.score[1:] == pytest.approx(tuple(oracle))
     for learn in (study.learner(best), study.learner(best.spec), head_learner(image_dls(ODD), tiny_net(), best)):
         assert f"alpha={learn.model.fc.alpha}" in best
 
@@ -130,7 +130,9 @@ def brier_loss(y, p):
 
 @pytest.mark.report
 def test_your_own_metric_tunes_decides_and_is_there_when_the_study_is_reopened():
-    study = quick(ODD, metric=brier_loss, trials=2, epochs=2, out="study")
+    with pytest.raises(ValueError, match="greater_is_better"):
+        quick(ODD, metric=brier_loss)
+    study = quick(ODD, metric=brier_loss, greater_is_better=False, trials=2, epochs=2, out="study")
     for _, trials in study.trials.groupby("head"):
         assert trials.loc[trials["valid_own_brier_loss"].idxmin(), "chosen"]
     table, reopened = study.predictions, Study.open("study")
@@ -138,7 +140,7 @@ def test_your_own_metric_tunes_decides_and_is_there_when_the_study_is_reopened()
     assert reopened.verdict == study.verdict and "Its brier loss is" in study.verdict
     pd.testing.assert_frame_equal(reopened.table, study.table)
     with pytest.raises(ValueError, match=r"metric failed on answers .* use p.argmax\(1\)"):
-        quick(ODD, metric=sk.f1_score)
+        quick(ODD, metric=sk.f1_score, greater_is_better=True)
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")

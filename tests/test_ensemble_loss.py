@@ -143,8 +143,13 @@ def test_gradients_in_a_fit(dls, name, extra, monkeypatch):
 def test_training_metrics_see_the_mean(dls):
     learn = head_learner(dls, tiny_net(), "ensemble", metrics=accuracy)
     learn.recorder.train_metrics = True
-    learn.fit(1)
-    assert 0 <= learn.recorder.values[0][1] <= 1
+    outputs, targets = [], []
+    learn.model.register_forward_hook(lambda model, args, out: outputs.append(out.detach()) if model.training else None)
+    learn.fit(1, cbs=Callback(after_batch=lambda each: targets.append(each.y) if each.training else None))
+    votes, y = torch.cat(outputs).as_subclass(torch.Tensor), torch.cat(targets).as_subclass(torch.Tensor)
+    of_mean, of_each = (votes.mean(1).argmax(1) == y).float().mean(), (votes.argmax(2) == y[:, None]).float().mean(0)
+    assert learn.recorder.values[0][1] == pytest.approx(float(of_mean))
+    assert of_mean not in (of_each[0], of_each.mean()), "or the test could not tell the mean from one head"
 
 
 def test_learner_works_after_an_interrupted_fit(dls):

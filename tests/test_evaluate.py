@@ -17,6 +17,7 @@ from torch import nn
 from outheads import RECIPES, calibrate, evaluate, head_learner, image_dls, mask_dls, mask_report, open_model
 from outheads.data.demo import write_shapes
 from outheads.evaluation.evaluate import scored_by
+from outheads.evaluation.intervals import leave_outs
 from outheads.evaluation.scored import Scored
 from outheads.evaluation.summary import Evaluation
 from outheads.models.backbone import as_backbone
@@ -25,7 +26,7 @@ from outheads.tasks.base import Task
 from outheads.tasks.classification import Classes, Grades
 from outheads.tasks.kinds import task_as_json, task_from_json
 from outheads.tasks.metrics import Metric, own_metric
-from outheads.training.predictor import evidence_on, set_temperature
+from outheads.training.predictor import deciding_task, evidence_on, set_temperature
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
 
@@ -119,7 +120,7 @@ def test_copies_of_a_patient_add_no_certainty():
 def test_three_of_three_is_not_certain():
     y = (np.arange(100) < 3).astype(int)
     found = Evaluation(made_up(2, 100, answers=y, evidence=np.eye(2)[y])).table
-    assert found.loc["sensitivity", "low"] == approx(stats.binomtest(3, 3).proportion_ci(method="wilson").low, abs=0.01)
+    assert found.loc["sensitivity", "low"] == approx(stats.binomtest(3, 3).proportion_ci().low)
     assert found.loc["auc", "low"] < 0.5 and found.loc["balanced_accuracy", "low"] < 0.8
 
 
@@ -168,16 +169,19 @@ def test_a_score_is_the_tables_and_rests_on_the_rarer_class():
     evaluation = Evaluation(made_up(2, 102, answers=y, evidence=np.eye(2)[y]))
     for name, row in evaluation.table.iterrows():
         assert list(evaluation.score(name)) == approx(row.tolist(), nan_ok=True)
-    assert np.isnan(evaluation.score("average_precision").low) and "has no interval" in repr(evaluation)
+    assert evaluation.score("average_precision").low < 0.2
     assert evaluation.score(Classes.metric("auc")).low < 0.5
     with pytest.raises(ValueError, match="metric"):
         evaluation.score("dice")
 
 
 def test_an_own_metric_has_an_interval_without_its_function():
-    mine = own_metric(lambda y, p: sk.matthews_corrcoef(y, p.argmax(1)))
+    mine = own_metric(lambda y, p: sk.matthews_corrcoef(y, p.argmax(1)), True)
     running = made_up(deciding=mine)
-    found, draws = Evaluation(running).score(mine), running.draws(mine)
+    found, draws = (
+        Evaluation(running).score(mine),
+        mine.function(running.evidence, running.answers, leave_outs(running.patients, 40)),
+    )
     assert found.low < found.value < found.high and len(draws) == 41
     assert found.value == approx(sk.matthews_corrcoef(running.answers, running.given))
     reopened = Evaluation(made_up(deciding=replace(mine, function=None), deciding_draws=draws))
@@ -210,7 +214,7 @@ def test_our_threshold_comes_from_validation_and_stays_with_the_model(table, tmp
     expected = np.array(["healthy", "ill"])[given.astype(int)]
     for each in (learn, fv.load_learner(tmp_path / "learner.pkl"), open_model(tmp_path / "model")):
         assert each.predict(test["file"].iloc[changed])[0] == expected[changed]
-        assert each.dls.valid_ds.task.table(p)["predicted"].tolist() == expected.tolist()
+        assert deciding_task(each).table(p)["predicted"].tolist() == expected.tolist()
     assert evaluate(learn, split="test").table.equals(evaluation.table)
     assert shared.valid_ds.task.threshold is None
 
@@ -338,7 +342,7 @@ def test_stored_scores_stand_in_for_empty_loaders(table):
     learn.stored_scores = stored.get
     evaluation = evaluate(learn, split="test", sensitivity=0.8)
     assert evaluation.table.equals(expected) and "Most confident errors" not in evaluation.figures()
-    assert evaluation.apply(learn).dls.valid_ds.task.threshold == evaluation.threshold
+    assert deciding_task(evaluation.apply(learn)).threshold == evaluation.threshold
 
 
 def test_vision_learner_on_files(table):

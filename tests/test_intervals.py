@@ -1,20 +1,53 @@
 """Quick, seeded versions of the simulations in benchmarks/intervals.py and benchmarks/false_wins.py."""
 
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
 import pytest
 from false_wins import Design, simulate
-from intervals import Ranked, Stated, covered
+from intervals import Design as Test
+from intervals import coverage
+
+from outheads.evaluation.scored import Scored
+from outheads.evaluation.summary import Evaluation
+from outheads.tasks.classification import Classes
 
 
-@pytest.mark.parametrize("metric", ["auc", "average_precision"])
-@pytest.mark.parametrize("model", [Ranked((100, 10), 0.95), Ranked((100, 5), 0.9), Ranked((60, 8, 8), 0.98)])
-def test_few_positives_are_covered(model, metric):
-    assert covered(model, metric, sets=300)["covered"] >= 93
+@pytest.mark.parametrize(
+    "test", [Test("binary", 3, 1, 1.0), Test("binary", 10, 2, 1.5), Test("grades", 3, 1, 2.0)], ids=str
+)
+def test_rare_classes_are_covered_without_much_slack(test):
+    metrics = ["balanced_accuracy", "macro_f1", "auc", "sensitivity" if test.task == "binary" else "kappa"]
+    found = coverage(test, metrics, sets=150)
+    assert found["covered"].min() >= 93 and (found["width"] / found["needed"]).max() < 2.5
 
 
-@pytest.mark.parametrize("model", [Stated(200), Stated(200, spread=12), Stated(100, 4, boldness=3)])
-def test_the_true_calibration_error_is_covered(model):
-    found = covered(model, "calibration_error", sets=100)
-    assert found["covered"] >= 93 and found["width"] < 40
+def test_the_true_calibration_error_is_covered():
+    found = coverage(Test("binary", 50, 1, 1.0), ["calibration_error"], sets=60)
+    assert found["covered"].min() >= 93 and found["width"].max() < 0.4
+
+
+@pytest.mark.parametrize("task", ["binary", "grades", "multilabel", "regression", "masks"])
+@pytest.mark.parametrize("seed", range(3))
+def test_patients_never_narrow_an_interval(task, seed):
+    scored = Test(task, 3, 3, 1.0).draw(np.random.default_rng(seed))
+    together, apart = (Evaluation(each).table for each in (scored, replace(scored, groups=[None] * len(scored))))
+    assert (together["low"] <= apart["low"] + 1e-12).all() and (together["high"] >= apart["high"] - 1e-12).all()
+
+
+def test_cross_validation_on_labels_without_signal_covers_chance():
+    """Without the correction for folds, these predictions are covered too seldom."""
+    rng, covered = np.random.default_rng(0), {1: [], 5: []}
+    for _ in range(200):
+        x, y, fold = rng.normal(size=(100, 10)), rng.integers(2, size=100), np.arange(100) % 5
+        similarity = (x @ x.T) * (fold[:, None] != fold)
+        evidence = np.eye(2)[(similarity @ (2 * y - 1) > 0).astype(int)]
+        for folds, found in covered.items():
+            scored = Scored(Classes(("a", "b")), evidence, y, y, [None] * 100, pd.DataFrame(), folds=folds)
+            _, low, high = scored.estimate(Classes.metric("accuracy"))
+            found.append(low <= 0.5 <= high)
+    assert np.mean(covered[1]) < 0.93 <= np.mean(covered[5])
 
 
 @pytest.mark.parametrize("erratic", [0, 2])

@@ -92,7 +92,9 @@ def test_a_study_keeps_the_best_by_its_deciding_metric(body):
     def misses(y, p):
         return (p.argmax(1) != y).mean()
 
-    study = quick(arch=body, heads=["trained"], seeds=1, epochs=2, recipe="refine", lr=1.0, metric=misses)
+    study = quick(
+        arch=body, heads=["trained"], seeds=1, epochs=2, recipe="refine", lr=1.0, metric=misses, greater_is_better=True
+    )
     assert study.runs["valid_accuracy"][0] == study.curves["valid_accuracy"].min() < 0.7
 
 

@@ -17,7 +17,19 @@ MODULES = {
 }
 # Each part of `compat` lies just under what opens its kind of file.
 LAYERS = (
-    *("utils", "plots", "recipes", "compat.states", "heads", "models", "tasks", "formats", "sources", "data"),
+    *(
+        "utils",
+        "plots",
+        "recipes",
+        "heads.decisions",
+        "compat.states",
+        "heads",
+        "models",
+        "tasks",
+        "formats",
+        "sources",
+        "data",
+    ),
     *("compat.readers", "compat.models", "training", "evaluation", "analysis", "compat.studies", "study"),
     *("paper", "widgets", "cli", "compat"),
 )

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,17 +27,19 @@ from helpers import (
     run_python,
     tiny_net,
 )
-from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.class_weight import compute_class_weight
 from timm.utils import ModelEma, ModelEmaV2, ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 from torchvision.transforms import v2
 
-from outheads import Recipe, head_learner, image_dls, swap_head
+from outheads import Recipe, Study, compare, evaluate, head_learner, image_dls, swap_head
 from outheads.cli import main
 from outheads.models.backbone import as_backbone
+from outheads.study.judging import Judging
 from outheads.study.trainer import Trainee
+from outheads.tasks.weights import plain_weights
 from outheads.training.pipeline import OwnAugmentation, Pipeline, described
 
 NAMES = np.select([LABELS[:160] == 9, LABELS[:160] < 3], ["nine", "low"], "other")
@@ -59,47 +62,49 @@ def batches(learn):
     return [torch.cat(parts).as_subclass(torch.Tensor) for parts in zip(*seen, strict=True)]
 
 
-@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(), F.cross_entropy, lambda p, y: F.cross_entropy(p, y)])
-def test_class_weights_equal_scikit_learns_from_the_training_set(sets, loss):
-    y = sets[0].labels
-    expected = torch.tensor(compute_sample_weight("balanced", y), dtype=torch.float32)
-    logits = torch.randn(len(y), 3)
-    ours = learner(sets, loss=loss, class_weights="balanced").loss_func(logits, y)
-    assert float(ours) == pytest.approx(float((expected * F.cross_entropy(logits, y, reduction="none")).mean()))
-    for pipeline in (Pipeline(class_weights="balanced"), Pipeline(balance=True)):
-        assert_close(pipeline.example_weights(sets[0]), expected)
-    assert Pipeline(loss).example_weights(sets[0]) is None
-
-
-@pytest.mark.parametrize("weights", [{"nine": 4}, [1, 4, 1], np.array([2, 8, 2]), "nine=4", "1,4,1"])
+@pytest.mark.parametrize("weights", ["balanced", {"nine": 4}, [1, 4, 1], np.array([2, 8, 2]), "nine=4", "1,4,1"])
 def test_every_way_to_write_class_weights(sets, weights):
-    expected = torch.tensor([1.0, 4, 1])[sets[0].labels]
-    assert_close(Pipeline(class_weights=weights).example_weights(sets[0]), expected / expected.mean())
+    y, p = sets[0].labels.numpy(), np.random.default_rng(0).dirichlet(np.ones(3), 200)
+    factors = compute_class_weight("balanced", classes=np.arange(3), y=y) if str(weights) == "balanced" else [1, 4, 1]
+    rule = Judging(class_weights=plain_weights(weights)).weighted_rule(sets[0])
+    assert rule(torch.tensor(p)).tolist() == (p * factors).argmax(1).tolist()
 
 
-def test_each_head_of_an_ensemble_gets_the_weighted_loss(sets):
-    learn = learner(sets, "ensemble", loss=nn.CrossEntropyLoss(label_smoothing=0.2), class_weights=[1, 4, 1])
+@pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
+@pytest.mark.parametrize("frozen", [False, True])
+def test_class_weights_change_the_decisions_and_not_the_probabilities(frozen):
+    options = {"arch": tiny_net, "frozen": frozen, "heads": ["trained"], "trials": 0, "seeds": 1, "n_jobs": 1}
+    options |= {"progress": False} | ({} if frozen else {"epochs": 2})
+    plain, weighted = (compare(SKEWED, class_weights=each, **options) for each in (None, {"nine": 50}))
+    p = plain.predictions.filter(like="p(")
+    pd.testing.assert_frame_equal(weighted.predictions.filter(like="p("), p)
+    expected = np.array(["low", "nine", "other"])[(p * [1, 50, 1]).to_numpy().argmax(1)].tolist()
+    assert weighted.predictions["predicted"].tolist() == expected != plain.predictions["predicted"].tolist()
+    assert evaluate(weighted.learner(), split="test").predictions["predicted"].tolist() == expected
+
+
+def test_each_head_of_an_ensemble_gets_the_users_loss(sets):
+    learn = learner(sets, "ensemble", loss=nn.CrossEntropyLoss(label_smoothing=0.2))
     gaps = []
 
     def compare_with_a_loop(cb):
         if cb.training:
             y = cb.y.as_subclass(torch.Tensor)
-            weights = torch.tensor([1.0, 4, 1])[y]
             heads = cb.model(cb.x).as_subclass(torch.Tensor).unbind(1)
             each = torch.stack([F.cross_entropy(p, y, label_smoothing=0.2, reduction="none") for p in heads])
-            gaps.append(abs(cb.loss.item() - ((each.mean(0) * weights).sum() / weights.sum()).item()))
+            gaps.append(abs(cb.loss.item() - each.mean().item()))
 
     learn.fit(1, cbs=Callback(after_loss=compare_with_a_loop))
     assert max(gaps) < 1e-5
 
 
-def test_heads_see_the_same_balanced_and_augmented_batches(sets):
+def test_heads_see_the_same_augmented_batches(sets):
     steps = [*aug_transforms(), v2.ColorJitter(0.3), RandomErasing(), lambda x: x * random.random() * np.random.rand()]
     before = random.getstate()
-    plain, dropout = (batches(learner(sets, head, balance=True, augment=steps)) for head in ("trained", "dropout"))
+    plain, dropout = (batches(learner(sets, head, augment=steps)) for head in ("trained", "dropout"))
     assert_close(plain, dropout, rtol=0, atol=0)
-    assert np.ptp(plain[1].bincount().numpy()) <= 4 and before != random.getstate()
-    assert not torch.equal(plain[0], batches(learner(sets, seed=1, balance=True, augment=steps))[0])
+    assert before != random.getstate()
+    assert not torch.equal(plain[0], batches(learner(sets, seed=1, augment=steps))[0])
 
 
 @pytest.mark.parametrize("step", [v2.RandomRotation(90), Rotate(90, p=1), RandomResizedCropGPU(8, min_scale=0.2)])
@@ -121,7 +126,7 @@ def test_augment_replaces_the_recipes_and_spares_validation(sets):
     assert torch.cdist(pixels[1].flatten(1), originals, p=torch.inf).min(1).values.max() <= 1
 
 
-WHOLE = {"loss": FocalLossFlat(), "class_weights": {"low": 2}, "balance": True, "cbs": MixUp()}
+WHOLE = {"loss": FocalLossFlat(), "class_weights": {"low": 2}, "cbs": MixUp()}
 
 
 def test_a_killed_study_with_a_pipeline_equals_an_unbroken_one():
@@ -129,7 +134,7 @@ def test_a_killed_study_with_a_pipeline_equals_an_unbroken_one():
     study = small(**given)
     assert set(study.runs["status"]) == {"ok"}
     assert_same_numbers(study, killed_at_every_checkpoint(small, **given))
-    for phrase in ("FocalLossFlat", "RandomInvert", '{"low": 2.0}', "equally often", "MixUp"):
+    for phrase in ("FocalLossFlat", "RandomInvert", "{'low': 2.0}", "MixUp"):
         assert phrase in study.methods
     assert "Augmentation: shifts" not in study.methods
 
@@ -193,11 +198,10 @@ def test_a_description_is_the_same_in_another_process():
         ({"class_weights": [1, 2]}, "one for each of"),
         ({"class_weights": [1, -2, 1]}, "class_weights"),
         ({"class_weights": "auto"}, "'balanced'"),
-        ({"class_weights": "balanced", "balance": True}, "twice"),
         ({"augment": aug_transforms}, "aug_transforms in augment failed"),
         ({"augment": v2.RandomResizedCrop(16)}, "pass size="),
         ({"augment": [v2.Normalize([0.5], [0.5])]}, "Leave Normalize out"),
-        ({"balance": True, "source": (IMAGES[:60], np.linspace(0, 1, 60))}, "one class for each image"),
+        ({"class_weights": "balanced", "source": (IMAGES[:60], np.linspace(0, 1, 60))}, "one class for each image"),
     ],
 )
 def test_a_wrong_pipeline_is_refused_before_any_run(given, message):
@@ -224,11 +228,11 @@ def test_loaders_as_a_source_say_what_they_leave_behind():
         call(source=image_dls(SKEWED, flip=False, progress=False))
 
 
-def test_the_flags(capsys):
+def test_the_flags():
     np.savez("data.npz", x=SKEWED[0], y=SKEWED[1])
-    flags = "--class-weights nine=3 --balance --heads trained --epochs 1 --seeds 1 --trials 0 --n-jobs 1 --out study"
+    flags = "--class-weights nine=3 --heads trained --epochs 1 --seeds 1 --trials 0 --n-jobs 1 --out study"
     main(["compare", "data.npz", *flags.split()])
-    assert '{"nine": 3.0}. Training batches drew every class equally often' in capsys.readouterr().err
+    assert "weighted by {'nine': 3.0}" in Study.open("study").methods
 
 
 def by_hand(step, start=deepcopy):

@@ -330,7 +330,7 @@ def test_another_function_under_a_metrics_name_is_refused():
 def test_a_study_from_before_an_option_carries_on_with_its_default():
     first = quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]"))
     stored = json.loads(Path("study/study.json").read_text(encoding="utf-8"))
-    del stored["settings"]["balance"]
+    del stored["settings"]["frozen"]
     Path("study/study.json").write_text(json.dumps(stored), encoding="utf-8")
     assert_same_numbers(quick(out="study", seeds=1, epochs=1, groups=re.compile(r"\d\]")), first)
 

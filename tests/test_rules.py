@@ -58,11 +58,11 @@ def decisions(learn, images):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("name", ["ordinal", "expected"])
-def test_cuts_give_the_training_shares_and_keep_the_order_of_the_scores(name, seed):
+def test_cuts_give_the_held_out_shares_and_keep_the_order_of_the_scores(name, seed):
     torch.manual_seed(seed)
     n_grades = 2 + seed
     head, x, labels = make_head(name, 6, n_grades), torch.randn(500, 6), torch.randint(n_grades, (500,))
-    settle(nn.Sequential(head), labels, [x])
+    settle(nn.Sequential(head), torch.zeros(9, dtype=torch.long), [x], held_out_labels=labels)
     given = head.rule(head(x))
     assert (given.bincount() - labels.bincount()).abs().max() <= 1
     assert (given[(head(x).softmax(1) @ torch.arange(n_grades).float()).argsort()].diff() >= 0).all()
@@ -91,12 +91,10 @@ def test_ordinal_learns_from_scratch_and_its_rule_survives_export_and_folding():
     assert torch.allclose(fold(learn.model)(x), learn.model.eval()(x), atol=1e-4)
 
 
-def test_predicting_leaves_the_cuts_alone_and_validation_labels_have_no_part_in_them():
+def test_predicting_leaves_the_cuts_alone():
     learn = fitted("expected")
     cuts = get_head(learn.model).rule
     decisions(learn, graded(50, shares=(0, 0, 0, 1))[0])
-    learn.dls.valid_ds.labels = torch.zeros(len(learn.dls.valid_ds), dtype=torch.long)
-    learn.rule.settle()
     assert get_head(learn.model).rule == cuts
 
 
@@ -174,7 +172,7 @@ def test_a_threshold_overrides_the_heads_rule_until_training_drops_it():
 def test_cuts_never_overrule_a_sure_grade():
     grades = torch.tensor([0] * 20 + [1] * 30 + [2] * 50)
     p = (12 * torch.eye(3)[grades] + torch.randn(100, 3)).softmax(1)
-    assert torch.equal(ByCuts.settled(p, torch.full((3,), 1 / 3))(p), grades)
+    assert torch.equal(ByCuts.fitted(torch.ones(3), p, torch.arange(3))(p), grades)
 
 
 def test_masks_are_decided_by_the_rule():
@@ -193,9 +191,9 @@ def test_scores_of_decisions_follow_the_rule_and_scores_of_probabilities_do_not(
     scores = task.scores(p, y)
     assert scores["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(y, given))
     assert scores["log_loss"] == pytest.approx(log_loss(y, p), abs=1e-5)
-    own = own_metric(lambda y, p: cohen_kappa_score(y, p.argmax(1)))
+    own = own_metric(lambda y, p: cohen_kappa_score(y, p.argmax(1)), True)
     assert task.score(own, p, y) == pytest.approx(cohen_kappa_score(y, given))
-    assert task.score(own_metric(lambda y, p: p[:, 3].mean()), p, y) == pytest.approx(p[:, 3].mean())
+    assert task.score(own_metric(lambda y, p: p[:, 3].mean(), True), p, y) == pytest.approx(p[:, 3].mean())
 
 
 @pytest.mark.parametrize("name", RULED)

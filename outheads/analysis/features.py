@@ -20,17 +20,15 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from ..evaluation.evaluate import in_order
 from ..evaluation.matching import Matching, class_names, standardised_for
 from ..heads.base import linear_map
 from ..heads.decisions import Rule
-from ..heads.grades import RuledHead
 from ..heads.places import PeakHead
 from ..models.outputs import find_sites
 from ..models.probe import example_inputs, hooked, probing, reference
 from ..models.spread import votes_by_place
 from ..sources.listing import SPLITS
-from ..training.predictor import rule_of_learner, temperature_of
+from ..training.predictor import in_order, rule_of_head, rule_of_learner, temperature_of
 from ..utils.checks import check_choice, check_int
 
 # %% ../../nbs/api/analysis/00_features.ipynb #18905c69
@@ -100,7 +98,7 @@ class Decider:
     def of(cls, subject: Subject) -> Self:
         if isinstance(subject, Learner):
             return cls(rule_of_learner(subject), temperature_of(subject))
-        return cls(next((each.rule for each in subject.modules() if isinstance(each, RuledHead)), None))
+        return cls(rule_of_head(subject))
 
     def __call__(self, logits: Tensor) -> Tensor:
         if self.rule is None:

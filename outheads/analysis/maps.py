@@ -109,12 +109,13 @@ def _share(mapped: Tensor, others: Tensor) -> float:
     return float(mapped.abs().sum() / (mapped.abs().sum() + others.abs().sum()).clamp(min=1e-12))
 
 
-def _of_committee(model: Committee, x: Tensor, contrast: Tensor) -> tuple[Tensor, float]:
+def _of_committee(model: Committee, x: Tensor, contrast: Tensor, rivals: Tensor) -> tuple[Tensor, float]:
+    "The peaks' map of `contrast`, and their share of the evidence that sets the class apart from its `rivals`."
     votes, weights = model.votes(x), model.fc.get_parameter("weights")
     is_peak = torch.tensor([each.ndim == 3 for each in votes])
     if not is_peak.any():
         raise ValueError("This committee's network has no feature map of several places, and so no map.")
-    evidence = weights * torch.cat([soft_peak(each) if each.ndim == 3 else each for each in votes]).matmul(contrast)
+    evidence = weights[:, None] * torch.cat([soft_peak(each) if each.ndim == 3 else each for each in votes]) @ rivals.T
     peaks = [(each, weight.abs() + 1e-6) for each, weight in zip(votes, weights, strict=True) if each.ndim == 3]
     maps = [_enlarged(_as_grid(weight * each @ contrast, x), x) for each, weight in peaks]
     return torch.stack(maps).sum(0), _share(evidence[is_peak], evidence[~is_peak])
@@ -157,7 +158,9 @@ def activation_maps(
         contrast = _contrast(model, k, logits, centred=by_votes and rivals)
 
         if committee is not None:
-            maps, share = _of_committee(committee, x, contrast)
+            # Against the mean of the classes, a member with one score would have no say on the middle grade.
+            each = torch.eye(len(classes)).to(logits)
+            maps, share = _of_committee(committee, x, contrast, each[k] - each if rivals else contrast[None])
         elif by_votes:
             maps, share = _enlarged(_as_grid((voters @ contrast)[None], x), x), 1.0
         else:

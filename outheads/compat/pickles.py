@@ -21,7 +21,7 @@ MOVED: dict[str, str] = {
     "data.rereading": "data.dls",
     "data.scans": "data.augment",
     "engine.augmenting": "training.pipeline",
-    "engine.weighting": "training.weighting",
+    "engine.weighting": "training.losses",
     "heads.dense": "heads.places",
     "heads.ensemble": "heads.paper",
     "heads.linear": "heads.paper",
@@ -56,6 +56,7 @@ RENAMED: dict[str, str] = {
     "scans.sets.ScanReader": "compat.readers.PickledScanReader",
     "tasks.rules.ByThreshold": "heads.decisions.ByThreshold",
     "training.crops.TenCrop": "training.predictor.PredictorCallback",
+    "engine.weighting.BalancedDL": "data.loaders.BatchDL",
     "training.extras.FlipTest": "training.predictor.PredictorCallback",
 }
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .states import with_one_rule
 from ..data.reader import Framing
 from ..data.rows import load
 from ..data.sets import ImageSet
@@ -124,11 +125,25 @@ def _from_format_3(old: Data) -> Data:
     }
 
 
+def _from_format_4(old: Data) -> Data:
+    "Class weights and balanced batches bent what was learned, so such a study's runs cannot be joined by new ones."
+    settings, how = dict(old["settings"]), []
+    if weights := settings.get("class_weights"):
+        shown = json.dumps(weights["mapping"] if isinstance(weights, dict) else weights, ensure_ascii=False)
+        how.append(f"in the loss, by {shown}")
+    if settings.pop("balance", False):
+        how.append("by drawing every class equally often")
+    settings["class_weights"] = _own(" and ".join(how)) if how else None
+    return old | {"format": 5, "settings": settings, "task": with_one_rule(old["task"])}
+
+
 def upgraded_study(data: Data) -> Data:
     "The content of a `study.json` of any format, in today's."
     if data["format"] == 1:
         data = _from_format_1(data)
-    return _from_format_3(data) if data["format"] <= 3 else data
+    if data["format"] <= 3:
+        data = _from_format_3(data)
+    return _from_format_4(data) if data["format"] == 4 else data
 
 # %% ../../nbs/api/compat/04_studies.ipynb #c7bc1956
 def _followed(backbone: Backbone, size: tuple[int, int], rule: str) -> Expects | None:

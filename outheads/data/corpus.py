@@ -143,7 +143,9 @@ class Corpus:
     @classmethod
     def _decode(cls, listing: Listing, how: Decoding) -> Self:
         decode = decode_scans if listing.decoder == "scans" else decode_images
-        return cls(listing, how, *decode(listing, how))
+        corpus = cls(listing, how, *decode(listing, how))
+        corpus.task = replace(corpus.task, reading=listing.reading)
+        return corpus
 
     def at(self, positions: Sequence[int]) -> list[Decoded]:
         "The records of those examples at `positions` that could be read."

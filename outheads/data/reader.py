@@ -11,6 +11,7 @@ __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Self
 from warnings import warn
 
@@ -26,6 +27,7 @@ from torchvision.transforms.v2.functional import center_crop, resize
 from .augment import FlipZoom, Jitter, ShiftFlip, Trivial, scale_crop
 from .rows import Row, load
 from ..formats.base import MAX_PIXELS
+from ..formats.dicom import is_dicom
 from ..formats.pictures import AnyImage, load_image
 from ..models.expects import Expects, Stats
 from ..recipes import Recipe
@@ -317,7 +319,12 @@ class Reader(Framing):
 
     def load(self, item: AnyImage) -> Tensor:
         "A file, a PIL image or an array, at its own size and depth."
-        return load_image(item)
+        image = load_image(item)
+        trained_on_deep = len(self.ranges) == 1 and _BYTES not in (self.dimmest or ())
+        if image.dtype == torch.uint8 and trained_on_deep and isinstance(item, str | Path) and is_dicom(Path(item)):
+            # DICOM's values mean the same at any depth: from 0 to 1 after a window, and otherwise as stored.
+            return image / 255 if "torch.float32" in self.ranges else image.int()
+        return image
 
     def shrunk(self, image: Tensor, *, whole: bool = False) -> ndarray:
         return (self.whole(image) if whole else self.framed(image)).contiguous().numpy()

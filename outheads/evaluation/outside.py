@@ -15,14 +15,14 @@ import pandas as pd
 from fastai.learner import Learner
 
 from ..data.sets import target_of
-from .intervals import Estimate
+from .intervals import Estimate, describe_intervals
 from .page import Section, cohort, private_page, private_section, render, shared_section
 from .privacy import breakdowns, redacted
 from .scored import Scored, cell, scored_set
 from .summary import Evaluation
 from ..sources.layouts import list_source
 from ..sources.listing import SPLITS, Example, Listing
-from ..sources.options import Options, Source
+from ..sources.options import Options, Recalling, Source
 from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
 from ..training.familiar import file_marks, known_provenance, predict_with_flags
@@ -51,11 +51,26 @@ def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
     )
 
 
+def _with_names(examples: list[Example], task: Task) -> list[Example]:
+    "Labels that are numbers get the names that they had in training. Any other order would be a guess."
+    labels, codes = {str(example.label) for example in examples}, task.reading.get("codes", {})
+    if labels <= codes.keys():
+        return [replace(example, label=codes[example.label]) for example in examples]
+    if task.view == "numbers" or not all(map(str.isdecimal, labels)) or labels & set(task.names):
+        return examples
+    cure = "Say what each stands for: give classes= the name for 0, then that for 1, and so on"
+    if isinstance(task, MultiLabel):
+        cure = "Name their columns in a list, as label_col"
+    names = ", ".join(map(repr, task.names[:20]))
+    raise ValueError(f"These labels are numbers, and the model's are names ({names}, in no such order). {cure}.")
+
+
 def read_outside(learn: Learner, source: Source, options: Options, split: str | None) -> Outside:
     task, about = deciding_task(learn), known_provenance(learn).about
     if options.per_patient is None and about.get("per_patient"):
         options = replace(options, per_patient=True)  # as its study scored it
-    listing = list_source(source, replace(options, task=task.name), keep_splits=False)
+    recalling = Recalling(**vars(replace(options, task=task.name)), reading=task.reading)
+    listing = list_source(source, recalling, keep_splits=False)
     examples, note = _part(listing, split)
     trained_on = {*about.get("files", ()), *file_marks(learn.dls.train_ds.ids)} - {""}
     marks = file_marks(example.image for example in examples)
@@ -64,12 +79,7 @@ def read_outside(learn: Learner, source: Source, options: Options, split: str | 
     if options.skip_broken:
         examples = readable(learn, examples)
     lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
-    labels = {str(example.label) for example in examples}
-    if task.view != "numbers" and labels <= set(map(str, range(10))) and not labels & set(task.names):
-        cure = f"Name them in order, as in classes={list(task.names)}"
-        if isinstance(task, MultiLabel):
-            cure = "Name their columns in a list, as label_col"
-        raise ValueError(f"These labels are numbers, and the model's are names. {cure}.")
+    examples = _with_names(examples, task)
     if isinstance(task, MultiLabel):
         task = replace(task, mark=separator([str(example.label) for example in examples]))
     return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])))
@@ -80,11 +90,11 @@ def scored_outside(learn: Learner, outside: Outside) -> Scored:
     examples, task = outside.examples, outside.task
     cases = [Case(e.id, e.group, e.unit, e.label, target_of(e, task), columns=e.columns) for e in examples]
     ds = replace(learn.dls.valid_ds.with_items(examples, with_labels=False), cases=cases)
-    logits, flags = predict_with_flags(learn, ds)
+    outputs, flags = predict_with_flags(learn, ds)
 
     about = known_provenance(learn).about
     scored = replace(
-        scored_set(task, task.evidence_from(logits, cases), ds, "outside"),
+        scored_set(task, task.evidence(task.kept(outputs, cases), cases), ds, "outside"),
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
         unfamiliar=pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype),
         internal=about.get("scores", {}) if about.get("per_patient", False) == bool(cases[0].unit) else {},
@@ -103,15 +113,14 @@ _PAGE = """<h1>Outside validation</h1>
 """
 _METHODS = (
     "The model was locked: its weights, its preparation of images and its decision rule were as they had been fixed "
-    "before, and nothing was fitted to these data. Classes were matched by name. Each 95% interval is from a "
-    "jackknife over patients, or over images where no patients were known."
+    "before, and nothing was fitted to these data. Classes were matched by name."
 )
 FILES = ("report.html", "private.html", "scores.csv", "predictions.csv")
 
 
 def headline(evaluation: Evaluation) -> list[str]:
     scored = evaluation.scored
-    metric = scored.deciding or evaluation.metrics[0]
+    metric = scored.task.titled(scored.deciding) if scored.deciding else evaluation.metrics[0]
     first = f"On {len(scored):,} outside examples its {metric.title} is {cell(metric, evaluation.score(metric))}."
     if internal := scored.internal.get(metric.name):
         first += f" Its own study found {cell(metric, Estimate(*internal))}."
@@ -137,11 +146,12 @@ def write_outside_report(
         data=Section({"Who was in it": cohort({"outside": outside.examples}, outside.task, levels)}, {}),
         description=redacted(outside.description, ids),
         warnings=[redacted(each, ids) for each in warnings],
-        methods=_METHODS,
+        methods=f"{_METHODS} {describe_intervals('patients' if any(scored.groups) else 'images')}",
         card=card,
     )
     private = private_page(private_section(shown), outside.description, warnings)
-    tables = csv_text(evaluation.table.reset_index()), csv_text(evaluation.predictions)
+    scores = evaluation.table.assign(title=[metric.title for metric in evaluation.metrics])
+    tables = csv_text(scores.reset_index()), csv_text(evaluation.predictions)
     out.mkdir(parents=True, exist_ok=True)
     for file, text in zip(FILES, [page, private, *tables], strict=True):
         write_text(out / file, text)

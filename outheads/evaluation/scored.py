@@ -11,7 +11,7 @@ __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVE
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
@@ -24,22 +24,22 @@ from torchvision.transforms.v2.functional import to_pil_image
 from ..data.rows import load
 from ..data.sets import ImageSet
 from ..data.splits import patient_numbers
-from outheads.evaluation.intervals import (
-    UNDEFINED,
-    Estimate,
-    Jackknife,
-    auc_worth,
-    estimate,
-    leave_outs,
-    precision_estimate,
-)
+from .intervals import UNDEFINED, Estimate, Sample, Score, estimate
 from ..tasks.base import Case, Task, by_unit
-from ..tasks.classification import Classes
-from ..tasks.metrics import SHARE, Metric, auc, average_precision
+from ..tasks.classification import Classes, binned_claims
+from ..tasks.metrics import Metric, auc, average_precision
 from ..tasks.prevalence import predictive_values
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #61a86a08
 OWN_BLOCKS = 40  # a user's metric is called once for each draw, and may be slow
+
+
+def _of_ranking(sample: Sample, metric: Metric, score: Score, positive: ndarray) -> Estimate:
+    "An AUC or an average precision is defined for the outputs that some examples have, and some do not."
+    defined = positive[:, positive.any(0) & ~positive.all(0)]
+    if not defined.size:
+        return UNDEFINED
+    return sample.auc(score, defined) if metric.interval == "auc" else sample.precision(score, defined)
 
 
 @dataclass(eq=False, repr=False)
@@ -57,6 +57,7 @@ class Scored:
     decisions: ndarray | None = None  # if not the task's
     deciding: Metric | None = None  # by which a study chose the model
     deciding_draws: ndarray | None = None  # as a study stored them, for a metric whose function it cannot store
+    folds: int = 1  # of the cross-validation whose predictions these are
     unknown: Sequence[str] = ()  # the model's labels that these data say nothing of
     unfamiliar: pd.Series | None = None  # for each unit, if that was looked at
     prevalence: float | None = None  # of the positive class, at which predictive values are wanted
@@ -84,14 +85,14 @@ class Scored:
         return int(self.patients.max()) + 1
 
     @cached_property
-    def jackknife(self) -> Jackknife:
-        "Very large sets go out in fewer blocks, which saves time."
-        return Jackknife(self.patients, blocks=min(max(5 * 10**7 // self.evidence.size, 50), 400))
+    def sample(self) -> Sample:
+        "What gives the intervals. Very large sets go out in fewer blocks, which saves time."
+        return Sample(self.patients, self.folds, blocks=min(max(5 * 10**7 // self.evidence.size, 50), 400))
 
     @property
     def threshold(self) -> float | None:
         "The probability from which the positive class is given, if one was chosen."
-        return self.task.threshold if isinstance(self.task, Classes) else None
+        return self.task.threshold
 
     @property
     def own_metric(self) -> Metric | None:
@@ -100,16 +101,33 @@ class Scored:
             return None
         return self.deciding
 
-    def draws(self, metric: Metric) -> ndarray:
-        "`metric` on all units, and then without each patient. It follows `given` if it looks only at decisions."
-        if metric == self.deciding and self.deciding_draws is not None:
-            return self.deciding_draws
-        if metric.function is None:
-            return np.array([math.nan])
-        weights = leave_outs(self.patients, OWN_BLOCKS) if metric == self.own_metric else self.jackknife.weights
+    def seen_by(self, metric: Metric) -> ndarray:
+        "What `metric` is given: the decisions that count if it looks only at those, and otherwise the evidence."
         if self.decisions is not None and self.task.judges_decisions(metric):
-            return metric.function(self.task.as_evidence(self.given), self.answers, weights)
-        return metric.function(self.task.seen_by(metric, self.evidence), self.answers, weights)
+            return self.task.as_evidence(self.given)
+        return self.task.seen_by(metric, self.evidence)
+
+    def estimate(self, metric: Metric) -> Estimate:
+        "`metric`, with the kind of interval that it names."
+        if metric == self.deciding and self.deciding_draws is not None:
+            return estimate(self.deciding_draws.round(12), inflation=self.sample.inflation)
+        if metric.function is None:
+            return UNDEFINED
+        seen, answers = self.seen_by(metric), self.answers
+        sample = replace(self.sample, blocks=OWN_BLOCKS) if metric == self.own_metric else self.sample
+        score = partial(metric.function, seen, answers)
+        match metric.interval:
+            case "proportion":
+                return sample.proportion(score, np.ones(len(self)))
+            case "composite":
+                their_evidence, their_answers, alike = zip(*self.task.extremes(metric, seen, answers), strict=True)
+                extended = np.concatenate([seen, their_evidence]), np.concatenate([answers, their_answers])
+                return sample.composite(partial(metric.function, *extended), metric.bounds, alike)
+            case "auc" | "precision":
+                return _of_ranking(sample, metric, score, self.task.positive_examples(answers))
+            case "calibration":
+                return sample.calibration(partial(binned_claims, seen, answers))
+        return sample.jackknife(score, metric.bounds)
 
     def without(self, names: Sequence[str]) -> Self:
         "These units, where the labels or mask classes `names` are unknown. With one class each, none is."
@@ -147,8 +165,7 @@ SENSITIVITY = Metric("sensitivity", percent=True)
 SPECIFICITY = Metric("specificity", percent=True)
 PPV = Metric("ppv", percent=True, spelling="PPV")
 NPV = Metric("npv", percent=True, spelling="NPV")
-AUC = Metric("auc", spelling="AUC")
-AVERAGE_PRECISION = Metric("average_precision")
+AUC, AVERAGE_PRECISION = Classes.metric("auc"), Classes.metric("average_precision")
 YES_OR_NO = (SENSITIVITY, SPECIFICITY, PPV, NPV, AUC, AVERAGE_PRECISION)
 
 
@@ -166,20 +183,17 @@ class Question:
         "This question, answered with yes at a probability of `threshold` or more."
         return replace(self, given=self.scores >= threshold)
 
-    def figures(self, jackknife: Jackknife, prevalence: float | None = None) -> dict[str, Estimate]:
+    def figures(self, sample: Sample, prevalence: float | None = None) -> dict[str, Estimate]:
         "Those of `YES_OR_NO`, by name. At another `prevalence`, the predictive values' intervals err on the wide side."
         true, given = self.true, self.given
-        positives, negatives = jackknife.count(true), jackknife.count(~true)
-        rarer = min(positives, negatives)
-        areas = auc(self.scores, true, jackknife.weights)
-        precisions = average_precision(self.scores, true, jackknife.weights)
+        area, precision = partial(auc, self.scores, true), partial(average_precision, self.scores, true)
         found = {
-            "sensitivity": jackknife.share(given, true),
-            "specificity": jackknife.share(~given, ~true),
-            "ppv": jackknife.share(true, given),
-            "npv": jackknife.share(~true, ~given),
-            "auc": estimate(areas.round(12), SHARE, rarer, auc_worth(areas[0], positives, negatives)),
-            "average_precision": precision_estimate(precisions.round(12), rarer, positives) if rarer else UNDEFINED,
+            "sensitivity": sample.ratio(given, true),
+            "specificity": sample.ratio(~given, ~true),
+            "ppv": sample.ratio(true, given),
+            "npv": sample.ratio(~true, ~given),
+            "auc": _of_ranking(sample, AUC, area, true[:, None]),
+            "average_precision": _of_ranking(sample, AVERAGE_PRECISION, precision, true[:, None]),
         }
         if prevalence is not None:
             ppv, npv = predictive_values(np.array(found["sensitivity"]), np.array(found["specificity"]), prevalence)

@@ -120,7 +120,7 @@ class Evaluation:
         notes = [first, *self.view.notes()]
         if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
             notes.append(
-                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, against about 1% of "
+                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, against at most 3% of "
                 "images like its own. They are scored with the rest."
             )
         if self.scored.split == "outside" and self.scored.task.view == "classes":

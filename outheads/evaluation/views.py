@@ -19,16 +19,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from . import figures
 from .figures import Curve, Panel
-from outheads.evaluation.intervals import (
-    FEWEST_POSITIVES,
-    UNDEFINED,
-    Estimate,
-    auc_worth,
-    estimate,
-    gap_estimate,
-    mean_worth,
-    precision_estimate,
-)
+from .intervals import UNDEFINED, Estimate, Sample
 from outheads.evaluation.scored import (
     AUC,
     AVERAGE_PRECISION,
@@ -45,8 +36,8 @@ from outheads.evaluation.scored import (
     questions,
 )
 from ..plots import short
-from ..tasks.classification import Grades, binned_gaps, claims
-from ..tasks.metrics import Metric
+from ..tasks.classification import Grades
+from ..tasks.metrics import SHARE, Metric
 from ..tasks.segmentation import foreground_mean, overlaps
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #7e5910e5
@@ -64,14 +55,15 @@ class View:
     def metrics(self) -> list[Metric]:
         "Those that tell of the task, after the deciding one if that is another of the task's."
         telling, deciding = self.task.telling(), self.scored.deciding
-        return [each for each in self.task.metrics if each == deciding and each not in telling] + telling
+        first = [each for each in self.task.metrics if each == deciding and each not in telling]
+        return [self.task.titled(each) for each in first + telling]
 
     def main_metrics(self) -> list[Metric]:
         "The few that a breakdown shows."
         return self.metrics()[:3]
 
     def score(self, metric: Metric) -> Estimate:
-        return estimate(self.scored.draws(metric).round(12), metric.bounds, self.scored.n_patients)
+        return self.scored.estimate(metric)
 
     def notes(self) -> list[str]:
         return []
@@ -148,21 +140,7 @@ class LabelsView(View):
     @cached_property
     def each(self) -> list[dict[str, Estimate]]:
         "The figures of each question."
-        return [question.figures(self.scored.jackknife) for question in self.questions]
-
-    def score(self, metric: Metric) -> Estimate:
-        if metric.name not in ("balanced_accuracy", "auc", "average_precision", "macro_f1"):
-            return super().score(metric)
-        count = self.scored.jackknife.count
-        sizes = [(count(column), count(~column)) for column in self.true.T if column.any() and not column.all()]
-        if not sizes:
-            return super().score(metric) if metric.decided else UNDEFINED
-        draws, behind = self.scored.draws(metric).round(12), mean_worth([positives for positives, _ in sizes])
-        patients = min(round(behind), self.scored.n_patients)
-        if metric.name == "average_precision":
-            return precision_estimate(draws, patients, behind)
-        worth = mean_worth([auc_worth(draws[0], *size) for size in sizes]) if metric.name == "auc" else math.inf
-        return estimate(draws, metric.bounds, patients, worth)
+        return [question.figures(self.scored.sample) for question in self.questions]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         table = pd.DataFrame({self.kind: self.task.names, "count": self.true.sum(0).astype(str)})
@@ -183,13 +161,7 @@ class LabelsView(View):
 
     def notes(self) -> list[str]:
         found = ", ".join(f"{name!r} {ratio:.2g} times" for name, ratio in list(self.misstated().items())[:5])
-        notes = [f"The probabilities expect {found} as often as it occurs here."] if found else []
-        if any(0 < self.scored.jackknife.count(column) < FEWEST_POSITIVES for column in self.true.T):
-            notes.append(
-                f"An average precision that rests on fewer than {FEWEST_POSITIVES} patients has no interval, "
-                "because it tends to be too high."
-            )
-        return notes
+        return [f"The probabilities expect {found} as often as it occurs here."] if found else []
 
     def weakness(self) -> str:
         missed, counts = (self.true & ~self.given).sum(0), self.true.sum(0)
@@ -210,7 +182,7 @@ class LabelsView(View):
         places, rows = np.minimum(10 * claimed, 9).astype(int), []
         for place in np.unique(places):
             inside = places == place
-            found = self.scored.jackknife.ratio((inside & true).sum(1), inside.sum(1))
+            found = self.scored.sample.ratio((inside & true).sum(1), inside.sum(1))
             rows.append({"probability": claimed[inside].mean(), "count": inside.sum()} | found._asdict())
         return pd.DataFrame(rows)
 
@@ -267,30 +239,30 @@ class ClassesView(LabelsView):
 
     @cached_property
     def of_positive(self) -> dict[str, Estimate]:
-        return self.positive.figures(self.scored.jackknife, self.scored.prevalence) if self.positive else {}
+        return self.positive.figures(self.scored.sample, self.scored.prevalence) if self.positive else {}
+
+    @property
+    def _of_positive(self) -> list[Metric]:
+        return [self.task.titled(each) for each in (SENSITIVITY, SPECIFICITY, PPV, NPV) if self.positive]
 
     def metrics(self) -> list[Metric]:
-        of_positive = [] if self.positive is None else [SENSITIVITY, SPECIFICITY, PPV, NPV]
-        return super().metrics() + of_positive
+        return super().metrics() + self._of_positive
 
     def main_metrics(self) -> list[Metric]:
         if self.positive is not None:
-            return [self.metrics()[0], AUC, SENSITIVITY, SPECIFICITY]
+            return list(dict.fromkeys([self.metrics()[0], self.task.titled(AUC), *self._of_positive[:2]]))
         return [each for i, each in enumerate(self.metrics()) if i < 2 or each.name == "auc"]
 
     def score(self, metric: Metric) -> Estimate:
-        if self.positive is not None and any(metric.name == each.name for each in YES_OR_NO):
-            return self.of_positive[metric.name]
-        if metric.name == "calibration_error":
-            pairs = zip(*claims(self.scored.evidence, self.scored.answers), strict=True)
-            return gap_estimate(((binned_gaps(p, true), p) for p, true in pairs), self.scored.patients)
-        return super().score(metric)
+        return self.of_positive[metric.name] if metric in self._of_positive else super().score(metric)
 
     def notes(self) -> list[str]:
         notes = super().notes()
         if self.positive is None:
             return notes
         notes.append(f"The positive class is {self.positive.yes!r}.")
+        if len(self.questions) > 2:
+            notes.append("AUC and average precision are for that cut-off too.")
         if self.scored.prevalence is not None:
             notes.append(f"Its PPV and NPV under Scores are for a prevalence of {100 * self.scored.prevalence:g}%.")
         if self.scored.threshold is not None and self.scored.decisions is None:
@@ -315,7 +287,7 @@ class ClassesView(LabelsView):
     def drawn(self) -> list[tuple[Question, dict[str, Estimate]]]:
         if self.positive is None:
             return super().drawn()
-        return [(self.positive, self.positive.figures(self.scored.jackknife))]
+        return [(self.positive, self.positive.figures(self.scored.sample))]
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         evidence = self.scored.evidence
@@ -390,8 +362,12 @@ class MasksView(View):
     worst_title = "Worst scans"
 
     def each(self, name: str) -> list[Estimate]:
-        scores = overlaps(self.scored.evidence)[name][:, 1:]
-        return [self.scored.jackknife.share(column, ~np.isnan(column)) for column in scores.T]
+        found = []
+        for scores in overlaps(self.scored.evidence)[name][:, 1:].T:
+            present = ~np.isnan(scores)
+            sample = Sample(np.unique(self.scored.patients[present], return_inverse=True)[1], self.scored.folds)
+            found.append(sample.jackknife(scores[present].__rmatmul__, SHARE) if present.any() else UNDEFINED)
+        return found
 
     def tables(self) -> dict[str, pd.DataFrame]:
         present = (self.scored.evidence[:, 1:, 2] > 0).sum(0)

@@ -66,9 +66,12 @@ def _mirrored(values: ndarray, data: "Dataset") -> ndarray:
 def _grey(data: "Dataset") -> ndarray:
     stored, inverted = data.pixel_array, data.PhotometricInterpretation == "MONOCHROME1"
     values = medical("pydicom").pixels.apply_modality_lut(stored, data)
+    if stored.dtype == np.uint8 and np.array_equal(values, stored):  # a rescale of 1 and 0 leaves bytes
+        values = stored
     shown = _windowed(values, data)
     if shown is not None:
-        return 1 - shown if inverted else shown
+        shown = 1 - shown if inverted else shown
+        return (255 * shown).round().astype(np.uint8) if values.dtype == np.uint8 else shown
     if inverted:
         values = _mirrored(values, data)
     if isinstance(padding := data.get("PixelPaddingValue"), int):

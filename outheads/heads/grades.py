@@ -57,10 +57,9 @@ class RuledHead(TrainedHead):
         return linear(x, self.basis.T * self.weight if self.one_score else self.weight, self.bias)
 
     @torch.no_grad()
-    def settle(self, held_out: Tensor) -> None:
-        "Set the rule from `counts`, and from the logits `(n, K)` of images that were not trained on."
-        counts = self.counts.cpu().double()
-        rule = self.kind.settled(held_out.cpu().double().softmax(1), counts / counts.sum())
+    def settle(self, held_out: Tensor, labels: Tensor | None = None) -> None:
+        "Set the rule from `counts`, and from the logits `(n, K)` and the `labels` of images that were not trained on."
+        rule = self.kind.fitted(self.counts.cpu(), held_out.cpu().double().softmax(1), labels)
         self.numbers.copy_(torch.tensor(rule.cuts if isinstance(rule, ByCuts) else rule.shares))
         self.settled.fill_(1)
 

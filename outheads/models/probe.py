@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..utils.state import own_randomness, true_float32
+
 # %% ../../nbs/api/models/00_probe.ipynb #33fd725f
 def reference(model: nn.Module) -> Tensor:
     "A tensor with the device and floating-point type of `model`."
@@ -25,13 +27,11 @@ def reference(model: nn.Module) -> Tensor:
 def probing(model: nn.Module, *, train: bool = False) -> Iterator[None]:
     "Inside, `model` is in eval mode, or with `train` in training mode but for its running statistics."
     modes = {m: m.training for m in model.modules()}
-    device = reference(model).device
-    gpus = [device] if device.type == "cuda" else []
     model.train(train)
     for m in modes:
         m.training = train and not hasattr(m, "running_mean")
     try:
-        with torch.random.fork_rng(devices=gpus), torch.no_grad():
+        with own_randomness(device=reference(model).device), torch.no_grad(), true_float32():
             yield
     finally:
         model.train()  # some timm models clear their eval-mode caches here

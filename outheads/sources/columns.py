@@ -20,7 +20,7 @@ from ..formats.pictures import EXTENSIONS
 from . import cells
 from .labels import given_classes
 from .listing import SPLITS, split_named, words
-from .options import Options
+from .options import Options, Recalling
 from .paths import Finder, folded
 from .patients import names_column, patient_column
 from ..tasks.regression import Regression
@@ -306,13 +306,40 @@ def _without_bookkeeping(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     return done.drop(columns=_BOOKKEEPING.split(), errors="ignore"), warnings
 
 # %% ../../nbs/api/sources/09_columns.ipynb #6bd58909
+def _as_in_training(table: pd.DataFrame, options: Options) -> Options:
+    "`options`, with those columns of a model's training data that `table` has too."
+    if not isinstance(options, Recalling):
+        return options
+    present = {folded(name) for name in table}
+    labels = [name for name in options.reading.get("labels", []) if folded(name) in present]
+    if labels and options.label_col is None:
+        options = replace(options, label_col=labels if len(options.reading["labels"]) > 1 else labels[0])
+    if options.groups is None and folded(group := options.reading.get("group", "")) in present:
+        options = replace(options, groups=group)
+    return options
+
+
+def _check_same_target(names: list[str], options: Options) -> None:
+    "A column of another name is taken only if neither was picked from several, and one is a mere 'label' or the like."
+    if not isinstance(options, Recalling) or options.label_col or len(options.reading.get("labels", [])) != 1:
+        return
+    [trained], [found, *others] = options.reading["labels"], names
+    if not others and (options.reading["named"] or not (is_label(trained) or is_label(found))):
+        raise ValueError(
+            f"the model learned the column {trained!r}, and this table has none of that name. If {found!r} says the "
+            f"same, pass label_col={found!r}"
+        )
+
+
 def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
     "`table` with its columns' roles and its labels."
     table, warnings = _without_bookkeeping(table)
     if table.empty:
         raise ValueError("none of its images has been labelled")
+    options = _as_in_training(table, options)
     folders = _folder_column(table, find, options)
     roles, names = _roles(table, find, replace(options, file_col=folders or options.file_col))
+    _check_same_target(names, options)
     if folders:
         table, roles["image"] = _row_for_each_image(table, folders, find)
         if options.groups is None:

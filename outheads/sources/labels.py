@@ -124,7 +124,7 @@ def _in_given_order(listing: Listing, options: Options) -> Listing:
     found = {name for e in listing.examples for name in _names(e.label, listing.task)}
     numbered = {str(k): name for k, name in enumerate(given)}
     if found == set(numbered) and not any(name.isdecimal() for name in given):
-        listing = _renamed(listing, numbered)
+        listing = replace(_renamed(listing, numbered), reading=listing.reading | {"codes": numbered})
         found = set(given)
     if len(set(given)) < len(given):
         raise ValueError(f"classes lists a name twice: {given}. List each once.")

@@ -127,7 +127,7 @@ def _by_split(source: Source, options: Options) -> Listing | None:
     task = next((listing.task for listing in listings.values() if listing.task), None)
     _check_flags(listings)
     whole = replace(as_listing(splits, train.classes), ordered=train.ordered, task=task, flags=train.flags)
-    return replace(whole, options_used=(*TABLE_OPTIONS, "groups"))
+    return replace(whole, reading=train.reading, options_used=(*TABLE_OPTIONS, "groups"))
 
 # %% ../../nbs/api/sources/14_layouts.ipynb #f8a9fa5c
 LAYOUTS: list[Layout] = [scans_with_masks, _by_split, _named_set, _on_disk, _data_frame, _tuple, _dataset]

@@ -61,6 +61,7 @@ class Listing:
     decoder: str = "images"  # or "scans"
     options_used: tuple[str, ...] = ()  # the names of the `Options` that the layout has dealt with
     problems: list[str] = field(default_factory=list)  # to report together with those of decoding
+    reading: dict[str, Any] = field(default_factory=dict)  # how its labels were read, for a model to remember
     typical: list[Example] | None = None  # those that set the default size, if not the training examples
 
     @property

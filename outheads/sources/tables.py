@@ -29,7 +29,7 @@ from outheads.sources.listing import (
     report,
     split_named,
 )
-from .options import TABLE_OPTIONS, Options
+from .options import TABLE_OPTIONS, Options, Recalling
 from .paths import Finder, entries
 from .patients import is_patient_folder, names_column, patient_column
 from .sheets import SHEET_TYPES, as_text, frame_sheets, read_sheets
@@ -155,6 +155,9 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
     listing.note = f"The table's columns: {columns}."
     listing.task = next((sheet.task for sheet in sheets.values() if sheet.task), None)
     listing.flags = last.flags
+    listing.reading = {"labels": list(last.flags or [last.roles["class"]]), "named": bool(options.label_col)}
+    if last.roles.get("group") not in (None, last.roles["image"]):
+        listing.reading["group"] = last.roles["group"]
     listing.ordered = bool(order)
     listing.options_used = (*TABLE_OPTIONS, "groups") if names_column(options.groups) else TABLE_OPTIONS
     if listing.task and last.order:
@@ -225,7 +228,8 @@ def _list_tables(paths: list[Path], find: Finder, options: Options, *, guess: bo
 # %% ../../nbs/api/sources/10_tables.ipynb #1cbf6b8e
 def needs_labels(folder: Path, options: Options) -> bool:
     "Whether the labels of `folder` must come from a file in it."
-    return any(getattr(options, name) for name in TABLE_OPTIONS) or not has_class_folders(folder)
+    was_named = isinstance(options, Recalling) and options.reading.get("named")
+    return was_named or any(getattr(options, name) for name in TABLE_OPTIONS) or not has_class_folders(folder)
 
 # %% ../../nbs/api/sources/10_tables.ipynb #755b315c
 def _has_patient_folders(folder: Path) -> bool:

@@ -85,12 +85,13 @@ def run_study(given: Settings) -> Study:
 
 def _publish(study: Study) -> None:
     results, home = study.results, study.results.store.home
-    write_report(study, home)
+    if results.manifest.settings.choosing and study.decision:  # first, so that no fault in drawing can lose it
+        _put_model(study, study.decision.given, home / "model.safetensors")
     if results.ranking not in results.task.metrics:
         _ = study.table, study.verdict  # which take every score that a later reader can ask for
         results.keep_own_scores()
-    if results.manifest.settings.choosing and study.decision:
-        _put_model(study, study.decision.given, home / "model.safetensors")
+    write_report(study, home)
+    results.keep_own_scores()  # with those of the learning curve
 
 
 def _put_model(study: Study, job: Job, path: Path) -> None:

@@ -117,6 +117,6 @@ def without_hash(arch: str) -> str:
 # %% ../../nbs/api/study/07_arms.ipynb #43b1ee38
 def with_sets(learn: Learner, sets: Sequence[ImageSet], recipe: Recipe) -> Learner:
     "`learn`, from a model file, with loaders of `sets`."
-    task = learn.dls.train_ds.task  # it has any threshold
+    task = learn.dls.train_ds.task  # it names the positive class
     learn.dls = make_loaders([replace(ds, task=task) for ds in sets], recipe, stats=input_stats(learn))
     return learn

@@ -19,12 +19,12 @@ from .embedding import Embedding
 from .frozen import Design, Fits, FrozenArm, Solution
 from .runs import Job
 from .search import Search
-from .trainer import own_randomness
 from ..tasks.classification import Grades
 from ..training.linear import Axes, Probes
 from ..training.members import PEAK_PENALTY, fit_peaks, place_axes, weigh
 from ..training.saved import Card, committee_of, model_card
 from ..utils.notices import progress_bar
+from ..utils.state import own_randomness
 
 # %% ../../nbs/api/study/27_committee.ipynb #9b2d4757
 def _heads(embedding: Embedding, reading: str, design: Design) -> tuple[Probes, Axes, Tensor]:

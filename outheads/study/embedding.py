@@ -28,13 +28,13 @@ from ..models.expects import Stats
 from ..models.probe import probing, reference
 from ..models.swap import get_head
 from ..recipes import RECIPES
-from .trainer import own_randomness
 from ..tasks.base import Task
 from ..training.learner import head_learner
 from ..training.predictor import finite
 from ..training.saved import input_stats
 from ..utils.files import fingerprint, read_tensors, write_tensors
 from ..utils.notices import progress_bar
+from ..utils.state import own_randomness
 
 # %% ../../nbs/api/study/09_embedding.ipynb #296d93ec
 def blank_learner(backbone: Backbone, head: str, like: ImageSet, stats: Stats | None) -> Learner:
@@ -42,8 +42,7 @@ def blank_learner(backbone: Backbone, head: str, like: ImageSet, stats: Stats | 
     targets: Any = like.targets
     blank = replace(like, cases=like.cases[:1] * 2, rows=[black] * 2, targets=[targets[0]] * 2, stats=stats)
     dls = make_loaders([replace(blank, split_idx=0), replace(blank, split_idx=1)], RECIPES["finetune"])
-    with own_randomness():
-        torch.manual_seed(0)
+    with own_randomness(0, dls.device):
         return head_learner(dls, backbone.fresh(), head, warm_start=False)
 
 # %% ../../nbs/api/study/09_embedding.ipynb #ec3b32f7

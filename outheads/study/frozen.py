@@ -23,7 +23,7 @@ from ..analysis.calibration import fit_temperature
 from ..data.corpus import Corpus
 from ..data.sets import ImageSet
 from ..data.splits import Fold, inner_parts, used
-from ..heads.decisions import Rule, rule_as_json
+from ..heads.decisions import Rule, rule_as_json, rule_from_json
 from ..heads.grades import RuledHead
 from ..heads.paper import TrainedHead
 from ..heads.table import make_head
@@ -31,18 +31,18 @@ from ..models.outputs import is_head
 from ..recipes import Recipe
 from .arms import Arm, Rank, mean_rank, spoken, with_sets
 from .embedding import Embedding
+from .judging import Judged, Judging
 from .runs import WHOLE, Job, Outcome, Run, Status
 from .search import PENALTIES, Search
 from .store import Store
-from .trainer import Judging, own_randomness, settled_rule, weighed_shares
 from .workers import Work
 from ..tasks.kinds import task_as_json
-from ..training.familiar import Familiar
+from ..training.familiar import Familiar, class_shares
 from ..training.linear import Axes, Probes, Problem, fit_probes
 from ..training.pipeline import Pipeline
 from ..training.saved import Card, model_card, open_model
-from ..training.weighting import each_loss
 from ..utils.files import read_tensors, write_tensors
+from ..utils.state import own_randomness
 
 # %% ../../nbs/api/study/10_frozen.ipynb #01b0a11c
 class Part(NamedTuple):
@@ -116,9 +116,9 @@ class Design:
     def __init__(self, folds: Sequence[FrozenFold], pipeline: Pipeline) -> None:
         self.folds, self.pipeline = folds, pipeline
         ds, self.rows = folds[-1].fit
-        self.task, self._y, self._weights = ds.task, torch.as_tensor(ds.labels), pipeline.example_weights(ds)
+        self.task, self._y = ds.task, torch.as_tensor(ds.labels)
         self.terms = ds.c if self._y.is_floating_point() else 1  # a loss of several labels is a mean over them
-        loss = pipeline.unweighted_loss(ds)
+        loss = pipeline.loss_for(ds)
         self._loss = loss.func if isinstance(loss, BaseLoss) else loss  # fastai's wrapper takes ten times as long
 
         sets: dict[tuple[int, ...], int] = {}
@@ -150,10 +150,7 @@ class Design:
         return torch.searchsorted(self.rows, rows)
 
     def _mean_loss(self, logits: Tensor, y: Tensor, at: Tensor) -> Tensor:
-        outputs = self.task.outputs(logits)
-        if self._weights is None:
-            return self._loss(outputs, y).as_subclass(Tensor)
-        return (each_loss(self._loss, outputs, y) * self._weights[at]).mean()
+        return self._loss(self.task.outputs(logits), y).as_subclass(Tensor)
 
 # %% ../../nbs/api/study/10_frozen.ipynb #d610476d
 class Fits:
@@ -183,8 +180,8 @@ class Fits:
             for tensor in head.weight, head.bias, logits:
                 tensor /= temperature
         if isinstance(head, RuledHead):
-            head.counts += y.bincount(self.design.pipeline.example_weights(ds), minlength=head.n_out)
-            head.settle(logits[rows])
+            head.counts += y.bincount(minlength=head.n_out)
+            head.settle(logits[rows], y)
         return head, logits
 
     def _blank(self, spec: str) -> TrainedHead:
@@ -270,13 +267,13 @@ class FrozenArm(Arm):
         state = {name.removeprefix("head."): value for name, value in tensors.items() if name.startswith("head.")}
         weights, card = self.model(job, state)
 
-        (ds, rows), task = design.folds[job.fold].fit, design.task
+        ds, rows = design.folds[job.fold].fit
         if (features := self.embeddings[0].summaries(rows)) is not None:
             weights |= Familiar.fitted(features, ds.groups).state_dict(prefix="familiar.")
-        if "settled" not in state:  # a head with a rule of its own has that in its weights
-            task = task.deciding_by(settled_rule(job.rule, tensors["inner"], ds, design.pipeline))
-        task = self.equipped.judging.settled(task, tensors["inner"].double().numpy(), task.answers(ds.cases))
-        card |= {"task": task_as_json(task), "shares": weighed_shares(ds, design.pipeline)}
+        of_head = rule_from_json(store.runs()[job.key].rule) if "settled" in state else None
+        of_head = None if self.equipped.judging.class_weights else of_head
+        judged = self.equipped.judging.judge(job.rule, ds, tensors["inner"], ds.cases, of_head)
+        card |= {"task": task_as_json(judged.task), "shares": class_shares(ds)}
         write_tensors(store.path("models", job), weights, card)
 
     def learner(self, job: Job, path: Path, recipe: Recipe) -> Learner:
@@ -322,26 +319,23 @@ class FrozenArm(Arm):
             head.load_state_dict(state)
         return learn.model.state_dict(), model_card(learn, embedding.backbone.pooled(job.pool), job.spec)
 
-    def judged(self, job: Job, logits: Tensor, rule: Rule | None = None) -> tuple[dict[str, float], Rule | None]:
-        "The held-out scores of `logits`, under `rule` or else the one that is settled for `job`; and that rule."
-        design = self.equipped.design
-        (ds, rows), task = design.folds[job.fold].fit, design.task
-        evidence = task.evidence_from([logits[rows]], ds.cases)
-        rule = rule or settled_rule(job.rule, evidence, ds, design.pipeline)
-        scores = self.equipped.judging.scores(task.deciding_by(rule), evidence.double().numpy(), task.answers(ds.cases))
-        return scores, rule
+    def judged(self, job: Job, logits: Tensor, of_head: Rule | None = None) -> Judged:
+        "By the held-out ones of `logits`."
+        ds, rows = self.equipped.design.folds[job.fold].fit
+        evidence = ds.task.evidence_from([logits[rows]], ds.cases)
+        return self.equipped.judging.judge(job.rule, ds, evidence, ds.cases, of_head)
 
     def outcome(self, job: Job) -> Outcome:
         if job.share and not self.equipped.share:
             return replace(self, bench=self.equipped.thinned(job.share)).outcome(job)
         began, design = time.perf_counter(), self.equipped.design
         logits, state, rule, members = self.solve(job)
-        scores, rule = self.judged(job, logits, rule)
+        scores, rule, threshold, _ = self.judged(job, logits, rule)
         own = sum(value.numel() for name, value in state.items() if name.endswith(("weight", "weights", "bias")))
         parameters = own + sum(each.notes["parameters"] for each in self.embeddings)
         run = Run(job, Status.OK, valid=scores, rule=rule_as_json(rule), parameters=parameters, members=list(members))
 
-        tensors, fold = {}, design.folds[job.fold]
+        tensors, fold, run.threshold = {}, design.folds[job.fold], threshold
         if job.final:
             for name, part in {"inner": fold.fit, "valid": fold.valid, "test": fold.test}.items():
                 if part:

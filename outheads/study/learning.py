@@ -6,7 +6,6 @@
 __all__ = ['can_thin', 'learning_curve', 'more_labels', 'draw_learning_curve']
 
 # %% ../../nbs/api/study/29_learning.ipynb #de245fa5
-import math
 from dataclasses import replace
 
 import pandas as pd
@@ -33,6 +32,11 @@ def can_thin(results: Results) -> bool:
     return bool(results.plan.frozen) and results.plan.frozen[0].has_data
 
 
+def _is_done(results: Results, job: Job) -> bool:
+    run, wants_threshold = results.run(job), results.manifest.settings.sensitivity is not None
+    return results.ranking.name in run.valid and wants_threshold == (run.threshold is not None)
+
+
 def _points(results: Results) -> list[list[Job]]:
     "The jobs of each size, the smallest first. Those that are not stored are run."
     whole = _chosen(results)
@@ -42,7 +46,7 @@ def _points(results: Results) -> list[list[Job]]:
         )
     n, fewest = len(results.manifest.inner[0].ids), max(30, 2 * len(results.task.names))
     points = [[replace(job, share=share) for job in whole] for share in (1 / 8, 1 / 4, 1 / 2) if n * share >= fewest]
-    for job in (job for jobs in points for job in jobs if results.ranking.name not in results.run(job).valid):
+    for job in (job for jobs in points for job in jobs if not _is_done(results, job)):
         arm = results.plan.arm(job.arm)
         if not (isinstance(arm, FrozenArm) and arm.has_data):
             raise ValueError(
@@ -67,7 +71,7 @@ def more_labels(results: Results, curve: pd.DataFrame) -> str:
     *_, half, whole = _points(results)
     metric = results.ranking
     draws = results.draws(whole, metric) - results.draws(half, metric)
-    gain = estimate(draws, (-math.inf, math.inf), len(set(results.groups(whole))))
+    gain = estimate(draws)
     if min(metric.direction * gain.low, metric.direction * gain.high) > 0:
         outlook = "More labels would probably help, if by somewhat less for the next doubling."
     elif metric.direction * gain.value > 0:

@@ -36,7 +36,7 @@ from ..utils.files import read_json, write_json
 from ..utils.notices import announce
 
 # %% ../../nbs/api/study/13_manifest.ipynb #6432020f
-FORMAT = 4
+FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Manifest:
             return Metric(
                 metric.text, None, self.direction, spelling=metric.text.removeprefix("own_").replace("_", " ")
             )
-        return self.task.metric(str(metric))
+        return self.task.titled(self.task.metric(str(metric)))
 
     @property
     def plan(self) -> Plan:
@@ -179,10 +179,14 @@ def _analysis(manifest: Manifest) -> str:
     return f"{manifest.metric.title} decided among {', '.join(spoken(arm.name) for arm in manifest.arms)}"
 
 
+def _was_scored(folder: Path) -> bool:
+    return any(folder.glob("runs/*.safetensors"))
+
+
 def _earlier(folder: Path, old: Manifest, new: Manifest) -> list[str]:
     before, now = ({(arm.kind, arm.head, arm.arch) for arm in each.arms} for each in (old, new))
     is_included = before == now if new.settings.choosing else before <= now
-    if (is_included and old.metric.name == new.metric.name) or not any(folder.glob("runs/*.safetensors")):
+    if (is_included and old.metric.name == new.metric.name) or not _was_scored(Store(folder, old.revision).home):
         return old.earlier
     return [each for each in dict.fromkeys([*old.earlier, _analysis(old)]) if each != _analysis(new)]
 
@@ -212,8 +216,9 @@ def _revised(folder: Path, old: Manifest, new: Manifest) -> Manifest:
     change = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "images or patients were changed"
     is_flattered = changed > 0 and len(new.test) > 1
     caveat = " (those are scored too, which flatters if a model's doubts picked them)" if is_flattered else ""
-    scored = [f"{_analysis(old)}, before {change}{caveat}"] if any(folder.glob("runs/*.safetensors")) else []
-    announce(f"Since the last call, {change}. Its result is kept in {Store(folder, old.revision).set_aside()}")
+    aside = Store(folder, old.revision).set_aside()  # a call that was killed may have begun that, or finished it
+    scored = [f"{_analysis(old)}, before {change}{caveat}"] if _was_scored(aside) else []
+    announce(f"Since the last call, {change}. Its result is kept in {aside}")
     return replace(new, revision=old.revision + 1, earlier=[*old.earlier, *scored])
 
 # %% ../../nbs/api/study/13_manifest.ipynb #a1800447

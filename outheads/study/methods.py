@@ -6,14 +6,15 @@
 __all__ = ['weights_in_words', 'methods']
 
 # %% ../../nbs/api/study/21_methods.ipynb #8a3e883d
+from ..evaluation.intervals import describe_intervals
 from ..recipes import Recipe
 from .arms import Arm, spoken, without_hash
 from .committee import CommitteeArm
 from .frozen import FrozenArm
 from .manifest import Manifest
 from .runs import Job
-from .settings import Settings
-from ..training.pipeline import Pipeline, in_words, recipe_in_words
+from .settings import Own, Settings
+from ..training.pipeline import in_words, recipe_in_words
 
 # %% ../../nbs/api/study/21_methods.ipynb #7e09b522
 def _listed(items: list[str]) -> str:
@@ -46,9 +47,18 @@ def _data(manifest: Manifest) -> str:
 
 # %% ../../nbs/api/study/21_methods.ipynb #1a104f32
 def _pipeline(settings: Settings) -> dict[str, str]:
-    "The user's loss, sampling and augmentation, in words."
-    own = {name: value.text for name in ("loss", "augment") if (value := getattr(settings, name))}
-    return own | Pipeline(class_weights=settings.class_weights, balance=bool(settings.balance)).description()
+    "The user's loss and augmentation, in words."
+    return {name: value.text for name in ("loss", "augment") if (value := getattr(settings, name))}
+
+
+def _class_weights(settings: Settings) -> str:
+    weights = settings.class_weights
+    if isinstance(weights, Own):  # before format 5
+        return f"Classes were weighted in training: {weights.text}."
+    if weights is None:
+        return ""
+    how = "the inverse of their frequency in the training data" if weights == "balanced" else weights
+    return f"The decision was the class with the greatest probability once classes were weighted by {how}."
 
 # %% ../../nbs/api/study/21_methods.ipynb #faa810fc
 _OPTIMIZERS = {"sgd": "SGD with Nesterov momentum 0.9", "adam": "Adam", "fastai": "Adam with decoupled weight decay"}
@@ -110,7 +120,7 @@ def _tuning(manifest: Manifest) -> str:
 
 # %% ../../nbs/api/study/21_methods.ipynb #f07e804b
 _RULES = {
-    "cuts": "cuts on the expected grade, placed so that held-out images fell into the training set's proportions",
+    "cuts": "cuts on the expected grade, placed so that held-out images fell into the grades in their true proportions",
     "shares": "the class whose probability was the greatest multiple of its share of the training set",
     "roots": "the class whose probability was the greatest multiple of the root of its share of the training set",
 }
@@ -150,7 +160,7 @@ def _frozen(manifest: Manifest) -> str:
     untuned = f"The penalty was {penalties[0]:g}, untuned."
     sentences = [linear, tuned if manifest.search.settings else untuned] if arms else []
     sentences += map(_committee, committees)
-    if rule := _RULES.get(plan.arms[0].rule):
+    if (rule := _RULES.get(plan.arms[0].rule)) and manifest.settings.class_weights is None:
         sentences.append(f"Every output layer without a rule of its own decided by {rule}.")
     return " ".join(sentences)
 
@@ -185,8 +195,8 @@ def _choice(manifest: Manifest) -> str:
     if len(manifest.test) > 1:
         text += " For the reported score, these choices were made within each fold, and the test predictions pooled."
     if settings.sensitivity is not None:
-        text += f" Its threshold was set for a sensitivity of {settings.sensitivity:.0%} on validation data."
-        text += " Tuning and the comparison of output layers did not use that threshold."
+        text += f" Its threshold was set for a sensitivity of {100 * settings.sensitivity:g}% on validation data."
+        text += " Tuning and the choice of output layer did not use that threshold."
     if not manifest.earlier:
         return f"{text} No choice was made on test data.".lstrip()
     tried = "; ".join(manifest.earlier)
@@ -195,8 +205,7 @@ def _choice(manifest: Manifest) -> str:
 # %% ../../nbs/api/study/21_methods.ipynb #50a3bf27
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
-    text = f"The 95% interval of a score is from a jackknife over test {'patients' if grouped else manifest.task.units}"
-    text += ", in Wilson's form for bounded metrics."
+    text = describe_intervals("patients" if grouped else manifest.task.units, len(manifest.test))
     if len(manifest.arms) > 1:
         text += (
             " Intervals of differences also cover the variation between runs, and are adjusted for the number of "
@@ -230,6 +239,7 @@ def methods(manifest: Manifest, winner: Job | None = None) -> str:
         sentences += [_training(manifest), _tuning(manifest)]
     sentences += [
         in_words(_pipeline(manifest.settings)),
+        _class_weights(manifest.settings),
         _choice(manifest),
         _winner(manifest, winner),
         _statistics(manifest),

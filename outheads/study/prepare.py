@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastcore.foundation import L
@@ -38,6 +38,7 @@ from .arms import Arm, without_hash
 from .committee import CommitteeArm
 from .embedding import Embedding
 from .frozen import Bench, Design, FrozenArm, frozen_folds, whole_fold
+from .judging import Judging
 from .lineup import line_up, named_backbones, named_heads
 from .manifest import Manifest, Tested, library_versions, read_manifest, refuse_changes
 from .search import Search
@@ -51,10 +52,11 @@ from outheads.study.settings import (
     with_defaults,
 )
 from .trained import TrainedArm
-from .trainer import Judging, Trainee, is_built_in
+from .trainer import Trainee, is_built_in
 from .workers import study_precision
 from ..tasks.classification import Classes, Grades, needs_order
 from ..tasks.metrics import Metric, own_metric
+from ..tasks.weights import plain_weights
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.arguments import tagged
 from ..utils.files import fingerprint
@@ -88,7 +90,10 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
         settings = settings.filled(
             source=digits(), size=16, per_class=10, flip=stored.settings.training.flip if stored else False
         )
-    pipeline = Pipeline(settings.loss, settings.class_weights, bool(settings.balance), settings.augment)
+    pipeline = Pipeline(settings.loss, settings.augment)
+    if settings.class_weights is not None:
+        settings = replace(settings, class_weights=plain_weights(settings.class_weights))
+    own = own_metric(settings.metric, settings.greater_is_better) if callable(settings.metric) else None
     warn_of_what_is_left(given.source, given.given)
 
     sources = {"masks": settings.masks, "test": settings.test}
@@ -96,7 +101,7 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     if settings.choosing and set(listing.splits) == {"train"}:
         settings = settings.filled(folds=5)
     task = choose_task(listing, settings.task)
-    metric = own_metric(settings.metric) if callable(settings.metric) else task.metric(settings.metric)
+    metric = own or task.metric(cast(str | None, settings.metric))
     if task is Classes and settings.task is None and needs_order(settings.metric, list(heads)):
         task = Grades
     if settings.frozen:
@@ -181,7 +186,6 @@ def storable(found: Ingredients) -> Settings:
         "baseline": heads[0],
         "arch": [arch if is_known(arch) else Own(arch) for arch in found.backbones],
         "cbs": [Own(type(cb).__name__) for cb in L(settings.cbs)] or None,
-        "class_weights": found.pipeline.class_weights,
     }
     return settings_from_json(settings_as_json(replace(settings, **values)))
 
@@ -238,7 +242,7 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> float:
     shape = (1, len(task.names), *valid.cases[0].shape[1:])
     logits = (torch.randn(shape, generator=generator) for _ in range(len(valid)))
     evidence = task.evidence(task.predict(logits, valid.cases), valid.cases).double().numpy()
-    judging.settled(task, evidence, answers)
+    judging.thresholded(task, evidence, answers)
     try:
         if not math.isfinite(value := judging.metric(evidence, answers) if judging.metric else 0):
             raise ValueError("it gave NaN")
@@ -350,7 +354,9 @@ def _ready(found: Ingredients, corpora: Corpora, splits: list[Fold], memo: Memo 
     if needs_order(None, list(found.heads)):
         corpus.task.check_order()
 
-    judging = Judging(None if found.metric.is_cost else found.metric, settings.sensitivity, settings.positive)
+    metric = None if found.metric.is_cost else found.metric
+    judging = Judging(metric, settings.sensitivity, settings.positive, settings.class_weights)
+    judging.weighted_rule(corpus.unloaded(splits[0])[0])  # wrong weights are refused before anything is fitted
     arms = _equipped(found, corpora, splits, judging)
     trained = [arm.folds for arm in arms if isinstance(arm, TrainedArm)]
     folds = trained[0] if trained else [corpus.unloaded(fold) for fold in splits]
@@ -435,7 +441,7 @@ def manifest_of(prepared: Prepared) -> Manifest:
     return Manifest(
         settings=storable(found),
         arms=tuple(prepared.arms),
-        task=Judging(positive=found.settings.positive).with_positive(corpus.task),
+        task=corpus.task.with_positive(found.settings.positive),
         data=corpus.fingerprint(prepared.splits),
         splits=prepared.splits,
         test=[Tested.of(test, columns) for _, _, test in prepared.folds],

@@ -89,7 +89,7 @@ def _members(study: "Study") -> dict[str, pd.DataFrame]:
 
 def _other_tables(study: "Study") -> dict[str, pd.DataFrame]:
     metrics = [
-        *dict.fromkeys([study.results.metric, *study.results.task.telling()]),
+        *dict.fromkeys([study.results.metric, *map(study.results.task.titled, study.results.task.telling())]),
         *map(study.results.task.metric, ("parameters", "seconds")),
     ]
     if len(study.neurons):

@@ -18,11 +18,11 @@ from ..evaluation.intervals import leave_outs
 from ..heads.decisions import rule_from_json
 from . import stats
 from .arms import Arm
+from .judging import Judging
 from .manifest import Manifest, Tested, read_manifest
 from .plan import Final
 from .runs import Job, Run, Status
 from .store import Store
-from .trainer import Judging
 from ..tasks.base import Task
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
@@ -33,7 +33,7 @@ class Results:
 
     def __init__(self, store: Store, manifest: Manifest, metric: Metric | None = None) -> None:
         self.store, self.manifest, self.task, self.plan = store, manifest, manifest.task, manifest.plan
-        self.metric = metric or manifest.metric  # by which arms are compared
+        self.metric = self.task.titled(metric) if metric else manifest.metric  # by which arms are compared
         self.ranking = self.plan.metric if self.metric.is_cost else self.metric  # by which models are chosen
         self.metrics = Judging(self.ranking).metrics(self.task.metrics)
 
@@ -70,10 +70,30 @@ class Results:
         "The study's task, deciding by the rule of `job`."
         return self.task.deciding_by(rule_from_json(self.run(job).rule))
 
+    def model_task(self, job: Job) -> Task:
+        "The same with any threshold, as the model of `job` decides. A refitted one keeps what was validated."
+        job, settings = job.after or job, self.manifest.settings
+        if settings.sensitivity is None:
+            return self.task_of(job)
+        if (threshold := self.run(job).threshold) is not None:
+            return self.task_of(job).at_threshold(threshold)
+        held_out = self.evidence([job], self.plan.arm(job.arm).held_out)  # before format 5, runs did not store it
+        return Judging(None, settings.sensitivity, settings.positive).thresholded(self.task_of(job), *held_out)
+
+    @cached_property
+    def compares_at_threshold(self) -> bool:
+        "Whether every run's test scores are at its own threshold. Before format 5, only the chosen model's were."
+        return all(self.run(job).threshold is not None for job in self.scored.values())
+
+    @cached_property
+    def is_finished(self) -> bool:
+        return not self.plan.ready(self.runs)
+
     def seen_by(self, metric: Metric, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
         "What `metric` is given of `jobs`: each one's decisions if it judges those, and else its probabilities."
         parts = [(job, *self.evidence([job], split)) for job in jobs]
-        seen = [self.task_of(job).seen_by(metric, evidence) for job, evidence, _ in parts]
+        task_of = self.model_task if split == "test" and self.compares_at_threshold else self.task_of
+        seen = [task_of(job).seen_by(metric, evidence) for job, evidence, _ in parts]
         return np.concatenate(seen), np.concatenate([answers for *_, answers in parts])
 
     def draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> ndarray:

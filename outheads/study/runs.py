@@ -65,6 +65,7 @@ class Run:
     parameters: int | None = None
     valid: dict[str, float] = field(default_factory=dict)  # the validation scores
     rule: dict[str, Any] | None = None  # by which its head decides, if not for the likeliest class
+    threshold: float | None = None  # on top of that, for the study's sensitivity
     members: list[dict[str, Any]] = field(default_factory=list)  # of a committee: each one's weight and scores
     images: int | None = None  # that a frozen head was fitted to
     error: str = ""

@@ -35,6 +35,9 @@ class Settings(Options):
         "NAME",
         tags="free-if-frozen",
     )
+    greater_is_better: bool | None = option(
+        "For a function as the metric: True if it is to be maximised, and False if minimised", tags="call"
+    )
     out: str | os.PathLike[str] | None = option(
         "The study's folder, with which the same call carries on; in the shell, by default outheads-study-*",
         "DIR",
@@ -139,9 +142,10 @@ class Settings(Options):
         "A function of logits and targets, for every head; by default the task's", tags="no-choose"
     )
     class_weights: Any = option(
-        "For the loss: balanced, or a weight for each class, such as cat=3,dog=1", "WEIGHTS", tags="no-choose"
+        "Favour classes in the decision, with the probabilities left true: balanced, or such as cat=3,dog=1",
+        "WEIGHTS",
+        tags="no-choose",
     )
-    balance: bool | None = option("Draw every class equally often in training", SWITCH, default=False, tags="no-choose")
 
     memory: float | None = option(
         "GiB of decoded images to keep in each process, by default 2, and 1 for choose; more are streamed",
@@ -221,6 +225,8 @@ def check_given(given: Settings, settings: Settings) -> None:
     "Refuse options that the caller has `given`, and that a study with these `settings` would ignore."
     if given.folds is not None and given.test is not None:
         raise ValueError("folds tests on the source's own images. Give either folds or test.")
+    if given.greater_is_better is not None and not callable(given.metric):
+        raise ValueError("greater_is_better is for a function of your own as the metric. Leave it out.")
     if not settings.trains and (idle := [name for name in tagged(Settings, "training") if name in given.given]):
         raise ValueError(f"frozen=True trains no network, so leave out {' and '.join(idle)}; or pass frozen='both'.")
 

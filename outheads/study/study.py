@@ -50,7 +50,7 @@ from .suspects import held_out, suspects
 from .trainer import head_name
 from .verdict import verdict
 from ..tasks.metrics import COSTS
-from ..training.predictor import temperature_of
+from ..training.predictor import deciding_task, temperature_of
 from ..training.saved import open_model
 from ..utils.checks import check_choice
 from ..utils.files import fingerprint
@@ -93,7 +93,7 @@ class Study:
 
     @property
     def is_scored(self) -> bool:
-        "Whether every fold has a finished run."
+        "Whether the study is finished, with a model in every fold."
         return bool(self.decision and self.decision.nested)
 
     @cached_property
@@ -236,7 +236,7 @@ class Study:
     @property
     def _nested(self) -> list[Job]:
         if not (self.decision and self.decision.nested):
-            raise ValueError("This study has a fold with no finished run. Repeat its call to carry on.")
+            raise ValueError("This study is not finished, so it has no score. Repeat its call to carry on.")
         return self.decision.nested
 
     def _job_of(self, head: Spec | None) -> Job:
@@ -287,7 +287,7 @@ class _StoredScores:
                 "study.evaluate() scores the procedure that made it; or give new images as dl=."
             )
         scored = stored_predictions(self.results, [self.job], split, self.folds)
-        return replace(scored, task=self.learn.dls.train_ds.task, decisions=None)
+        return replace(scored, task=deciding_task(self.learn), decisions=None)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()

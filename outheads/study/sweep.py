@@ -31,20 +31,17 @@ class Sweep:
 
     runs: pd.DataFrame
     varied: list[str]
+    metric: str  # the name of the one that the studies decided by
 
     @property
     def table(self) -> pd.DataFrame:
-        "Validation and test accuracy, or Dice, over seeds; and how many runs have a score."
-        columns = [f"valid_{self._score}", self._score]
+        "The validation and test scores over seeds; and how many runs have a score."
+        columns = [f"valid_{self.metric}", self.metric]
         return self.runs.groupby(["head", *self.varied], sort=False)[columns].agg(["mean", "std", "count"])
-
-    @property
-    def _score(self) -> str:
-        return "dice" if "dice" in self.runs else "accuracy"
 
     def plot(self, column: str | None = None) -> Figure:
         "`column` of `runs`: a line for each head, or a grid for each if rate and decay both varied."
-        column = column or f"valid_{self._score}"
+        column = column or f"valid_{self.metric}"
         check_choice("column", column, list(self.runs.select_dtypes("number")))
         if len(self.varied) == 2:
             return plot_grids(self.runs, x="lr", y="wd", value=column)
@@ -133,9 +130,10 @@ def sweep(
     with TemporaryDirectory() as tmp:
         folders = [Path(out or tmp, _folder_name(point, is_option)) for point in points]
         merged = _merged(folders, calls)
-        runs = {out: compare(source, seeds=seeds, out=out, **(kwargs | call)).runs for out, call in merged.items()}
+        studies = {out: compare(source, seeds=seeds, out=out, **(kwargs | call)) for out, call in merged.items()}
+        runs = {out: study.runs for out, study in studies.items()}
     frames = []
     for point, call, folder in zip(points, calls, folders, strict=True):
         names = dict(zip(call["heads"], heads, strict=True))
         frames.append(_own_runs(runs[folder], names, seeds).assign(**point))
-    return Sweep(pd.concat(frames, ignore_index=True), list(over))
+    return Sweep(pd.concat(frames, ignore_index=True), list(over), studies[folders[0]].results.ranking.name)

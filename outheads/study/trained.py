@@ -19,13 +19,16 @@ from ..data.sets import ImageSet
 from ..recipes import Recipe
 from .arms import Arm, Rank, spoken, with_sets
 from .checkpoints import check_callbacks
+from .judging import Judging
 from .runs import WHOLE, Job, Outcome, Status
 from .search import Search
 from .store import Store
-from .trainer import Fit, Judging, Trainee, own_randomness, train
+from .trainer import Fit, Trainee, train
 from .workers import Work
 from ..training.saved import open_model
+from ..utils.devices import usable_device
 from ..utils.files import fingerprint, read_tensors
+from ..utils.state import own_randomness
 
 # %% ../../nbs/api/study/08_trained.ipynb #e865c17a
 def joined(first: ImageSet, *others: ImageSet) -> ImageSet:
@@ -118,7 +121,7 @@ class TrainedArm(Arm):
         return f"the {spoken(job.spec)} head on {backbone}, at rate {job.lr:g} and decay {job.wd:g}"
 
     def network(self) -> dict[str, str]:
-        with own_randomness():  # building it also checks that the head fits
+        with own_randomness(device=usable_device()):  # building it also checks that the head fits
             learn = self._trainee.learner(self.folds[0], self.recipe, 0, shape_only=True)
         check_callbacks(learn)
         shapes = [(name, tuple(p.shape)) for name, p in learn.model.named_parameters()]

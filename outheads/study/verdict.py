@@ -12,9 +12,9 @@ from collections import Counter
 from textwrap import shorten
 from typing import TYPE_CHECKING
 
+from ..evaluation.scored import SENSITIVITY, SPECIFICITY, cell
 from ..models.backbone import is_known
 from .arms import spoken
-from .decide import task_of_job
 from .manifest import Manifest
 from .plan import Plan
 from .results import Results
@@ -49,7 +49,7 @@ def amount(value: float, metric: Metric) -> str:
 def how_good(study: "Study") -> str:
     manifest, metric, (value, low, high) = study.results.manifest, study.results.ranking, study.score
     if math.isnan(value):
-        return "It has no score until every fold has a finished run."
+        return "It has no score until the study is finished. Repeat its call to carry on."
     score = metric.show(value) + ("%" if metric.percent else "")
     if not math.isnan(low):
         score += f" (95% interval {metric.show(low)} to {metric.show(high)})"
@@ -59,13 +59,25 @@ def how_good(study: "Study") -> str:
     return f"Chosen and trained in this way, a model's {metric.title} is {score}, on {tested} in {folds} folds."
 
 
+def _reached(study: "Study") -> str:
+    "What the threshold gave on test data."
+    if not study.is_scored:
+        return ""
+    found = [cell(metric, study.evaluate().score(metric.name)) for metric in (SENSITIVITY, SPECIFICITY)]
+    text = "On test data its sensitivity is {} and its specificity {}.".format(*found)
+    return text if study.results.compares_at_threshold else f"{text} Heads were compared with no threshold."
+
+
 def model_in_words(study: "Study") -> str:
     "Which model to use, and how good it is."
     results = study.results
     if study.decision is None:
         return "No model yet: no final run has a score."
     job = study.decision.given
-    sentences = [f"Use {results.plan.arm(job.arm).describe(job)}.", how_good(study)]
+    sentences = [
+        f"{'Use' if results.is_finished else 'The best so far is'} {results.plan.arm(job.arm).describe(job)}.",
+        how_good(study),
+    ]
 
     chosen = Counter(each.arm for each in study.decision.nested)
     if chosen and set(chosen) != {job.arm}:
@@ -79,11 +91,11 @@ def model_in_words(study: "Study") -> str:
             "The model was then trained again, on the validation images too; the score is from before that."
         )
 
-    task, sensitivity = task_of_job(results, job), results.manifest.settings.sensitivity
+    task, sensitivity = results.model_task(job), results.manifest.settings.sensitivity
     if sensitivity is not None and isinstance(task, Classes):
         sentences.append(
             f"It gives {task.positive_name!r} at a probability of {task.threshold:.6g} or more, set on "
-            f"validation data for a sensitivity of {sensitivity:.0%}. Heads were tuned and compared with no threshold."
+            f"validation data for a sensitivity of {100 * sensitivity:g}%. {_reached(study)}"
         )
     if earlier := results.manifest.earlier:
         sentences.append(

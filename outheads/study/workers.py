@@ -170,13 +170,22 @@ class Cluster(Workers):
 WORKER_GIB = 0.75  # Python, torch and a small network
 
 
+def _memory_gib() -> float:
+    "The machine's memory, or less if this process is in a container with a limit."
+    limits = [psutil.virtual_memory().total]
+    for name in "memory.max", "memory/memory.limit_in_bytes":  # cgroups 2 and 1
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits) / 2**30
+
+
 def count_workers(n_jobs: int | None, data_gib: float = 0) -> int:
     "How many fits go at once, each with `data_gib` of images. `None` is what suits this machine, and -1 every core."
     backend = get_active_backend()[0]
     if type(backend).__name__ == "ThreadingBackend":
         return 1  # threads would share torch's random state
     if n_jobs is None and not hasattr(backend, "client"):
-        room = int(psutil.virtual_memory().total / 2**30 / 2 / (WORKER_GIB + data_gib))  # in half of the memory
+        room = int(_memory_gib() / 2 / (WORKER_GIB + data_gib))  # in half of the memory
         return max(min(effective_n_jobs(-1) if usable_device().type == "cpu" else torch.cuda.device_count(), room), 1)
     return effective_n_jobs(-1 if n_jobs in (None, -1) else check_int("n_jobs", n_jobs))
 

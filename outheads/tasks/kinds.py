@@ -34,15 +34,15 @@ def task_of_labels(labels: Sequence[str]) -> type[Task]:
 def task_as_json(task: Task) -> dict[str, Any]:
     data: dict[str, Any] = {"name": task.name}
     for field in fields(task):
-        if (value := getattr(task, field.name)) is not None:
+        if (value := getattr(task, field.name)) not in (None, {}):
             data[field.name] = rule_as_json(value) if isinstance(value, Rule) else value
     return data
 
 
 def task_from_json(data: dict[str, Any]) -> Task:
     given: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
-    rule = rule_from_json(given.pop("carried", None))
-    return task_named(given.pop("name"))(**given).deciding_by(rule)
+    rule = rule_from_json(given.pop("rule", None))
+    return task_named(given.pop("name"))(**given, rule=rule)
 
 # %% ../../nbs/api/tasks/08_kinds.ipynb #7384c618
 def task_of_targets(targets: tuple[object, ...]) -> type[Task]:

@@ -8,8 +8,9 @@ __all__ = ['SHARE', 'SIGNED', 'SIZE', 'COSTS', 'Metric', 'own_metric', 'auc', 'a
 # %% ../../nbs/api/tasks/00_metrics.ipynb #423dc0b0
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from numpy import ndarray
@@ -20,7 +21,7 @@ SHARE, SIGNED, SIZE = (0, 1), (-1, 1), (0, math.inf)  # the usual bounds
 
 @dataclass(frozen=True)
 class Metric:
-    "A number by which runs can be compared."
+    "A score: how it is computed, which way is better, and how it gets its confidence interval."
 
     name: str
     function: Callable[[ndarray, ndarray, ndarray], ndarray] | None = None  # a cost has none
@@ -28,8 +29,9 @@ class Metric:
     percent: bool = False
     bounds: tuple[float, float] = (-math.inf, math.inf)  # what it can be
     digits: int = 3
-    spelling: str | None = None  # in a sentence, if not its name with spaces
+    spelling: str | None = field(default=None, compare=False)  # in a sentence, if not its name with spaces
     decided: bool = False  # whether it looks only at decisions, and so depends on a threshold
+    interval: Literal["proportion", "composite", "auc", "precision", "calibration", "jackknife"] = "jackknife"
 
     def __call__(self, predicted: ndarray, answers: ndarray) -> float:
         "The score with all examples weighing the same."
@@ -70,12 +72,18 @@ def _on_subsets(
     return np.array([float(function(answers[row > 0], predicted[row > 0])) for row in weights])
 
 
-def own_metric(function: Callable[[ndarray, ndarray], float]) -> Metric:
+def own_metric(function: Callable[[ndarray, ndarray], float], greater_is_better: bool | None = None) -> Metric:
     "A `Metric` for `function(answers, predictions)`. Its name starts with `own_`."
     name = getattr(getattr(function, "func", function), "__name__", "metric").replace("<lambda>", "metric")
-    higher = getattr(function, "greater_is_better", not any(word in name for word in ("loss", "error", "cost")))
-    spelling = name.replace("_", " ")
-    return Metric(f"own_{name}", partial(_on_subsets, function), 1 if higher else -1, spelling=spelling)
+    if greater_is_better is None:
+        greater_is_better = getattr(function, "greater_is_better", None)
+    if greater_is_better not in (True, False):
+        raise ValueError(
+            f"Cannot tell the direction of your metric {name!r}. Pass greater_is_better=True if higher is better, "
+            "or greater_is_better=False if it is to be minimised."
+        )
+    direction = 1 if greater_is_better else -1
+    return Metric(f"own_{name}", partial(_on_subsets, function), direction, spelling=name.replace("_", " "))
 
 # %% ../../nbs/api/tasks/00_metrics.ipynb #13321efe
 def _by_score(scores: ndarray, positive: ndarray, w: ndarray) -> tuple[ndarray, ndarray]:

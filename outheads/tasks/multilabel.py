@@ -9,8 +9,8 @@ __all__ = ['separator', 'parts', 'part_stands_alone', 'auc', 'average_precision'
 # %% ../../nbs/api/tasks/05_multilabel.ipynb #8a95f710
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ..recipes import Recipe
 from . import metrics as shared
-from .base import Names, Task, refuse_ten_crop
+from .base import Extreme, Names, Task, refuse_ten_crop
 from .metrics import SHARE, SIZE, Metric
 
 # %% ../../nbs/api/tasks/05_multilabel.ipynb #295067c5
@@ -84,11 +84,11 @@ class MultiLabel(Task):
     name = "multilabel"
     view = "labels"
     metrics = (
-        Metric("auc", auc, spelling="AUC", bounds=SHARE),
-        Metric("average_precision", average_precision, bounds=SHARE),
-        Metric("macro_f1", macro_f1, spelling="macro F1", bounds=SHARE, decided=True),
-        Metric("exact_match", exact_match, percent=True, bounds=SHARE, decided=True),
-        Metric("log_loss", log_loss, direction=-1, bounds=SIZE),
+        Metric("auc", auc, spelling="AUC", bounds=SHARE, interval="auc"),
+        Metric("average_precision", average_precision, bounds=SHARE, interval="precision"),
+        Metric("macro_f1", macro_f1, spelling="macro F1", bounds=SHARE, decided=True, interval="composite"),
+        Metric("exact_match", exact_match, percent=True, bounds=SHARE, decided=True, interval="proportion"),
+        Metric("log_loss", log_loss, direction=-1, bounds=SIZE, interval="composite"),
     )
 
     @classmethod
@@ -137,6 +137,26 @@ class MultiLabel(Task):
     @classmethod
     def check_recipe(cls, recipe: Recipe) -> None:
         refuse_ten_crop(recipe)
+
+    def titled(self, metric: Metric) -> Metric:
+        is_mean = metric.interval in ("auc", "precision") and len(self.names) > 1
+        return replace(metric, spelling=f"{metric.title} (mean over labels)") if is_mean else metric
+
+    def extremes(self, metric: Metric, seen: ndarray, answers: ndarray) -> Iterator[Extreme]:
+        "A hit and a miss of the rarest label that occurs."
+        counts = answers.sum(0)
+        k = np.where(counts > 0, counts, np.inf).argmin()
+        alike = answers[:, k] == answers[:, k].max()
+        answer = np.eye(len(self.names))[k] * answers[:, k].max()
+        miss = answer.copy()
+        if metric.decided:
+            miss[k] = 1 - answer[k]
+        else:  # as sure as the model usually is
+            miss[k] = seen[:, k].mean() if alike.all() else np.median(seen[~alike, k])
+        yield from ((evidence, answer, alike) for evidence in (answer, miss))
+
+    def positive_examples(self, answers: ndarray) -> ndarray:
+        return answers > 0.5
 
     def pooled(self, rows: ndarray) -> ndarray:
         return rows.max(0)

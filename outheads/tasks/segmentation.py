@@ -140,8 +140,6 @@ class MaskLoss(nn.Module):
 class Masks(Task):
     "Each pixel is of one class. The first class is the background."
 
-    carried: Rule | None = None
-
     name = "masks"
     metrics = (
         Metric("dice", dice, spelling="Dice", bounds=SHARE),
@@ -247,12 +245,8 @@ class Masks(Task):
         "A mask is no cell of a table, so its scores stand for it."
         return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(evidence).items()})
 
-    @property
-    def rule(self) -> Rule | None:
-        return self.carried
-
     def deciding_by(self, rule: Rule | None) -> Self:
-        return replace(self, carried=rule)
+        return replace(self, rule=rule)
 
     def labels_of(self, answers: ndarray) -> list[None]:
         return [None] * len(answers)

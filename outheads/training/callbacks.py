@@ -150,6 +150,7 @@ def settle(
     labels: Tensor | None = None,  # The class indices of the training set, unless they have been counted
     inputs: Iterable[Tensor | Sequence[Tensor]] = (),  # Batches of held-out images, which `adjusted` does without
     *,
+    held_out_labels: Tensor | None = None,  # Those of `inputs`; without them, the model estimates their proportions
     temperature: float = 1.0,  # What the logits will be divided by, if the model is calibrated
 ) -> None:
     "Set the decision rule of the head of `model`."
@@ -162,8 +163,10 @@ def settle(
             raise ValueError(f"The rule needs the training set's classes, from 0 to {head.n_out - 1}. Give labels.")
     ahead = [head for head in heads if head.looks_ahead]
     logits = _held_out(model, ahead, inputs) if ahead else {}
+    if held_out_labels is not None:
+        held_out_labels = torch.as_tensor(held_out_labels).as_subclass(Tensor).flatten().long().cpu()
     for head in heads:
-        head.settle(logits.get(head, torch.empty(0, head.n_out)) / temperature)
+        head.settle(logits.get(head, torch.empty(0, head.n_out)) / temperature, held_out_labels)
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #23537778
 class RuleCallback(FollowsTemperature):
@@ -205,7 +208,9 @@ class RuleCallback(FollowsTemperature):
         if any(head.counts.any() for head in ruled_heads(self.model)):
             dl = next((dl for dl in self.dls.loaders[1:2] if len(dl)), self.dls.train)
             inputs = (batch[: getattr(self.dls, "n_inp", -1)] for batch in dl)
-            settle(self.model, inputs=inputs, temperature=temperature_of(self.learn))
+            needs_labels = any(head.looks_ahead for head in ruled_heads(self.model))
+            labels = torch.cat([batch[-1].flatten() for batch in dl]) if needs_labels else None
+            settle(self.model, inputs=inputs, held_out_labels=labels, temperature=temperature_of(self.learn))
 
     def recalibrated(self) -> None:
         if any(head.looks_ahead and head.rule for head in ruled_heads(self.model)):

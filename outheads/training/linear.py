@@ -16,6 +16,7 @@ from torch import Tensor
 from ..heads.loss import EnsembleLoss
 from ..heads.places import soft_peak
 from ..tasks.rules import Loss
+from ..utils.state import own_randomness
 
 # %% ../../nbs/api/training/04_linear.ipynb #0b79744a
 class Probes(NamedTuple):
@@ -110,8 +111,7 @@ MAX_AXES = 768
 def _principal(z: Tensor) -> tuple[Tensor, Tensor]:
     "The leading axes `(N, d)` of the centred features `z`, and the variance along each."
     if min(z.shape) > MAX_AXES:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+        with own_randomness(0, z.device):
             _, lengths, axes = torch.svd_lowrank(z, MAX_AXES)
     else:
         axes, lengths, _ = torch.linalg.svd(z.T, full_matrices=False)

@@ -28,7 +28,9 @@ def place_axes(places: Tensor) -> Axes:
     mean, spread = rows.mean(0), rows.std(0, correction=0)
     scale = torch.where(spread > 1e-4 * spread.max(), 1 / spread, 0)
     z = (rows - mean) * scale
-    variances, axes = (each[..., -PEAK_AXES:] for each in torch.linalg.eigh(z.T @ z / len(z)))
+    # In float32, eigh can fail to converge on the many zeros of dead channels; and some GPUs lack it.
+    covariance = (z.T @ z / len(z)).cpu().double()
+    variances, axes = (each[..., -PEAK_AXES:].to(z.dtype).to(z.device) for each in torch.linalg.eigh(covariance))
     evened = (variances + variances.mean()).clamp(min=1e-12)
     return Axes(mean, scale[:, None] * axes * evened.rsqrt(), variances / evened)
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import IntToFloatTensor, Normalize
 from fastai.learner import Learner
@@ -44,8 +44,7 @@ from outheads.training.framing import (
     onnx_library,
     runner,
 )
-from .precision import MixedForward
-from .predictor import Predictor, missing_activation
+from .predictor import Predictor, get_preds, missing_activation
 from ..utils.files import write_bytes
 
 if TYPE_CHECKING:
@@ -79,37 +78,50 @@ def _trial_images(bands: int) -> list[ndarray]:
 
 class _Trial(NamedTuple):
     image: ndarray
-    x: Tensor  # what the network was given
-    predicted: Tensor
+    dl: TfmdDL  # of that one image
+    x: Tensor  # what it gives the network
 
 # %% ../../nbs/api/training/10_onnx.ipynb #65e9b2d9
+class _Feed(Callback):
+    "Give the network `x`, whatever the loader has made."
+
+    order = -100
+
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def before_batch(self) -> None:
+        self.learn.xb = (type(self.xb[0])(self._x.to(self.xb[0].device)),)
+
+
+def _predicted(learn: Learner, dl: TfmdDL, *cbs: Callback) -> Tensor:
+    predicted = get_preds(learn, dl, cbs=list(cbs))[0].as_subclass(Tensor).float()
+    activation = missing_activation(learn.loss_func)
+    return (activation(predicted) if activation else predicted)[0]
+
+
 def _trial(learn: Learner, image: ndarray, item: ndarray | Path) -> _Trial:
     dl = learn.dls.test_dl([item], num_workers=0)
-    mixed = [cb for cb in learn.cbs if isinstance(cb, MixedPrecision | MixedForward)]
-    with learn.no_bar(), learn.removed_cbs(mixed):
-        predicted = learn.get_preds(dl=dl)[0].as_subclass(Tensor).float()
-    if activation := missing_activation(learn.loss_func):
-        predicted = activation(predicted)
     [x] = dl.one_batch()
-    return _Trial(image, x.as_subclass(Tensor).cpu(), predicted[0])
+    return _Trial(image, dl, x.as_subclass(Tensor).cpu())
 
 
-def _trials(learn: Learner) -> list[_Trial]:
+def _trials(learn: Learner, folder: Path) -> list[_Trial]:
+    "Anyone's loaders get files, which are written into `folder`."
     if isinstance(learn.dls, ImageLoaders):
         return [_trial(learn, image, image) for image in _trial_images(learn.dls.valid_ds.reader.channels)]
     trials = []
-    with TemporaryDirectory() as folder:
-        for image in _trial_images(3):
-            path = Path(folder, "trial.png")
-            Image.fromarray(image).save(path)
-            try:
-                trials.append(_trial(learn, image, path))
-            except Exception as error:  # anyone's loaders and model
-                raise ValueError(
-                    f"to_onnx needs a learner that predicts for an image file. This one gave: {error}"
-                ) from error
-    if trials[0].predicted.ndim > 1:
-        raise ValueError("to_onnx does not export segmentation. Use torch.onnx.export(fold(learn.model), …).")
+    for number, image in enumerate(_trial_images(3)):
+        Image.fromarray(image).save(path := folder / f"{number}.png")
+        try:
+            trials.append(_trial(learn, image, path))
+            predicted = _predicted(learn, trials[-1].dl)
+        except Exception as error:  # anyone's loaders and model
+            raise ValueError(
+                f"to_onnx needs a learner that predicts for an image file. This one gave: {error}"
+            ) from error
+        if predicted.ndim > 1:
+            raise ValueError("to_onnx does not export segmentation. Use torch.onnx.export(fold(learn.model), …).")
     return trials
 
 # %% ../../nbs/api/training/10_onnx.ipynb #512ec647
@@ -135,7 +147,7 @@ class _Exported(nn.Module):
         super().__init__()
         self.predictor = Predictor.of(learn)
         self.predictor.network = deepcopy(learn.model).to("cpu", torch.float32, memory_format=torch.contiguous_format)
-        self.predictor.together, self.familiar = True, familiar
+        self.predictor.together, self.familiar = True, familiar and deepcopy(familiar).cpu()
         self.summary = familiar and Summary(self.predictor.network.eval(), learn.dls.valid_ds.reader)
         vocab = getattr(learn.dls.valid_ds, "vocab", None)
         self.classes = None if vocab is None else [str(name) for name in vocab]
@@ -259,8 +271,7 @@ def _check_input(module: _Exported, pixels: Tensor, trial: _Trial) -> None:
         )
 
 
-def _check_output(predicted: ndarray, trial: _Trial, are_values: bool) -> None:
-    expected = trial.predicted.numpy()
+def _check_output(predicted: ndarray, expected: ndarray, are_values: bool) -> None:
     if not np.isfinite(expected).all():
         raise ValueError("The model's output is not finite, so its training diverged. Train it at a lower rate.")
     tolerance = 0.02 * (max(1, np.abs(expected).max()) if are_values else 1)
@@ -289,20 +300,23 @@ def to_onnx(
     familiar = provenance(learn).familiar if unfamiliar and isinstance(learn.dls, ImageLoaders) else None
     if unfamiliar and familiar is None:
         raise ValueError("This model knows nothing of its training images, so leave unfamiliar out, or fit it anew.")
-    trials = _trials(learn)
-
-    reading = _reading(learn, trials[0])
-    resize = runner(reading.SerializeToString())
-    resized = [torch.from_numpy(resize(trial.image)[0]) for trial in trials]
-    module = _Exported(learn, (resized[0].shape[2], resized[0].shape[3]), familiar)
-    for pixels, trial in zip(resized, trials, strict=True):
-        _check_input(module, pixels, trial)
+    with TemporaryDirectory() as folder:
+        trials = _trials(learn, Path(folder))
+        reading = _reading(learn, trials[0])
+        resize = runner(reading.SerializeToString())
+        resized = [torch.from_numpy(resize(trial.image)[0]) for trial in trials]
+        module, expected = _Exported(learn, (resized[0].shape[2], resized[0].shape[3]), familiar), []
+        for pixels, trial in zip(resized, trials, strict=True):
+            _check_input(module, pixels, trial)
+            # Resizing may differ by a grey level, which a network can magnify. So both get the same pixels.
+            x = module.standardised(pixels, whole=module.predictor.crop is not None)
+            expected.append(_predicted(learn, trial.dl, _Feed(x)).numpy())
 
     model = _joined(reading, _predicting(module, resized))
     onnx.helper.set_model_props(model, _metadata(learn, module))
     data = model.SerializeToString()
     predict = runner(data)
-    for trial in trials:
-        _check_output(predict(trial.image)[0], trial, module.classes is None)
+    for trial, theirs in zip(trials, expected, strict=True):
+        _check_output(predict(trial.image)[0], theirs, module.classes is None)
     write_bytes(path, data)
     return path

@@ -76,8 +76,8 @@ def predict(
     patients = patients_of(files, groups) if per_patient or groups else None
 
     ds = learn.dls.valid_ds.with_items(files, with_labels=False)
-    logits, unfamiliar = predict_with_flags(learn, ds)
-    predicted, names = task.predict(logits, ds.cases)["test"].double().numpy(), pd.DataFrame({"file": map(str, files)})
+    outputs, unfamiliar = predict_with_flags(learn, ds)
+    predicted, names = task.kept(outputs, ds.cases)["test"].double().numpy(), pd.DataFrame({"file": map(str, files)})
     if patients is not None:
         rows = pd.Series(patients).groupby(patients, sort=False).indices
         predicted = np.stack([task.pooled(predicted[each]) for each in rows.values()])

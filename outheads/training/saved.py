@@ -35,6 +35,7 @@ from ..models.nets import add_halvings, low_res_stem
 from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
+from ..tasks.rules import rule_of
 from .callbacks import EnsembleLossCallback, RuleCallback, ruled_heads
 from .familiar import Familiar, Provenance
 from .learner import head_splitter, ingredients, needs_sign
@@ -42,7 +43,7 @@ from .predictor import Predictor, WatchThreshold, add_views, set_temperature, te
 from ..utils.files import read_tensors
 
 # %% ../../nbs/api/training/07_saved.ipynb #e7b5babb
-FORMAT = 4
+FORMAT = 5
 Card = dict[str, Any]
 
 
@@ -71,7 +72,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "temperature": None if temperature == 1 else temperature,
         "libraries": _libraries(model),
         "classes": list(ds.task.names),
-        "task": task_as_json(ds.task),
+        "task": task_as_json(ds.task.deciding_by(rule_of(learn.loss_func))),
         "reader": {"name": ds.reader.name} | asdict(ds.reader),
         "mean": mean,
         "std": std,
@@ -166,7 +167,7 @@ def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: 
 
 # %% ../../nbs/api/training/07_saved.ipynb #6aa36321
 def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
-    task = task_from_json(card["task"])
+    task = task_from_json(card["task"]).deciding_by(None)  # the rule is the learner's, and loaders may be shared
     with torch.no_grad():
         _, decisions = Predictor(model, task.loss())(black)
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
@@ -196,7 +197,8 @@ def open_model(
         model = _model(card, backbones[0], head, black)
     _load(model, weights, card, Path(path))
     dls = _empty_loaders(card, model.cpu().eval(), black)
-    learn = Learner(dls, model, splitter=head_splitter, cbs=[EnsembleLossCallback(), *dls.train_ds.task.callbacks()])
+    task = task_from_json(card["task"])
+    learn = Learner(dls, model, task.loss(), splitter=head_splitter, cbs=[EnsembleLossCallback(), *task.callbacks()])
     Provenance.give(
         learn, familiar=Familiar(familiar) if familiar else None, shares=card.get("shares"), about=card.get("about", {})
     )
@@ -205,4 +207,4 @@ def open_model(
         set_temperature(learn, card["temperature"])
     if ruled_heads(model):
         learn.add_cb(RuleCallback())
-    return learn.add_cb(WatchThreshold()) if dls.train_ds.task.rule else learn
+    return learn.add_cb(WatchThreshold()) if task.rule else learn

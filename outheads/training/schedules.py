@@ -24,6 +24,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..recipes import Recipe
+from ..tasks.kinds import TASKS
 from .callbacks import KeepBest, RecipeKeepsBest
 from ..utils.checks import check_choice, check_float, check_int
 
@@ -103,9 +104,12 @@ def _starting_history(learn: Learner, monitor: str) -> _History:
     return _History(monitor=monitor, start=rates, scores=[], first=-epoch)
 
 # %% ../../nbs/api/training/02_schedules.ipynb #18cdd5fa
-def _default_mode(monitor: str) -> str:
-    falls = any(word in monitor for word in ("loss", "error", "mse", "mae"))
-    return "min" if falls else "max"
+def _known_mode(monitor: str) -> str:
+    directions = dict.fromkeys(("train_loss", "valid_loss", "error_rate", "mse"), -1)  # fastai's
+    directions |= {metric.name: metric.direction for task in TASKS for metric in task.metrics}
+    if monitor not in directions:
+        raise ValueError(f"Cannot tell whether {monitor!r} should fall or rise. Pass mode='min' or mode='max'.")
+    return "max" if directions[monitor] > 0 else "min"
 
 
 def _check_monitor(learn: Learner, monitor: str) -> None:
@@ -138,12 +142,12 @@ class PlateauCallback(Callback):
         patience: int = 15,  # How many epochs without progress to put up with
         factor: float = 0.1,  # What the rates are then multiplied by
         monitor: str = "valid_loss",  # The loss or metric to watch
-        mode: str | None = None,  # `"min"` if it should fall, `"max"` if it should rise; by default from its name
+        mode: str | None = None,  # `"min"` if it should fall, `"max"` if it should rise; known for the usual ones
     ) -> None:
         self.patience = check_int("patience", patience, low=0)
         self.factor = check_float("factor", factor, below=1)
         self.monitor = monitor
-        self.mode = check_choice("mode", mode or _default_mode(monitor), ("min", "max"))
+        self.mode = check_choice("mode", mode or _known_mode(monitor), ("min", "max"))
 
     def before_fit(self) -> None:
         self._active = None

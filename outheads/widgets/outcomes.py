@@ -23,7 +23,7 @@ from numpy import ndarray
 from PIL import Image
 from sklearn.metrics import roc_curve
 
-from ..evaluation.intervals import Jackknife
+from ..evaluation.intervals import Sample
 from ..evaluation.scored import YES_OR_NO, Question, Scored, cell, main_question, questions
 from ..evaluation.views import confusion, most_confused
 from ..plots import BLUE, GREY, ORANGE, html_table
@@ -141,8 +141,8 @@ def _standing(scored: Scored, picked: bool) -> str:
     )
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #00a79778
-def _figures(question: Question, jackknife: Jackknife) -> str:
-    found = question.figures(jackknife)
+def _figures(question: Question, sample: Sample) -> str:
+    found = question.figures(sample)
     rows = [(metric.title, cell(metric, found[metric.name])) for metric in YES_OR_NO[:5]]
     return styled(html_table(pd.DataFrame(rows, columns=[f"finding {question.yes}", "value (95% interval)"])))
 
@@ -201,7 +201,7 @@ def _by_class(scored: Scored) -> _Sorting:
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #5189c78d
 class _Views:
     def __init__(self, scored: Scored, on_pick: Callable[[int, int], None]) -> None:
-        self.scored, self.jackknife = scored, scored.jackknife
+        self.scored, self.sample = scored, scored.sample
         self.standing, self.figures, self.roc, self.hint = w.HTML(), w.HTML(), picture(), w.HTML()
         self.gallery, self.matrices = Gallery(scored), {2: Matrix(2, on_pick)}
         if scored.task.view == "classes" and (size := min(len(scored.task.names), MOST)) > 2:
@@ -212,7 +212,7 @@ class _Views:
 
     def show(self, question: Question | None, picked: bool) -> None:
         self.standing.value = _standing(self.scored, picked)
-        self.figures.value = _figures(question, self.jackknife) if question else ""
+        self.figures.value = _figures(question, self.sample) if question else ""
         draw(self.roc, _roc(question) if question else None)
         self.sorting = _by_answer(question) if question else _by_class(self.scored)
         partial_view = question is None and len(self.scored.task.names) > MOST
