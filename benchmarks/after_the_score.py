@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
+import torch
 from choose_autogluon import table_of
 from choose_cv import METRICS, Rows, chosen, training_images
 from PIL import Image, ImageDraw, ImageOps
@@ -19,6 +20,7 @@ from scipy.ndimage import maximum_filter
 import outheads as oh
 from outheads.study.prepare import prepare, with_lookalikes
 from outheads.study.settings import Settings
+from outheads.training.familiar import Familiar
 
 
 def whole(data: Path, work: Path, name: str) -> oh.Study:
@@ -28,15 +30,18 @@ def whole(data: Path, work: Path, name: str) -> oh.Study:
 def unfamiliar(data: Path, work: Path) -> Rows:
     "Other sets' test images, and a set's own, are judged from their stored features; changed ones through `predict`."
     studies = {name: whole(data, work, name) for name in METRICS}
-    tests = {
-        name: (each.arms[0].embeddings[0], each.arms[0].bench.design.folds[0].test) for name, each in studies.items()
-    }
+    tests = {name: (each.arms[0].embeddings()[0], each.arms[0].data.folds[0].test) for name, each in studies.items()}
     features = {name: embedding.summaries(test.rows) for name, (embedding, test) in tests.items()}
     changes = {"inverted": ImageOps.invert, "upside down": ImageOps.flip}
     for name, study in studies.items():
         learn = study.learner()
         shares = {other: learn.provenance.familiar(each).double().mean().item() for other, each in features.items()}
         row = {"set": name, "its own": shares.pop(name), "other sets": np.mean([*shares.values()])}
+        embedding, (ds, rows) = tests[name][0], study.arms[0].data.folds[0].fit
+        some = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:40]
+        few = Familiar.fitted(embedding.summaries(rows[some]), ds.at(some.tolist()).groups)
+        shares = {other: few(each).double().mean().item() for other, each in features.items()}
+        row |= {"its own, of 40": shares.pop(name), "other sets, of 40": np.mean([*shares.values()])}
         pictures = [Image.open(file).convert("RGB") for file in tests[name][1].ds.ids[::10][:20]]
         kinds = {kind: [change(each) for each in pictures] for kind, change in changes.items()}
         for kind, images in ({"blank": [Image.new("L", (99, 99), grey) for grey in (0, 128, 255)]} | kinds).items():

@@ -44,7 +44,7 @@ def score(metric: str, labels: Any, predicted: Any) -> float:
 def logistic(study: oh.Study, metric: str) -> dict[str, float]:
     "scikit-learn on the class token, tuned for the same metric and weighted if that helps it."
     arm = study.arms[0]
-    features, (fit, _, _, test) = arm.embeddings[0].features("own"), arm.bench.design.folds[0]
+    features, (fit, _, _, test) = arm.embeddings()[0].features.layer("own"), arm.data.folds[0]
     weights = "balanced" if metric == "balanced_accuracy" else None
     search = LogisticRegressionCV(scoring=SCORERS[metric], class_weight=weights, max_iter=1000)
     model = make_pipeline(StandardScaler(), search).fit(features[fit.rows], fit.ds.labels)

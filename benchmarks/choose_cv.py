@@ -19,7 +19,7 @@ import pandas as pd
 from choose_autogluon import table_of
 
 import outheads as oh
-from outheads.study.embedding import Embedding
+from outheads.training.embedding import Embedding
 
 METRICS = {"knee_oa": "kappa", "solar": "kappa", "blood": "accuracy", "cub20": "accuracy", "tiles": "balanced_accuracy"}
 Rows = Iterator[dict[str, Any]]

@@ -11,6 +11,7 @@ website:
         contents:
           - tutorials/01_heads.ipynb
           - tutorials/01_learner.ipynb
+          - tutorials/01_own_head.ipynb
           - tutorials/03_comparing.ipynb
           - tutorials/05_analysis.ipynb
           - tutorials/12_evidence.ipynb

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from outheads.study.sweep import sweep
     from outheads.tasks.segmentation import MaskLoss
     from outheads.training.callbacks import EnsembleLossCallback, KeepBest, RuleCallback, settle
+    from outheads.training.embedding import embed
+    from outheads.training.estimators import CommitteeClassifier, CommitteeRegressor
     from outheads.training.learner import head_learner, set_head
     from outheads.training.onnx import to_onnx
     from outheads.training.predict import predict
@@ -86,6 +88,8 @@ _MODULES = {
     "study.api": "choose compare",
     "study.study": "Study",
     "study.sweep": "sweep",
+    "training.embedding": "embed",
+    "training.estimators": "CommitteeClassifier CommitteeRegressor",
     "training.predict": "predict",
     "training.saved": "open_model",
     "training.onnx": "to_onnx",

@@ -62,6 +62,7 @@ def _no_report(request, monkeypatch):
     """Drawing a report takes longer than a tiny study does, so only the tests marked `report` get one."""
     if not request.node.get_closest_marker("report"):
         monkeypatch.setattr("outheads.study.api.write_report", lambda study, folder: None)
+        monkeypatch.setattr("outheads.study.api.fit_learning_curve", lambda results: None)
 
 
 @pytest.fixture

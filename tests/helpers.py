@@ -47,6 +47,10 @@ def block_dls(images, labels, block, bs=16, **kwargs):
     return data.dataloaders(list(range(len(images))), bs=bs, num_workers=0)
 
 
+def in_colour(images):
+    return images[..., None].repeat(3, -1)
+
+
 def snapshot(module):
     return {name: value.clone() for name, value in module.state_dict().items()}
 

@@ -138,7 +138,7 @@ def test_the_flag_and_the_card_survive_export_and_lapse_with_the_weights(home):
 
 def test_a_model_file_holds_nothing_of_a_single_image(home):
     tensors, _ = read_tensors(home / "study/model.safetensors")
-    assert tensors["familiar.axes"].shape[1] <= 18 and not any(140 in each.shape for each in tensors.values())
+    assert tensors["familiar.axes"].shape[-1] <= 18 and not any(140 in each.shape for each in tensors.values())
     assert not list((home / "study/models").iterdir()), "the model is stored once"
 
 
@@ -153,7 +153,7 @@ def test_a_trained_network_knows_its_images_too():
 
 def test_foreign_learners_and_training_images_are_refused(dls):
     with pytest.raises(ValueError, match="get_preds"):
-        predict(Learner(DataLoaders(dls.train, dls.valid), tiny_net()), ".")
+        predict(Learner(DataLoaders(dls.train, dls.valid), tiny_net()), graded(4)[0])
     source = write("data", *graded(40))
     with pytest.raises(ValueError, match="was trained on 40 of these"):
         evaluate(chosen(source, folds=2, heads=["trained"]).learner(), source)
@@ -258,7 +258,7 @@ def test_a_reviewed_table_is_the_same_study_with_one_label_changed(kind, capsys)
     second = chosen("corrected.csv", **options, **{"images": source} if kind == "zip" else {})
     assert "1 label(s) were changed" in second.methods and "added" not in second.methods
     assert second.predictions["group"].nunique() == 15 and len(second.predictions) == 30
-    assert second.arms[0].embeddings[0].n_new == 0
+    assert second.arms[0].embeddings()[0].n_new == 0
 
 
 def test_the_explorer_finds_the_images_of_a_study_that_was_moved(monkeypatch):

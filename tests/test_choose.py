@@ -17,7 +17,8 @@ from torch import nn
 
 from outheads import Study, choose, compare, evaluate, open_model
 from outheads.cli import main
-from outheads.study import decide, embedding
+from outheads.study import decide
+from outheads.training import embedding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 

@@ -18,9 +18,9 @@ from test_choose import TEST, TRAIN, chosen, net, probabilities, write_table
 from test_rules import graded
 from torch import nn
 
-from outheads import CommitteeHead, Study, calibrate, compare, get_head, head_learner, open_model, to_onnx
+from outheads import CommitteeHead, Study, calibrate, compare, get_head, head_learner, image_dls, open_model, to_onnx
 from outheads.models.depths import find_taps
-from outheads.study import embedding
+from outheads.training import embedding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained", "ignore:load_learner")
 
@@ -82,14 +82,19 @@ def test_a_transformer_and_a_convolutional_network_join_one_model_that_exports()
         assert str(decision) == exported.predict(picture)[0] == row["predicted"]
 
 
-def test_a_committee_is_an_ordinary_learner():
-    learn = chosen(TRAIN, test=TEST, metric="balanced_accuracy").learner()
+def test_a_chosen_or_opened_model_refuses_to_train_blind():
+    learn = chosen(TRAIN, test=TEST, metric="balanced_accuracy", out="study").learner()
     before = probabilities(learn, TEST[0])
-    with learn.no_bar(), learn.no_logging():
-        learn.fit(1, 1e-4)
-    after = probabilities(learn, TEST[0])
-    assert 0 < np.abs(after - before).max() < 0.2
+    with pytest.raises(ValueError, match="no validation images.*head_learner"):
+        learn.fine_tune(1)
+    assert np.array_equal(probabilities(learn, TEST[0]), before)
     assert calibrate(learn, learn.dls[2]).table["log_loss"].max() < 0.5
+    with pytest.raises(ValueError, match="no images to train on"):
+        open_model("study/model.safetensors", arch=net()).fine_tune(1)
+
+    again = head_learner(image_dls(TRAIN, progress=False), learn.model, head="committee", warm_start=True)
+    again.fine_tune(1)
+    assert (probabilities(again, TEST[0]).argmax(1) == TEST[1]).mean() > 0.9
 
 
 def test_the_peak_head_fits_frozen_features():
@@ -122,10 +127,10 @@ def test_every_arm_and_its_model_decide_by_the_metrics_rule(fine_tune):
         assert [learn.predict(picture)[0] for picture in test[0][:5]] == list(map(str, by_hand[:5]))
 
 
-def test_a_committee_cannot_be_swapped_in_or_trained_from_scratch(dls):
-    with pytest.raises(ValueError, match="choose"):
+def test_a_committee_needs_a_pretrained_network(dls):
+    with pytest.raises(ValueError, match="pretrained"):
         head_learner(dls, tiny_net(), "committee")
-    with pytest.raises(ValueError, match="frozen=True"):
+    with pytest.raises(ValueError, match="pretrained"):
         compare(TRAIN, heads=["committee"])
 
 

@@ -104,7 +104,13 @@ def test_scrambled_test_labels_change_no_choice():
 def test_the_order_in_which_runs_finish_does_not_matter():
     heads, outcomes = ("trained", "ensemble:alpha=1.0"), []
     arms = tuple(TrainedArm(name=head, head=head, arch="", label="", framing={}, recipe=Recipe()) for head in heads)
-    plan = Plan(arms, Search.default(12, Recipe()).including(heads), Classes.metric("accuracy"), seeds=2, folds=2)
+    plan = Plan(
+        arms,
+        Search.default(12, Recipe()).including({head: head for head in heads}),
+        Classes.metric("accuracy"),
+        seeds=2,
+        folds=2,
+    )
     for seed in range(3):
         rng, results = np.random.default_rng(seed), {}
         while jobs := plan.ready(results):
@@ -179,7 +185,7 @@ def test_the_fastai_baseline_has_the_same_body(arch):
 def test_runs_without_a_score_are_reported_and_the_rest_go_on():
     class Fragile(nn.Linear):
         def forward(self, x):
-            if self.training:
+            if self.training and torch.is_grad_enabled():
                 raise RuntimeError("<out of memory>")
             return super().forward(x)
 

@@ -16,7 +16,7 @@ from outheads.data.corpus import read_folds
 from outheads.data.demo import digits
 from outheads.data.dls import for_backbone
 from outheads.data.reader import Framing
-from outheads.data.splits import Member, Splitting, draw_folds
+from outheads.data.splits import Splittable, Splitting, draw_folds
 from outheads.models.backbone import as_backbone
 from outheads.sources.layouts import list_source
 
@@ -135,7 +135,7 @@ def test_npz_layouts_give_the_same_data(arrays):
         ({"x": IMAGES, "y": np.array([{}] * len(IMAGES))}, "plain number or text arrays"),
         ({"x": IMAGES, "y": np.where(LABELS, LABELS, np.nan)}, "NaN"),
         ({"x": IMAGES, "y": np.eye(10)[LABELS] / 2}, "a 0 or 1 for each class"),
-        ({"x": IMAGES.reshape(-1, 64), "y": LABELS}, "Reshape"),
+        ({"x": IMAGES.reshape(-1, 64), "y": LABELS}, "reshape them"),
         ({"x": IMAGES, "y": LABELS - 1, "classes": np.arange(10)}, "from 0 to 9"),
     ],
 )
@@ -151,7 +151,7 @@ def test_splits_are_seeded_stratified_and_disjoint():
     for seed in range(20):
         counts = [rng.randint(3, 60) for _ in range(rng.randint(2, 6))]
         labels = np.repeat(range(len(counts)), counts)
-        members = [Member(i, str(i), label) for i, label in enumerate(labels)]
+        members = [Splittable(i, str(i), label) for i, label in enumerate(labels)]
         [fold] = draw_folds(members, Splitting(seed=seed, need_test=True))
         assert [fold] == draw_folds(members, Splitting(seed=seed, need_test=True))
         assert sorted(i for part in fold for i in part) == list(range(len(labels)))
@@ -169,7 +169,7 @@ def test_folds_test_everything_once_and_never_split_a_group(strata):
     rng = random.Random(0)
     for _ in range(20):
         groups, k = [f"p{rng.randrange(25)}" for _ in range(rng.randint(60, 120))], rng.randint(2, 5)
-        members = [Member(i, str(i), rng.choice(strata), group) for i, group in enumerate(groups)]
+        members = [Splittable(i, str(i), rng.choice(strata), group) for i, group in enumerate(groups)]
         folds = draw_folds(members, Splitting(folds=k))
         assert sorted(i for fold in folds for i in fold.test) == list(range(len(groups))) and len(folds) == k
         for fold in folds:
@@ -197,13 +197,11 @@ def test_the_splits_and_the_fingerprint_that_studies_store_never_change():
     assert corpus.fingerprint(folds).startswith("171996eda7aa75c2")
 
 
-def test_a_networks_framing_is_read_from_the_source_except_for_rows_that_were_replaced():
+def test_a_networks_framing_is_read_from_the_source():
     source, backbone = folders("data", ["a", "b"]), as_backbone("vit_tiny_patch16_224", pretrained=False)
     dls, direct = image_dls(source, recipe="sgd:size=4"), image_dls(source, size=224)
-    dls.valid_ds.images = torch.full_like(dls.valid_ds.images, 7)
     framed = for_backbone(dls, backbone)
     assert torch.equal(framed.train_ds.images, direct.train_ds.images)
-    assert framed.valid_ds.images.shape[2:] == (224, 224) and framed.valid_ds.images.unique().tolist() == [7]
     Path(dls.train_ds.ids[0]).unlink()
     with pytest.raises(OSError, match="it is missing. Make the loaders anew"):
         for_backbone(dls, backbone)

@@ -74,7 +74,7 @@ def test_a_tie_keeps_the_plain_head_and_says_how_much_there_is_to_gain():
 
 
 def test_a_clear_winner_is_chosen_with_the_options_that_it_had(monkeypatch):
-    monkeypatch.setattr(search, "spec_of_trial", lambda head, trial: head.replace("1.0", "2.0"))
+    monkeypatch.setattr(search, "spec_of_trial", lambda head, trial: getattr(head, "name", head).replace("1.0", "2.0"))
     study = quick(heads=["ensemble"], baseline=blind, epochs=9, trials=3, seeds=5, recipe="digits")
     best, tuned = study.best, study.runs.query("setting == 'tuned' and head != 'blind'")
     row = study.table.iloc[-1]

@@ -74,7 +74,7 @@ def test_the_heads_of_a_warm_ensemble_differ(dls, trained_body):
 
 def test_the_warm_start_sees_training_data_only(dls, trained_body):
     fitted = snapshot(tuner(dls, trained_body, "trained").model)
-    dls.valid_ds.labels, dls.valid_ds.images = dls.valid_ds.labels.flip(0), 255 - dls.valid_ds.images
+    dls.valid_ds.labels, dls.valid_ds.rows = dls.valid_ds.labels.flip(0), list(255 - dls.valid_ds.images.numpy())
     assert not changed(tuner(dls, trained_body, "trained").model, fitted)
 
 

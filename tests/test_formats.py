@@ -287,8 +287,6 @@ def test_deep_images_can_be_given_back_without_being_scaled_twice():
     batch = dls.valid.one_batch()[0]
     for items in [e.image for e in dls.valid_ds.items], x[4:].astype(float):
         assert_close(dls.test_dl(items).one_batch()[0], batch)
-    dls.valid_ds.images = dls.valid_ds.images
-    assert_close(dls.valid.one_batch()[0], batch)
 
 
 # Bands, from loading to predicting

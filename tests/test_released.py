@@ -159,6 +159,15 @@ def test_a_stored_committee_keeps_its_score_its_members_its_model_and_its_flag()
         assert predict(learn, "blank.png")["unfamiliar"].all()
 
 
+@needs_their_transformers
+def test_a_stored_fine_tuned_committee_keeps_its_scores_and_its_model():
+    study, then = Study.open(STORED / "tuned-5"), expected("tuned-5")
+    assert (study.best, study.score.value) == (then["best"], pytest.approx(then["score"][0]))
+    assert study.table[study.metric].tolist() == pytest.approx(then["values"])
+    assert_predicts(open_model(STORED / "tuned-5/model.safetensors"), then["predictions"])
+    assert_predicts(load_learner(STORED / "tuned-learner-5.pkl"), then["tuned"])
+
+
 @pytest.mark.parametrize("head", ["ordinal", "adjusted_ordinal", "dense"])
 def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
     then = expected("heads-3")[head]

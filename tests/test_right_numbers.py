@@ -34,7 +34,7 @@ from outheads.data.reader import Reader
 from outheads.study import manifest, workers
 from outheads.training.familiar import Familiar
 from outheads.training.linear import Axes
-from outheads.training.members import place_axes
+from outheads.training.peaks import place_axes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 
@@ -93,6 +93,21 @@ def test_a_model_remembers_its_column_and_its_codes():
     assert evaluate(learn, renamed, label_col="label").table.equals(evaluate(learn, both).table)
 
 
+def test_a_lone_column_of_another_kind_is_not_taken_for_the_label():
+    (pictures, grades), (others, truth) = two_classes(60), two_classes(30, seed=1)
+    learn = chosen(write("data", pictures, kl_grade=grades), folds=2).learner()
+    with pytest.raises(ValueError, match="learned the column 'kl_grade'"):
+        evaluate(learn, write("sexes", others, sex=truth))
+    assert evaluate(learn, write("labels", others, label=truth)).score("auc").value > 0.6
+
+
+def test_one_flag_column_in_another_case_is_scored():
+    (pictures, first), (others, truth) = two_classes(60), two_classes(30, seed=1)
+    source = write("data", pictures, oa=first, cyst=np.arange(60) % 2, spur=np.arange(60) // 2 % 2)
+    found = evaluate(chosen(source, folds=2).learner(), write("outside", others, OA=truth))
+    assert found.scored.answers[:, 0].tolist() == truth.tolist() and set(found.scored.unknown) == {"cyst", "spur"}
+
+
 def test_numbers_for_a_model_of_names_are_asked_about_without_a_guess():
     (pictures, ill), (others, truth) = two_classes(60), two_classes(30, seed=1)
     learn = chosen(write("data", pictures, label=np.array(["normal", "cancer"])[ill]), folds=2).learner()
@@ -101,6 +116,8 @@ def test_numbers_for_a_model_of_names_are_asked_about_without_a_guess():
         evaluate(learn, outside)
     assert "classes=[" not in str(error.value)
     assert evaluate(learn, outside, classes=["normal", "cancer"]).score("auc").value > 0.6
+    only_ill = write("ill", others[truth == 1], label=truth[truth == 1])
+    assert set(evaluate(learn, only_ill, classes=["normal", "cancer"]).predictions["label"]) == {"cancer"}
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -108,7 +125,7 @@ def test_one_odd_image_does_not_set_the_limit(seed):
     torch.manual_seed(seed)
     train, own = 2 + torch.randn(40, 200), 2 + torch.randn(500, 200)
     train[0] = 2 + 4 * torch.randn(200)
-    familiar = Familiar.fitted(train, [None] * 40)
+    familiar = Familiar.fitted([train], [None] * 40)
     assert familiar(own).float().mean() <= 0.03 and familiar(2 + 2.5 * torch.randn(500, 200)).float().mean() >= 0.95
 
 

@@ -14,7 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .features import Batches, Features, Subject, cache, model_of, own_copy
+from .features import Activations, Batches, Subject, cache, model_of, own_copy
 from ..heads.base import linear_map
 from ..heads.places import PeakHead
 from ..models.adapters import LinearAdapter
@@ -22,7 +22,7 @@ from ..models.spread import votes_by_place
 from ..plots import add_legend, by_name, panel_row, plain_text
 
 # %% ../../nbs/api/analysis/02_imbalance.ipynb #e26bf7bd
-def _class_weights(f: Features, model: nn.Module) -> Tensor:
+def _class_weights(f: Activations, model: nn.Module) -> Tensor:
     if f.linear is None or votes_by_place(model, PeakHead):
         return torch.full((len(f.classes),), torch.nan)
     weight, _ = f.linear

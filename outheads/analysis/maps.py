@@ -9,6 +9,7 @@ __all__ = ['Maps', 'head_logits', 'standardising', 'activation_maps', 'draw_map'
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -111,7 +112,7 @@ def _share(mapped: Tensor, others: Tensor) -> float:
 
 def _of_committee(model: Committee, x: Tensor, contrast: Tensor, rivals: Tensor) -> tuple[Tensor, float]:
     "The peaks' map of `contrast`, and their share of the evidence that sets the class apart from its `rivals`."
-    votes, weights = model.votes(x), model.fc.get_parameter("weights")
+    votes, weights = model.votes(x), cast(CommitteeHead, model.fc).weights
     is_peak = torch.tensor([each.ndim == 3 for each in votes])
     if not is_peak.any():
         raise ValueError("This committee's network has no feature map of several places, and so no map.")

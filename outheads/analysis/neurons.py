@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from .features import Batches, Decider, Features, Subject, cache, class_index, model_of, own_copy
+from .features import Activations, Batches, Decider, Subject, cache, class_index, model_of, own_copy
 from ..heads.paper import EnsembleHead
 from ..heads.places import PeakHead
 from ..models.spread import votes_by_place
@@ -23,7 +23,7 @@ from ..plots import panel_row, plot_ablation
 from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #3eea7641
-def _importance(f: Features, a: Tensor, classes: Tensor) -> Tensor:
+def _importance(f: Activations, a: Tensor, classes: Tensor) -> Tensor:
     "`(n, N)`, for one class an image."
     if f.linear is not None:
         weight, _ = f.linear
@@ -35,7 +35,7 @@ def _importance(f: Features, a: Tensor, classes: Tensor) -> Tensor:
         return a * torch.autograd.grad(chosen.sum(), leaf)[0]
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #63636cfc
-def _summed_importance(f: Features, a: Tensor) -> Tensor:
+def _summed_importance(f: Activations, a: Tensor) -> Tensor:
     "`(K, N)`, summed over the images."
     if f.linear is not None:
         weight, _ = f.linear
@@ -45,7 +45,7 @@ def _summed_importance(f: Features, a: Tensor) -> Tensor:
     return torch.stack(sums)
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #cd110328
-def _confidence_lost(f: Features, a: Tensor) -> float:
+def _confidence_lost(f: Activations, a: Tensor) -> float:
     "The drop in the predicted class's probability, summed over the images."
     logits = f.head(a)
     predicted = f.decide(logits)
@@ -56,7 +56,7 @@ def _confidence_lost(f: Features, a: Tensor) -> float:
     return (confidence - left).sum().item()
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #a1053a19
-def _ablated_logits(f: Features, keep: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _ablated_logits(f: Activations, keep: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     "Logits and labels with only the neurons in `keep`, which is `(K, N)`, or `(1, N)` for all classes alike."
     masked = None if f.linear is None else (f.linear[0] * keep, f.linear[1])
     for a, y in f.chunks():
@@ -68,7 +68,7 @@ def _ablated_logits(f: Features, keep: Tensor) -> Iterator[tuple[Tensor, Tensor]
             yield torch.stack([f.head(a * row)[:, k] for k, row in enumerate(keep)], dim=1), y
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #66fa819b
-def _accuracy(f: Features, keep: Tensor) -> float:
+def _accuracy(f: Activations, keep: Tensor) -> float:
     hits = 0.0
     for logits, y in _ablated_logits(f, keep):
         if f.decide.rule is not None:
@@ -80,7 +80,7 @@ def _accuracy(f: Features, keep: Tensor) -> float:
     return hits / len(f.y)
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #4d7a0300
-def _curve(f: Features, ranks: Tensor, m: Sequence[int] | None, *, union: bool, keep_top: bool) -> pd.DataFrame:
+def _curve(f: Activations, ranks: Tensor, m: Sequence[int] | None, *, union: bool, keep_top: bool) -> pd.DataFrame:
     "`ranks` `(K, N)` is each neuron's place in each class's order, from 0."
     if union:
         ranks = ranks.amin(0, keepdim=True)
@@ -119,7 +119,7 @@ class Neurons:
         y = labels.as_subclass(Tensor).long().cpu()
         n_out = head(a[:1]).shape[1]
         self = cls.__new__(cls)
-        self._f = Features(head, a, y, [str(k) for k in range(n_out)], Decider.of(head))
+        self._f = Activations(head, a, y, [str(k) for k in range(n_out)], Decider.of(head))
         return self
 
     def importance(self, cls: int | str | None = None) -> Tensor:

@@ -52,6 +52,8 @@ RENAMED: dict[str, str] = {
     "data.images.Reader": "compat.readers.PickledReader",
     "data.memory.ImageSet": "compat.standins.OldSet",
     "data.scans.ScanReader": "compat.readers.PickledScanReader",
+    "models.pooling.Features": "models.pooling.WithOutputLayer",
+    "models.wrappers.Features": "models.pooling.WithOutputLayer",
     "scans.sets.MaskSet": "compat.standins.OldSet",
     "scans.sets.ScanReader": "compat.readers.PickledScanReader",
     "tasks.rules.ByThreshold": "heads.decisions.ByThreshold",

@@ -24,7 +24,7 @@ from .reader import Framing, Reader, Size, as_shape, check_scales
 from .rows import MEMORY_GIB, share_memory
 from .scan_reader import ScanReader
 from .sets import ImageSet
-from .splits import Fold, Member, Splitting, draw_folds, used, without_parted_copies
+from .splits import Fold, Splittable, Splitting, draw_folds, used, without_parted_copies
 from ..formats.base import UNREADABLE
 from ..formats.pictures import load_image
 from ..formats.volumes import read_scan, to_slices
@@ -132,16 +132,16 @@ class Corpus:
         options = options or Options()
         positions = None if wanted is None else frozenset(wanted)
         how = Decoding(choose_task(listing, options.task), framing, options, memory, progress, positions, memo)
-        return cls._decode(listing, how)
+        return cls.decode(listing, how)
 
     def framed(self, framing: Framing, *, memo: Memo | None = None) -> Self:
         "The same examples, read from their source under another `framing`."
         if framing == self.how.framing and memo is self.how.memo:
             return self
-        return self._decode(self.listing, replace(self.how, framing=framing, memo=memo))
+        return self.decode(self.listing, replace(self.how, framing=framing, memo=memo))
 
     @classmethod
-    def _decode(cls, listing: Listing, how: Decoding) -> Self:
+    def decode(cls, listing: Listing, how: Decoding) -> Self:
         decode = decode_scans if listing.decoder == "scans" else decode_images
         corpus = cls(listing, how, *decode(listing, how))
         corpus.task = replace(corpus.task, reading=listing.reading)
@@ -173,11 +173,11 @@ class Corpus:
             pictures.setdefault(original, []).append(position)
         return [positions for positions in pictures.values() if len(positions) > 1]
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[Splittable]:
         "What `draw_folds` needs."
         outputs = {label: _outputs(self.task, label) for label in {e.label for e in self.examples}}
         return [
-            Member(i, e.id, self.task.stratum(e.label), e.group, e.split, self.originals[i], outputs[e.label])
+            Splittable(i, e.id, self.task.stratum(e.label), e.group, e.split, self.originals[i], outputs[e.label])
             for i, e in enumerate(self.examples)
         ]
 
@@ -258,7 +258,7 @@ def _warn_of_conflicts(corpus: Corpus) -> None:
         )
 
 # %% ../../nbs/api/data/08_corpus.ipynb #9e8d3d33
-def _apart(members: list[Member], fold: Fold) -> Fold:
+def _apart(members: list[Splittable], fold: Fold) -> Fold:
     train, valid, test = without_parted_copies(*([members[i] for i in part] for part in fold))
     if fold.valid and not valid:
         raise ValueError("All validation images are copies of test images. Remove them, or leave per_class out.")

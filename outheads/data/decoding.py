@@ -149,12 +149,15 @@ def _decode_image(example: Example, target: ndarray, reader: Reader) -> Decoded:
     return Decoded(_case(example, target), [target], tested, trained, *facts, bands=(len(row), channels))
 
 # %% ../../nbs/api/data/07_decoding.ipynb #4dd5cf15
+_DECODERS = b"2"  # to be raised whenever some kind of file is decoded to other pixels than before
+
+
 def _memo_key(item: object, reader: Reader) -> str | None:
     if isinstance(item, str | PathLike) and Path(item).suffix.lower() not in (".hdr", ".mhd", ".nhdr"):
         item = Path(item).read_bytes()
     if not isinstance(item, bytes):
         return None
-    return hashlib.blake2b(reader.key.encode() + item, digest_size=16).hexdigest()
+    return hashlib.blake2b(reader.key.encode() + item, digest_size=16, person=_DECODERS).hexdigest()
 
 
 def _recall_image(example: Example, target: ndarray, reader: Reader, memo: Memo | None) -> Decoded:

@@ -19,7 +19,7 @@ from fasttransform import Pipeline
 from .corpus import Corpus, choose_size, choose_task, describe, read_folds, suggested_recipe
 from .decoding import Decoded
 from .loaders import make_loaders
-from .reader import Framing, Reader, Scaled, Size, check_scales, summarise
+from .reader import Framing, Reader, Size, check_scales, summarise
 from .rows import MEMORY_GIB, Row, load, read_rows
 from .sets import ImageSet
 from .splits import Fold, Splitting, used
@@ -153,9 +153,7 @@ def _reframed(ds: ImageSet, reader: Reader, origins: Origins | None) -> ImageSet
     rows: dict[int, Row] = {}
     others: dict[int, Example] = {}
     for i, (case, item) in enumerate(zip(ds.cases, ds.items, strict=True)):
-        if isinstance(item.row, Scaled):
-            others[i] = item
-        elif origins and (record := origins.record(case)):
+        if origins and (record := origins.record(case)):
             [rows[i]] = (record.trained if training else record.tested).rows()
         else:
             others[i] = replace(item, image=case.id) if Path(case.id).is_file() else item

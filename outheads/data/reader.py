@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_crop', 'Framing', 'summarise', 'fit_scale',
-           'apply_scale', 'evident_white', 'borrowed_scale', 'channels_for', 'channel_stats', 'Scaled', 'Reader',
-           'check_scales']
+           'apply_scale', 'evident_white', 'borrowed_scale', 'channels_for', 'channel_stats', 'Reader', 'check_scales']
 
 # %% ../../nbs/api/data/02_reader.ipynb #66ceab1e
 import json
@@ -243,10 +242,6 @@ def channel_stats(batches: Iterable[Tensor], *, scale: float = 1.0) -> Stats:
     return mean.tolist(), (square - mean**2).clamp(min=1e-6).sqrt().tolist()
 
 # %% ../../nbs/api/data/02_reader.ipynb #5748b6e2
-class Scaled(ndarray):
-    "Marks a row whose values are on the reader's scale already."
-
-
 @dataclass(frozen=True)
 class Reader(Framing):
     "Takes images to batches of values from 0 to 255."
@@ -344,7 +339,7 @@ class Reader(Framing):
         return row
 
     def scaled(self, image: ndarray) -> ndarray:
-        if image.dtype == np.uint8 or isinstance(image, Scaled):
+        if image.dtype == np.uint8:
             return image[: self.channels]
         scale = self.ranges.get(_depth(image))
         if scale is None and self.dimmest is not None:

@@ -20,7 +20,7 @@ from fastai.torch_core import TensorImage
 from numpy import ndarray
 from torch import Tensor
 
-from .reader import Reader, Scaled, check_scales, summarise
+from .reader import Reader, check_scales, summarise
 from .rows import Row, Streamed, load, read_rows
 from .scan_reader import ScanReader
 from ..formats.pictures import AnyImage
@@ -113,10 +113,6 @@ class ImageSet:
         "All rows; a list, if their shapes differ."
         images = [self.reader.pixels(image) for image in load(self.rows)]
         return torch.stack(images) if len({image.shape for image in images}) == 1 else images
-
-    @images.setter
-    def images(self, images: Sequence[Tensor]) -> None:
-        self.rows = [image.numpy().view(Scaled) for image in images]
 
     @property
     def labels(self) -> Tensor | None:

@@ -85,7 +85,8 @@ def _with_t(value: float, error: float, bounds: Bounds, t: float, n: float) -> B
 
 def _effective_size(draws: ndarray, bounds: Bounds = (0, 1)) -> float:
     "NaN for a score that does not vary, or that is at one of its `bounds`."
-    variance, room = np.sum(pulls(draws) ** 2), (draws[0] - bounds[0]) * (bounds[1] - draws[0])
+    value = float(draws[0])
+    variance, room = np.sum(pulls(draws) ** 2), (value - bounds[0]) * (bounds[1] - value)
     return float(room / variance) if variance > 1e-18 and room > 0 else math.nan
 
 
@@ -216,6 +217,8 @@ class Sample:
 
         *with_each, value = scores(np.ones((len(added), len(self.patients))), added).round(12)
         low, high = limit(added[np.argmin(with_each)], 0.025), limit(added[np.argmax(with_each)], 0.975)
+        if low == high:  # nothing can move it, as with kappa among images of one grade
+            return Estimate(float(value), math.nan, math.nan)
         return Estimate(float(value), low, high)
 
     @_never_narrower

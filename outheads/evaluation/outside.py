@@ -12,22 +12,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 from fastai.learner import Learner
 
-from ..data.sets import target_of
+from ..data.sets import ImageSet, target_of
 from .intervals import Estimate, describe_intervals
 from .page import Section, cohort, private_page, private_section, render, shared_section
 from .privacy import breakdowns, redacted
-from .scored import Scored, cell, scored_set
+from .scored import Scored, cell, item_ids, scored_set
 from .summary import Evaluation
+from ..sources.labels import given_classes
 from ..sources.layouts import list_source
 from ..sources.listing import SPLITS, Example, Listing
 from ..sources.options import Options, Recalling, Source
 from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
-from ..training.familiar import file_marks, known_provenance, predict_with_flags
-from ..training.predict import readable
-from ..training.predictor import deciding_task
+from ..training.familiar import file_marks, known_provenance
+from ..training.predict import predicted_for, readable, task_of_learner
 from ..utils.checks import check_choice
 from ..utils.files import csv_text, write_text
 
@@ -51,11 +52,12 @@ def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
     )
 
 
-def _with_names(examples: list[Example], task: Task) -> list[Example]:
-    "Labels that are numbers get the names that they had in training. Any other order would be a guess."
-    labels, codes = {str(example.label) for example in examples}, task.reading.get("codes", {})
+def _with_names(examples: list[Example], task: Task, classes: list[str]) -> list[Example]:
+    "Labels that are numbers get the user's `classes`, or the names that they had in training. Nothing is guessed."
+    labels = {str(example.label) for example in examples}
+    codes = {str(k): name for k, name in enumerate(classes) if not name.isdecimal()} or task.reading.get("codes", {})
     if labels <= codes.keys():
-        return [replace(example, label=codes[example.label]) for example in examples]
+        return [replace(example, label=codes[str(example.label)]) for example in examples]
     if task.view == "numbers" or not all(map(str.isdecimal, labels)) or labels & set(task.names):
         return examples
     cure = "Say what each stands for: give classes= the name for 0, then that for 1, and so on"
@@ -66,20 +68,22 @@ def _with_names(examples: list[Example], task: Task) -> list[Example]:
 
 
 def read_outside(learn: Learner, source: Source, options: Options, split: str | None) -> Outside:
-    task, about = deciding_task(learn), known_provenance(learn).about
+    task, about = task_of_learner(learn), known_provenance(learn).about
     if options.per_patient is None and about.get("per_patient"):
         options = replace(options, per_patient=True)  # as its study scored it
     recalling = Recalling(**vars(replace(options, task=task.name)), reading=task.reading)
     listing = list_source(source, recalling, keep_splits=False)
     examples, note = _part(listing, split)
-    trained_on = {*about.get("files", ()), *file_marks(learn.dls.train_ds.ids)} - {""}
+    training = learn.dls.train_ds
+    files = training.ids if isinstance(training, ImageSet) else item_ids(training, len(training))
+    trained_on = {*about.get("files", ()), *file_marks(files)} - {""}
     marks = file_marks(example.image for example in examples)
     if seen := [example.id for example, mark in zip(examples, marks, strict=True) if mark in trained_on]:
         raise ValueError(f"The model was trained on {len(seen):,} of these images, such as {seen[0]}. Leave those out.")
     if options.skip_broken:
         examples = readable(learn, examples)
     lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
-    examples = _with_names(examples, task)
+    examples = _with_names(examples, task, given_classes(options))
     if isinstance(task, MultiLabel):
         task = replace(task, mark=separator([str(example.label) for example in examples]))
     return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])))
@@ -89,12 +93,13 @@ def scored_outside(learn: Learner, outside: Outside) -> Scored:
     "What `learn` predicts for the examples of `outside`, beside their labels."
     examples, task = outside.examples, outside.task
     cases = [Case(e.id, e.group, e.unit, e.label, target_of(e, task), columns=e.columns) for e in examples]
-    ds = replace(learn.dls.valid_ds.with_items(examples, with_labels=False), cases=cases)
-    outputs, flags = predict_with_flags(learn, ds)
+    predicted, flags, ds = predicted_for(learn, examples)
+    evidence = task.evidence({"test": torch.from_numpy(predicted)}, cases)
 
     about = known_provenance(learn).about
     scored = replace(
-        scored_set(task, task.evidence(task.kept(outputs, cases), cases), ds, "outside"),
+        scored_set(task, evidence, cases, ds, "outside"),
+        decisions=task.decisions(evidence.numpy()) if isinstance(task, MultiLabel) else None,  # at the loss's own cut
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
         unfamiliar=pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype),
         internal=about.get("scores", {}) if about.get("per_patient", False) == bool(cases[0].unit) else {},

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['OWN_BLOCKS', 'SENSITIVITY', 'SPECIFICITY', 'PPV', 'NPV', 'AUC', 'AVERAGE_PRECISION', 'YES_OR_NO', 'Scored',
            'Question', 'question_of', 'cell', 'main_question', 'questions', 'small', 'unit_pictures', 'unit_ids',
-           'unit_columns', 'scored_set']
+           'unit_columns', 'scored_set', 'item_ids']
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #d94f8544
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from os import PathLike
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from fastai.data.transforms import ColReader
 from numpy import ndarray
 from PIL import Image
 from torch import Tensor
@@ -287,8 +289,22 @@ def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("")
 
 
-def scored_set(task: Task, evidence: Tensor, ds: ImageSet, split: str) -> Scored:
-    "The `evidence` for the units of `ds`, beside all that is known of them."
-    cases, groups = ds.cases, [ds.cases[first].group for first, *_ in by_unit(ds.cases)]
-    known = unit_ids(cases), groups, unit_columns(cases), unit_pictures(ds)
+def scored_set(task: Task, evidence: Tensor, cases: list[Case], ds: ImageSet | None, split: str) -> Scored:
+    "The `evidence` for the units of `cases`, beside all that is known of them. `ds` has their pictures."
+    groups = [cases[first].group for first, *_ in by_unit(cases)]
+    pictures = None if ds is None else unit_pictures(replace(ds, cases=cases))
+    known = unit_ids(cases), groups, unit_columns(cases), pictures
     return Scored(task, evidence.double().numpy(), task.answers(cases), *known, split)
+
+# %% ../../nbs/api/evaluation/01_scored.ipynb #819ab6bf
+def item_ids(dataset: Any, count: int) -> list[str]:
+    "A name for each of the `count` items of one of fastai's data sets."
+    items = getattr(dataset, "items", None)
+    if isinstance(items, pd.DataFrame):
+        steps = dataset.tls[0].tfms.fs if hasattr(dataset, "tls") else []
+        if steps and isinstance(steps[0], ColReader):
+            return [str(steps[0](row)) for _, row in items.iterrows()]
+        return [f"row {index}" for index in items.index]
+    if items is None or callable(items):
+        items = [None] * count
+    return [str(item) if isinstance(item, str | PathLike) else f"item {i}" for i, item in enumerate(items)]

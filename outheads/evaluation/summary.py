@@ -17,7 +17,7 @@ import pandas as pd
 from fastai.learner import Learner
 from matplotlib.figure import Figure
 
-from .figures import Panel, alone, estimates_panel, together
+from .figures import Subplot, alone, estimates_panel, together
 from .intervals import UNDEFINED, Estimate
 from .scored import Scored, cell
 from .views import view_of
@@ -169,7 +169,7 @@ class Evaluation:
         titles = [metric.title for metric in self.view.main_metrics()]
         return pd.DataFrame(rows, columns=[found.index.names[0], "count", "patients", *titles])
 
-    def _panels(self, private: bool) -> dict[str, Panel]:
+    def _panels(self, private: bool) -> dict[str, Subplot]:
         scores = [(name, Estimate(*row)) for name, row in self.table.iterrows()]
         panels = self.view.panels() or {"Scores": estimates_panel(scores, "score")}
         return panels | self.view.pictures() if private else panels

@@ -18,7 +18,7 @@ from scipy import special
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from . import figures
-from .figures import Curve, Panel
+from .figures import Curve, Subplot
 from .intervals import UNDEFINED, Estimate, Sample
 from outheads.evaluation.scored import (
     AUC,
@@ -75,7 +75,7 @@ class View:
     def tables(self) -> dict[str, pd.DataFrame]:
         return {}
 
-    def panels(self) -> dict[str, Panel]:
+    def panels(self) -> dict[str, Subplot]:
         return {}
 
     def in_place_of_figures(self) -> list[str]:
@@ -86,7 +86,7 @@ class View:
         "Text about the worst units, indexed by their rows."
         return pd.DataFrame()
 
-    def pictures(self) -> dict[str, Panel]:
+    def pictures(self) -> dict[str, Subplot]:
         found = []
         for row, cells in self.worst().to_dict("index").items():
             picture = self.scored.picture(row) if self.scored.picture else None
@@ -96,7 +96,7 @@ class View:
         return {self.worst_title: figures.pictures_panel(found)} if found else {}
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #0c608e0f
-def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str, Panel]:
+def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str, Subplot]:
     "Both curves for each question that has an AUC among its figures, the worst first."
     asked = [(question, found) for question, found in asked if not math.isnan(found["auc"].value)]
     if not asked:
@@ -113,7 +113,7 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
     height = 3.4 + 0.2 * min(len(asked), figures.NAMED)
     draw_rocs = partial(figures.draw_curves, rocs, "1 − specificity", "sensitivity", "default")
     draw_precisions = partial(figures.draw_curves, precisions, "sensitivity (recall)", "PPV (precision)", "steps-post")
-    return {"ROC curve and AUC": Panel(draw_rocs, height), "Precision-recall curve": Panel(draw_precisions, height)}
+    return {"ROC curve and AUC": Subplot(draw_rocs, height), "Precision-recall curve": Subplot(draw_precisions, height)}
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #48945fc7
 def _misses(question: Question, units: str) -> str:
@@ -186,14 +186,14 @@ class LabelsView(View):
             rows.append({"probability": claimed[inside].mean(), "count": inside.sum()} | found._asdict())
         return pd.DataFrame(rows)
 
-    def panels(self) -> dict[str, Panel]:
+    def panels(self) -> dict[str, Subplot]:
         *_, x, y = self.claimed()
         panels = _curve_panels(self.drawn()) | {
-            "Calibration": Panel(partial(figures.draw_reliability, self.bins(), x, y))
+            "Calibration": Subplot(partial(figures.draw_reliability, self.bins(), x, y))
         }
         if len(self.questions) > (2 if self.kind == "class" else 1):
             draw = partial(figures.draw_calibrations, self.task.names, self.scored.evidence, self.true)
-            panels[f"Calibration of each {self.kind}"] = Panel(draw, 4)
+            panels[f"Calibration of each {self.kind}"] = Subplot(draw, 4)
         return panels
 
     def confidence(self) -> ndarray:
@@ -299,16 +299,16 @@ class ClassesView(LabelsView):
     def confidence(self) -> ndarray:
         return self.scored.evidence[self.given]
 
-    def panels(self) -> dict[str, Panel]:
+    def panels(self) -> dict[str, Subplot]:
         counts = confusion(self.scored)
         kept = most_confused(counts, 20)
         title = "Confusion matrix" if len(kept) == len(counts) else "The 20 most confused classes"
         draw = partial(figures.draw_confusion, counts[np.ix_(kept, kept)], [self.task.names[k] for k in kept])
-        panels = {title: Panel(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
+        panels = {title: Subplot(draw, min(2.2 + 0.2 * len(kept), 4.5))} | super().panels()
         if self.positive and self.positive.true.any():
             thresholds = np.linspace(0.01, 0.99, 99)
             benefits = self.positive.net_benefit(thresholds, self.scored.prevalence)
-            panels["Decision curve"] = Panel(partial(figures.draw_decisions, thresholds, *benefits))
+            panels["Decision curve"] = Subplot(partial(figures.draw_decisions, thresholds, *benefits))
         return panels
 
     def in_place_of_figures(self) -> list[str]:
@@ -344,12 +344,12 @@ class NumbersView(View):
         often, worst = np.quantile(errors, [0.9, 1])
         return f"One prediction in ten is off by {often:.3g} or more, and the worst by {worst:.3g}."
 
-    def panels(self) -> dict[str, Panel]:
+    def panels(self) -> dict[str, Subplot]:
         pairs = self.scored.answers[:, 0], self.scored.evidence[:, 0]
         levels = [self.score(metric) for metric in AGREEMENT]
         return {
-            "Predicted against true": Panel(partial(figures.draw_against, *pairs)),
-            "Residuals": Panel(partial(figures.draw_residuals, *pairs, levels)),
+            "Predicted against true": Subplot(partial(figures.draw_against, *pairs)),
+            "Residuals": Subplot(partial(figures.draw_residuals, *pairs, levels)),
         }
 
     def worst(self) -> pd.DataFrame:
@@ -376,7 +376,7 @@ class MasksView(View):
             table[metric.title] = [cell(metric, found) for found in self.each(metric.name)]
         return {"Each class": table}
 
-    def panels(self) -> dict[str, Panel]:
+    def panels(self) -> dict[str, Subplot]:
         found = list(zip(self.task.names[1:], self.each("dice"), strict=True))
         return {"Dice by class": figures.estimates_panel(found, "Dice")}
 

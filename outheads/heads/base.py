@@ -83,6 +83,7 @@ class Head(Configured):
 
     selects: ClassVar[bool] = False  # True if the logits are features themselves, not sums of them
     single_label: ClassVar[bool] = False  # True if the logits cannot vary independently
+    gives_members = False  # True if in training it gives `(B, H, n_out)`, of which each of the H has its own loss
     grid: ClassVar[dict[str, tuple[float, ...]]] = {}  # values of its options for `compare` to try
 
     def __init__(

@@ -6,14 +6,25 @@
 __all__ = ['CommitteeHead']
 
 # %% ../../nbs/api/heads/08_committee.ipynb #681b9c5f
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .base import Head
 
 # %% ../../nbs/api/heads/08_committee.ipynb #587b19ec
 class CommitteeHead(Head):
-    "The weighted sum of M members' logits, which it is given side by side as `(B, M·K)`."
+    """The weighted sum of M members' logits, which it is given side by side as `(B, M·K)`.
+
+    In training mode it returns `(B, M, K)`. `head_learner` and `set_head` build and fit it, for `head="committee"`.
+    """
+
+    gives_members = True
+    weights: Tensor
+    bias: Tensor
+    member_scales: Tensor
+    member_biases: Tensor
 
     def __init__(
         self,
@@ -22,8 +33,27 @@ class CommitteeHead(Head):
     ) -> None:
         super().__init__(n_in, n_out)
         n_members = n_in // n_out
-        self.weights = nn.Parameter(torch.full((n_members,), 1 / n_members))
-        self.bias = nn.Parameter(torch.zeros(n_out))
+        self.register_buffer("weights", torch.full((n_members,), 1 / n_members))
+        self.register_buffer("bias", torch.zeros(n_out))
+        _add_member_calibration(self)
 
     def logits(self, x: Tensor) -> Tensor:
-        return (x.unflatten(1, (-1, self.n_out)) * self.weights[:, None]).sum(1) + self.bias
+        members = x.unflatten(1, (-1, self.n_out))
+        if self.training:
+            return members * self.member_scales[:, None] + self.member_biases
+        return (members * self.weights[:, None]).sum(1) + self.bias
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name in "member_scales", "member_biases":  # files before format 5 have none
+            state_dict.setdefault(prefix + name, self.get_buffer(name))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "member_scales" not in self._buffers:
+            _add_member_calibration(self)
+
+
+def _add_member_calibration(head: CommitteeHead) -> None:
+    head.register_buffer("member_scales", torch.ones_like(head.weights.detach()))
+    head.register_buffer("member_biases", head.bias.new_zeros(len(head.weights), head.n_out))

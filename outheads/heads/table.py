@@ -15,6 +15,7 @@ from torch import nn
 from . import grades, paper, places, rivals
 from .base import Head, default_options
 from ..utils.checks import check_choice
+from ..utils.specs import split_spec
 
 # %% ../../nbs/api/heads/06_table.ipynb #17747e82
 HEADS: dict[str, type[Head]] = {
@@ -50,17 +51,10 @@ def _value(text: str) -> float | str | None:
 # %% ../../nbs/api/heads/06_table.ipynb #bea3bd11
 def parse_spec(spec: str, table: Mapping[str, Callable[..., object]] = HEADS) -> tuple[str, dict[str, Any]]:
     "The name in `spec` and its options, with the defaults of `table`'s entry filled in."
-    name, _, text = spec.partition(":")
-    name = check_choice("head", "trained" if name.strip() == "plain" else name.strip(), table)
+    name, given = split_spec(spec)
+    name = check_choice("head", "trained" if name == "plain" else name, table)
     defaults = default_options(table[name])
-    given = {}
-    for item in filter(str.strip, text.split(",")):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals or key in given:
-            raise ValueError(f"Cannot read {item!r} in {spec!r}. Give each option once, as in 'sparse:q=0.99'.")
-        check_choice(f"{name} option", key, defaults)
-        given[key] = _value(value)
-    return name, defaults | given
+    return name, defaults | {check_choice(f"{name} option", key, defaults): _value(text) for key, text in given.items()}
 
 # %% ../../nbs/api/heads/06_table.ipynb #9bfc15ca
 def make_head(

@@ -22,7 +22,7 @@ from .blocks import FixedBatchNorm
 from .depths import Committee
 from .nets import UNet, WideBlock
 from .outputs import plain_layer
-from .pooling import Features, Logits, Wrapper
+from .pooling import Logits, WithOutputLayer, Wrapper
 from .probe import reference
 from .spread import Spread, votes_by_place
 
@@ -102,12 +102,12 @@ def _peaked(network: nn.Module) -> nn.Module:
 
 # %% ../../nbs/api/models/12_fold.ipynb #e886bade
 def _unwrapped(model: Wrapper) -> nn.Module:
-    if not isinstance(model, Logits | Features):
+    if not isinstance(model, Logits | WithOutputLayer):
         raise ValueError("A network with pool='rich' cannot be folded. Use to_onnx, or torch.export on the model.")
     graph = fx.Graph()
     out = fx.Proxy(graph.call_module("body", (graph.placeholder("x"),), dict(model.arguments)))
     picked = cast(fx.Proxy, model.pick(out)).node
-    graph.output(graph.call_module("fc", (picked,)) if isinstance(model, Features) else picked)
+    graph.output(graph.call_module("fc", (picked,)) if isinstance(model, WithOutputLayer) else picked)
     return fx.GraphModule(model, graph)
 
 # %% ../../nbs/api/models/12_fold.ipynb #b597452c

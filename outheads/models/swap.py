@@ -38,6 +38,7 @@ from .outputs import Site, find_sites, is_head, plain_layer, same_memory
 from .probe import Inputs, all_or_nothing, example_inputs, hooked, probing, reference
 from .spread import spread_places
 from ..utils.checks import check_float, check_int
+from ..utils.specs import join_spec
 
 # %% ../../nbs/api/models/11_swap.ipynb #49104c58
 VARIANTS: dict[str, tuple[Callable[..., nn.Module], str]] = {
@@ -52,8 +53,8 @@ def _parse(spec: str) -> tuple[str, dict[str, Any]]:
     "The name of the head or variant in `spec`, and those of its options that have a value."
     if spec == "committee":
         raise ValueError(
-            "A committee is fitted to a frozen network, by cross-validation, and so cannot be swapped in. "
-            "choose(source, arch=…).learner() gives a Learner with one."
+            "A committee is fitted to images, so a bare model cannot be given one. Use head_learner(dls, arch, "
+            "head='committee') or set_head(learn, 'committee'); its learn.model is a plain PyTorch module."
         )
     changes = {name: change for name, (change, _) in VARIANTS.items()}
     name, options = parse_spec(spec, {**HEADS, **changes})
@@ -81,8 +82,7 @@ def spec_name(spec: Spec) -> str:
         options = {key: getattr(head, key) for key in options}
     elif "alpha" in options:
         options["alpha"] = check_float("alpha", options["alpha"])
-    text = ",".join(f"{key}={value}" for key, value in options.items())
-    return f"{name}:{text}" if text else name
+    return join_spec(name, options)
 
 # %% ../../nbs/api/models/11_swap.ipynb #02617b71
 def _make_plain(model: Any, n_out: int | None) -> None:
@@ -172,6 +172,10 @@ def _place(model: nn.Module, site: Site, spec: Spec, n_out: int, *, signed: bool
             front.append(batch_norm(width, site.rank))
 
     vars(head)["replaced_layer"] = (site.n_in, n_out, site.rank)
+    if not isinstance(spec, str) and site.rank == 2 and not isinstance(head, EnsembleHead):
+        with probing(head, train=True):
+            out = head(reference(head).new_zeros(2, width))
+        vars(head)["gives_members"] = isinstance(out, Tensor) and out.ndim == 3
     slot = adapted(head, nn.Sequential(*front)) if front else head
     if for_pixels:
         slot.add_module("join", JoinHeads(site.rank))

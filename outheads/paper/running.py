@@ -52,10 +52,10 @@ def _with_all_images(name: str, summary: pd.DataFrame, runs: pd.DataFrame) -> pd
 
 # %% ../../nbs/api/paper/01_running.ipynb #5c35c127
 def _classes(study: Study) -> pd.DataFrame:
-    reports = {head: class_report(study.learner(head), split="test") for head in CLASS_REPORT}
+    reports = {arm.head.partition(":")[0]: class_report(study.learner(arm.name), split="test") for arm in study.arms}
     for head, report in reports.items():
         if len(report) == 5:
-            for column, values in CLASS_REPORT[head].items():
+            for column, values in CLASS_REPORT.get(head, {}).items():
                 report[f"paper's {column}"] = values
     return pd.concat(reports, names=["head"]).reset_index()
 
@@ -85,7 +85,7 @@ def _on_everything(arm: TrainedArm) -> TrainedArm:
 def train_on_everything(study: Study, out: Path, *, n_jobs: int | None = None, progress: bool = True) -> pd.DataFrame:
     "The test scores of each head, seed and fold of `study`, trained on all its training images. `out` keeps the runs."
     arms = tuple(_on_everything(arm) for arm in study.arms if isinstance(arm, TrainedArm))
-    untuned = Search.default(0, arms[0].recipe).including([arm.head for arm in arms])
+    untuned = Search.default(0, arms[0].recipe)
     plan = replace(study.results.plan, arms=arms, search=untuned)
     store = Store(out)
     with locked(out):
@@ -105,6 +105,8 @@ def _arguments(name: str, full: bool, changes: dict[str, Any]) -> dict[str, Any]
     experiment = EXPERIMENTS[name]
     reductions = {} if full else experiment.reduced
     call = experiment.full | reductions | changes
+    if experiment.show == "cost" and (idle := changes.keys() & {"epochs", "heads"}):
+        raise ValueError(f"{name} trains nothing, and times the paper's own heads. Leave out {' and '.join(idle)}.")
     if name in FIGURES["jaccard"]:
         if "source" not in call or (name == "sliver" and "test" not in call):
             raise ValueError("Give your copy of CHAOS's CT folder as --source, and for sliver SLIVER's as --test.")

@@ -92,6 +92,11 @@ def array_examples(
             f"{name} has {len(images)} images but labels of shape {labels.shape}. Give each image one label or "
             "number, a list of names, or a row with a 0 or 1 for each class."
         )
+    if isinstance(images, np.ndarray) and images.ndim == 2:
+        raise ValueError(
+            f"{name} has shape {images.shape}, which looks like features. Fit those with CommitteeClassifier or "
+            "CommitteeRegressor. Only if they are flattened pixels, reshape them to (n, H, W) or (n, H, W, C)."
+        )
     if isinstance(images, np.ndarray) and images.ndim not in (3, 4):
         raise ValueError(f"{name} has shape {images.shape}. Reshape it to (n, H, W), (n, H, W, C) or (n, C, H, W).")
     names = _label_names(labels.ravel(), name, classes)

@@ -320,11 +320,11 @@ def _as_in_training(table: pd.DataFrame, options: Options) -> Options:
 
 
 def _check_same_target(names: list[str], options: Options) -> None:
-    "A column of another name is taken only if neither was picked from several, and one is a mere 'label' or the like."
+    "A column of another name is taken only if the model's was evident, and this one is called 'label' or the like."
     if not isinstance(options, Recalling) or options.label_col or len(options.reading.get("labels", [])) != 1:
         return
     [trained], [found, *others] = options.reading["labels"], names
-    if not others and (options.reading["named"] or not (is_label(trained) or is_label(found))):
+    if not others and (options.reading["named"] or not is_label(found)):
         raise ValueError(
             f"the model learned the column {trained!r}, and this table has none of that name. If {found!r} says the "
             f"same, pass label_col={found!r}"
@@ -336,6 +336,11 @@ def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
     table, warnings = _without_bookkeeping(table)
     if table.empty:
         raise ValueError("none of its images has been labelled")
+    if isinstance(options, Recalling):  # columns get the spelling that the model knows them by
+        known = {folded(name): name for name in options.reading.get("labels", [])}
+        table = table.rename(
+            columns=lambda name: name if known.get(folded(name)) in table else known.get(folded(name), name)
+        )
     options = _as_in_training(table, options)
     folders = _folder_column(table, find, options)
     roles, names = _roles(table, find, replace(options, file_col=folders or options.file_col))
@@ -344,7 +349,8 @@ def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
         table, roles["image"] = _row_for_each_image(table, folders, find)
         if options.groups is None:
             roles.setdefault("group", folders)
-    sheet = _flag_sheet(table, roles, names, options) if len(names) > 1 else _column_sheet(table, roles, options)
+    are_flags = len(names) > 1 or (isinstance(options, Recalling) and isinstance(options.label_col, list))
+    sheet = _flag_sheet(table, roles, names, options) if are_flags else _column_sheet(table, roles, options)
     _refuse_boxes(sheet.table, roles, options)
     sheet.warnings += warnings
     return sheet

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from warnings import warn
 
 from .listing import Example, Listing, natural_order
-from .options import Options
+from .options import Options, Recalling
 from ..tasks.multilabel import MultiLabel, part_stands_alone, parts, separator
 
 # %% ../../nbs/api/sources/02_labels.ipynb #89135433
@@ -117,7 +117,7 @@ def respelled(labels: list[str], options: Options) -> list[str]:
 # %% ../../nbs/api/sources/02_labels.ipynb #5661b7c9
 def _in_given_order(listing: Listing, options: Options) -> Listing:
     given = given_classes(options)
-    if not given:
+    if not given or isinstance(options, Recalling):  # a model has its own order, and its new data may lack a class
         return listing
     if options.task == "regression":
         raise ValueError("Regression has no classes. Leave classes out.")

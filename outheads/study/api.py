@@ -10,7 +10,6 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from ..sources.options import Source
 from .decide import decide
+from .learning import fit_learning_curve
 from .manifest import Manifest, begin, write_manifest
 from .pool import run_plan
 from .prepare import Prepared, manifest_of, prepare, with_lookalikes
@@ -34,23 +34,19 @@ from .trainer import head_name, train
 from .workers import count_workers
 from ..tasks.base import Task
 from ..tasks.metrics import Metric
+from ..training.embedding import temporary_cache
 from ..utils.arguments import takes
 from ..utils.checks import check_int
 from ..utils.files import check_new_file, check_outside, read_tensors, write_tensors
 from ..utils.notices import announce, notebook_warnings, progress_bar
 
 # %% ../../nbs/api/study/24_api.ipynb #4930d83a
-@cache
-def _shared_features() -> TemporaryDirectory[str]:
-    return TemporaryDirectory()
-
-
 def run_study(given: Settings) -> Study:
     "Run, or carry on with, the study that `given` describes."
     count_workers(given.n_jobs)  # a bad number is refused before anything is read
     temporary = TemporaryDirectory() if given.out is None else None
     store = Store(Path(temporary.name if temporary else str(given.out)).expanduser())
-    features = Path(_shared_features().name) if temporary else store.home / "features"
+    features = Path(temporary_cache().name) if temporary else store.home / "features"
     check_outside(store.folder, [] if temporary else [given.source, given.test, given.images, given.masks])
 
     prepared = prepare(given, store.folder, cache=features)
@@ -90,7 +86,8 @@ def _publish(study: Study) -> None:
     if results.ranking not in results.task.metrics:
         _ = study.table, study.verdict  # which take every score that a later reader can ask for
         results.keep_own_scores()
-    write_report(study, home)
+    fit_learning_curve(results)
+    write_report(study.findings, home)
     results.keep_own_scores()  # with those of the learning curve
 
 

@@ -103,6 +103,11 @@ class Arm(ABC):
         "The label of each of its backbones, by name."
         return {self.arch: self.label}
 
+    @property
+    def where(self) -> str:
+        "What its name says of its backbone; nothing, in a study that has only one."
+        return self.name.removeprefix(self.head).removeprefix(" on ")
+
     def as_json(self) -> dict[str, Any]:
         return {"kind": self.kind} | {each.name: getattr(self, each.name) for each in fields(Arm)}
 

@@ -7,17 +7,15 @@ __all__ = ['card_of', 'about']
 
 # %% ../../nbs/api/study/30_card.ipynb #6fd1c764
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .findings import Findings
 from .methods import weights_in_words
 from .verdict import how_good
 from ..training.familiar import file_marks
 
-if TYPE_CHECKING:
-    from outheads.study.study import Study
-
 # %% ../../nbs/api/study/30_card.ipynb #5ce1e915
-def card_of(study: "Study") -> dict[str, str]:
+def card_of(study: Findings) -> dict[str, str]:
     "Of the model that a scored `study` gives."
     assert study.decision is not None
     manifest, job = study.results.manifest, study.decision.given
@@ -29,25 +27,25 @@ def card_of(study: "Study") -> dict[str, str]:
         "Data": f"{manifest.examples:,} labelled examples" + (f" of {manifest.name}." if manifest.name else "."),
         "Score": how_good(study),
         "Earlier analyses": "These test images had been scored before." * bool(manifest.earlier),
-        "Where it fails": study.evaluate().view.weakness(),
+        "Where it fails": study.evaluation.view.weakness(),
         "Limits": "That score is internal: it holds for images like these, from the same source and in the same "
         "proportions. Validate it before any use elsewhere, and do not trust its answer for an unfamiliar image.",
     }
     return {topic: text.strip() for topic, text in card.items() if text}
 
 
-def _fitted_files(study: "Study") -> list[str]:
+def _fitted_files(study: Findings) -> list[str]:
     "Their marks, in an order that says nothing."
     tests = study.results.manifest.test
     held_out = set(tests[0].ids) if len(tests) == 1 else set()
     return sorted(set(file_marks(e.image for e in study.examples if (e.unit or e.id) not in held_out)) - {""})
 
 
-def about(study: "Study") -> dict[str, Any]:
+def about(study: Findings) -> dict[str, Any]:
     "The card as text, the scores for an outside report to stand beside its own, and the files that it must refuse."
     if not study.is_scored:
         return {}
-    scores = {name: row.tolist() for name, row in study.evaluate().table.iterrows() if not math.isnan(row["value"])}
+    scores = {name: row.tolist() for name, row in study.evaluation.table.iterrows() if not math.isnan(row["value"])}
     return {
         "card": "\n".join(f"{topic}: {text}" for topic, text in card_of(study).items()),
         "metric": study.results.ranking.name,

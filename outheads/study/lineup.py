@@ -14,12 +14,12 @@ from warnings import warn
 
 from ..data.reader import Framing
 from ..heads.grades import RuledHead
+from ..heads.own import OwnHead
 from ..heads.paper import TrainedHead
 from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone, as_backbone
 from .arms import Arm
-from .committee import CommitteeArm
-from .frozen import FrozenArm
+from .frozen import CommitteeArm, ProbeArm
 from .settings import Settings
 from .trained import TrainedArm
 from .trainer import head_name
@@ -29,9 +29,21 @@ from ..utils.files import fingerprint
 _SAME_RULE = {"ordinal": "expected", "adjusted_ordinal": "adjusted"}
 
 
-def named_heads(heads: Spec | Sequence[Spec], baseline: Spec, *, ruled: bool = False) -> dict[str, Spec]:
+def _as_spec(head: Spec, name: str | None = None) -> Spec:
+    if isinstance(head, str) and name not in (None, head):
+        raise ValueError(f"{head!r} is one of ours, and keeps its name. Write it as heads={{{head!r}: {head!r}, …}}.")
+    return head if isinstance(head, str) else OwnHead.of(head, name)
+
+
+def named_heads(
+    heads: Spec | Sequence[Spec] | Mapping[str, Spec], baseline: Spec, *, ruled: bool = False
+) -> dict[str, Spec]:
     "The baseline and the other heads, by name."
-    listed = [heads] if isinstance(heads, str) or callable(heads) else list(heads)
+    if isinstance(heads, Mapping):
+        listed = [_as_spec(head, str(name)) for name, head in heads.items()]
+    else:
+        listed = list(map(_as_spec, [heads] if isinstance(heads, str) or callable(heads) else heads))
+    baseline = _as_spec(baseline)
     names = [head_name(head) for head in listed]
     if not names or len(set(names)) < len(names):
         raise ValueError(f"heads must list at least one head, and each only once; got {names}.")
@@ -77,10 +89,7 @@ def _frozen_heads(heads: Sequence[str], settings: Settings) -> list[str]:
 
 
 def _trained_heads(heads: Sequence[str], settings: Settings) -> list[str]:
-    if "committee" in heads and not settings.frozen:
-        raise ValueError("A committee sits on a frozen network. Use choose, or pass frozen=True.")
-    others = [head for head in heads if head != "committee"] or ["trained"]
-    return (others[1:] or others) if settings.choosing else others
+    return list((heads[1:] or heads) if settings.choosing else heads)
 
 
 def _pools(backbone: Backbone) -> tuple[str, ...]:
@@ -110,13 +119,16 @@ def line_up(
         names = {"name": name, "head": head, "arch": " + ".join(archs), "label": label}
         return names | {"framing": asdict(framing(archs[0], frozen)), "rule": rule}
 
+    if "committee" in heads and not (settings.frozen or settings.pretrained):
+        raise ValueError("A committee sits on a pretrained network. Name one as arch, or use choose.")
+
     arms: list[Arm] = []
     for arch in backbones if settings.frozen else ():
         pools = _pools(backbones[arch])
         alike = [each for each in backbones if framing(each, True) == framing(arch, True)]
         for head in _frozen_heads(heads, settings):
             if head not in CommitteeArm.heads:
-                arms.append(FrozenArm(**common(head, [arch], True), pools=pools))
+                arms.append(ProbeArm(**common(head, [arch], True), pools=pools))
             elif (archs := alike if head == "committee" else [arch])[0] == arch:
                 arms.append(CommitteeArm(**common(head, archs, True), joined={each: labels[each] for each in archs}))
     for arch in backbones if settings.trains else ():

@@ -22,8 +22,7 @@ from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..evaluation.scored import unit_columns, unit_ids
 from .arms import Arm, spoken
-from .committee import CommitteeArm
-from .frozen import FrozenArm
+from .frozen import CommitteeArm, ProbeArm
 from .plan import Plan
 from .search import Search
 from .settings import Own, Settings, conflicts, settings_as_json, settings_from_json
@@ -131,7 +130,7 @@ def _arm(data: dict[str, Any], settings: Settings) -> Arm:
     own = {name: value for name, value in data.items() if name != "kind"}
     if data["kind"] == TrainedArm.kind:
         return TrainedArm(**own, recipe=settings.training)
-    return CommitteeArm(**own) if data["kind"] == CommitteeArm.kind else FrozenArm(**own)
+    return CommitteeArm(**own) if data["kind"] == CommitteeArm.kind else ProbeArm(**own)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -239,7 +238,7 @@ def begin(folder: Path, new: Manifest) -> Manifest:
             warn(f"This study began with {old.versions}; new runs may differ slightly.", stacklevel=2)
         new = replace(
             new,
-            search=old.search,
+            search=replace(old.search, specs={**new.search.specs, **old.search.specs}),
             revision=old.revision,
             date=old.date,
             lookalikes=old.lookalikes,
@@ -250,6 +249,5 @@ def begin(folder: Path, new: Manifest) -> Manifest:
             warnings=list(dict.fromkeys(old.warnings + new.warnings)),
         )
 
-    new = replace(new, search=new.search.including([arm.head for arm in new.arms]))
     write_manifest(folder, new)
     return new

@@ -96,7 +96,8 @@ class Plan:
         found = {}
         for arm, fold in self.searches if searches is None else searches:
             for setting in self.settings:
-                job = arm.untuned(self.search, fold) if setting == "paper" else self.tuning(arm, fold, runs)[1]
+                is_tuned = setting == "tuned" and arm.rungs(self.search)
+                job = self.tuning(arm, fold, runs)[1] if is_tuned else arm.untuned(self.search, fold)
                 for seed in range(self.seeds):
                     final = job and replace(job, seed=0 if arm.frozen else seed, final=True)
                     found[Final(arm.name, setting, seed, fold)] = final

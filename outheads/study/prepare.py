@@ -35,9 +35,8 @@ from ..recipes import Recipe, choose_recipe
 from ..sources.layouts import list_source
 from ..sources.listing import Example, Listing
 from .arms import Arm, without_hash
-from .committee import CommitteeArm
-from .embedding import Embedding
-from .frozen import Bench, Design, FrozenArm, frozen_folds, whole_fold
+from .folds import frozen_folds, whole_fold
+from .frozen import CommitteeArm, FrozenArm, FrozenData
 from .judging import Judging
 from .lineup import line_up, named_backbones, named_heads
 from .manifest import Manifest, Tested, library_versions, read_manifest, refuse_changes
@@ -47,6 +46,7 @@ from outheads.study.settings import (
     Settings,
     check_given,
     following,
+    not_for,
     settings_as_json,
     settings_from_json,
     with_defaults,
@@ -57,9 +57,9 @@ from .workers import study_precision
 from ..tasks.classification import Classes, Grades, needs_order
 from ..tasks.metrics import Metric, own_metric
 from ..tasks.weights import plain_weights
+from ..training.embedding import Embedding
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.arguments import tagged
-from ..utils.files import fingerprint
 from ..utils.notices import collected_warnings
 
 # %% ../../nbs/api/study/15_prepare.ipynb #30c41ad5
@@ -94,7 +94,7 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     if settings.class_weights is not None:
         settings = replace(settings, class_weights=plain_weights(settings.class_weights))
     own = own_metric(settings.metric, settings.greater_is_better) if callable(settings.metric) else None
-    warn_of_what_is_left(given.source, given.given)
+    warn_of_what_is_left(given.source, [*given.given, *(not_for("choose") if settings.choosing else ())])
 
     sources = {"masks": settings.masks, "test": settings.test}
     listing = list_source(settings.source, settings, **sources, keep_splits=settings.folds is None)
@@ -116,7 +116,8 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
         for arch, backbone in backbones.items()
     }
     suggested = suggested_recipe(listing, next(iter(sizes.values())), settings)
-    settings = _with_recipe(settings, suggested, first.pretrained, next(iter(heads)) if single else None)
+    only = list(heads)[-1] if single or (settings.choosing and list(heads)[1:] == ["committee"]) else None
+    settings = _with_recipe(settings, suggested, first.pretrained, only)
     if settings.training.wd == "auto":
         decay = stored.settings.training.wd if stored else settings.training.decay(_n_training(listing, settings))
         settings = replace(settings, recipe=replace(settings.training, wd=decay))
@@ -255,35 +256,28 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> float:
     return value
 
 # %% ../../nbs/api/study/15_prepare.ipynb #9d303058
-def _embedding(
-    backbone: Backbone, arms: Sequence[FrozenArm], corpus: Corpus, splits: Sequence[Fold], shared: bool
-) -> Embedding:
-    "For the `arms` on `backbone`. Its folder may be `shared` with other data."
-    fold = Fold(whole_fold(splits).train, used(splits), [])
-    of_train, digests = ([each.pixel_digest for each in corpus.at(part)] for part in fold[:2])
-    train, everything = corpus.unloaded(fold)
-    pools = max([(backbone.pool,), *(tuple(arm.pools) for arm in arms)], key=len)
-    has_stats = backbone.record and backbone.record.stats and train.reader.channels == 3
-    owner = fingerprint(of_train) if shared and not has_stats else ""
-    return Embedding(backbone, pools, train, everything, digests, any(isinstance(a, CommitteeArm) for a in arms), owner)
-
-
-def _bench(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> Bench:
+def _frozen_data(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> FrozenData:
     settings, embeddings = found.settings, {}
+    training, everything = whole_fold(splits).train, used(splits)
     for arch, backbone in found.backbones.items():
         arms = [arm for arm in found.arms if isinstance(arm, FrozenArm) and arch in arm.backbones]
-        embeddings[arch] = _embedding(backbone, arms, corpora[_framing(arms[0])], splits, settings.out is None)
+        how = {"deep": any(isinstance(arm, CommitteeArm) for arm in arms), "shared": settings.out is None}
+        for pool in dict.fromkeys([backbone.pool, *(pool for arm in arms for pool in arm.pools if pool)]):
+            embeddings[arch, pool] = Embedding.of(
+                backbone.pooled(pool), corpora[_framing(arms[0])], training, everything, **how
+            )
+        embeddings[arch, ""] = embeddings[arch, backbone.pool]  # a committee names no pooling
     folds = frozen_folds(next(iter(corpora.values())), splits, settings.per_class is not None)
-    return Bench(embeddings, Design(folds, found.pipeline), judging, bool(settings.progress))
+    return FrozenData(embeddings, folds, judging, found.pipeline, bool(settings.progress))
 
 
 def _equipped(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> list[Arm]:
     settings, arms = found.settings, list[Arm]()
     sets = {way: corpus.sets(splits) for way, corpus in corpora.items() if not way[1]}
-    bench = _bench(found, corpora, splits, judging) if settings.frozen else None
+    data = _frozen_data(found, corpora, splits, judging) if settings.frozen else None
     for arm in found.arms:
         if isinstance(arm, FrozenArm):
-            arms.append(replace(arm, bench=bench))
+            arms.append(replace(arm, data=data))
         elif isinstance(arm, TrainedArm):
             warm_start, cbs = bool(settings.warm_start), tuple(L(settings.cbs))
             trainee = Trainee(found.backbones[arm.arch], found.heads[arm.head], warm_start, cbs, found.pipeline)
@@ -309,8 +303,8 @@ class Prepared:
         return next(iter(self.corpora.values()))
 
     @property
-    def bench(self) -> Bench | None:
-        return next((arm.bench for arm in self.arms if isinstance(arm, FrozenArm)), None)
+    def frozen(self) -> FrozenData | None:
+        return next((arm.data for arm in self.arms if isinstance(arm, FrozenArm)), None)
 
     @property
     def data_gib(self) -> float:
@@ -319,16 +313,16 @@ class Prepared:
 
     @property
     def data_in_words(self) -> str:
-        if self.bench is None or self.found.settings.trains:
+        if self.frozen is None or self.found.settings.trains:
             return describe(self.corpus, self.folds[0], self.found.settings.training)
-        fit, _, _, test = self.bench.design.folds[0]
+        fit, _, _, test = self.frozen.folds[0]
         return describe(
             self.corpus, [fit.ds, fit.ds.new_empty(), *([test.ds] if test else [])], Recipe(shift=0, flip=False)
         )
 
     def embed(self, folder: Path) -> None:
         "Give any frozen arms their features, which are kept in `folder`."
-        for embedding in self.bench.embeddings.values() if self.bench else ():
+        for embedding in self.frozen.embeddings.values() if self.frozen else ():
             embedding.load(folder, progress=bool(self.found.settings.progress))
 
 
@@ -365,12 +359,13 @@ def _ready(found: Ingredients, corpora: Corpora, splits: list[Fold], memo: Memo 
 
 # %% ../../nbs/api/study/15_prepare.ipynb #e37cac9d
 def _found_by_features(prepared: Prepared) -> Pairs:
-    assert prepared.bench is not None
-    corpus, embedding = prepared.corpus, next(iter(prepared.bench.embeddings.values()))
+    assert prepared.frozen is not None
+    corpus, embedding = prepared.corpus, next(iter(prepared.frozen.embeddings.values()))
     positions = [i for i in used(prepared.splits) if corpus.at([i])]
     rows = [row for row, each in enumerate(corpus.at(positions)) if min(each.original[:2]) >= 48 and not each.blank]
-    if prepared.found.settings.per_class or not rows or (features := embedding.summaries(torch.tensor(rows))) is None:
+    if prepared.found.settings.per_class or not rows or not (blocks := embedding.summaries(torch.tensor(rows))):
         return []
+    features = torch.cat(blocks, dim=1)
     ds = embedding.everything.at(rows)
     thumbnails = torch.stack([thumbnail(ds.reader.pixels(image)) for image in load(ds.rows)])
     pairs = [(positions[rows[a]], positions[rows[b]]) for a, b in lookalikes(features, thumbnails, ds.groups)]
@@ -421,14 +416,15 @@ def _description(prepared: Prepared) -> str:
     networks = ", ".join(
         dict.fromkeys(without_hash(label) for arm in prepared.arms for label in arm.backbones.values())
     )
-    if prepared.bench:
-        fit, inner, *_ = prepared.bench.design.folds[0]
+    if prepared.frozen:
+        fit, inner, *_ = prepared.frozen.folds[0]
         lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")
     if settings.trains:
+        is_searched = any(arm.head != "committee" for arm in prepared.arms if not arm.frozen)
         start = ("pretrained" if settings.pretrained else "from scratch") + ", warm start" * bool(settings.warm_start)
         lines.append(
             f"{networks}, {start}; {recipe.epochs} epochs; untuned is {recipe.optimizer} at rate {recipe.lr:g} and "
-            f"decay {recipe.wd:g}; {settings.trials} tuning trials a head."
+            f"decay {recipe.wd:g}" + f"; {settings.trials} tuning trials a head" * is_searched + "."
         )
     return "\n".join(filter(None, [*lines, in_words(found.pipeline.description())]))
 
@@ -446,9 +442,11 @@ def manifest_of(prepared: Prepared) -> Manifest:
         splits=prepared.splits,
         test=[Tested.of(test, columns) for _, _, test in prepared.folds],
         valid=[Tested.of(valid, columns) for _, valid, _ in prepared.folds],
-        inner=[Tested.of(fold.fit.ds, columns) for fold in prepared.bench.design.folds] if prepared.bench else [],
+        inner=[Tested.of(fold.fit.ds, columns) for fold in prepared.frozen.folds] if prepared.frozen else [],
         examples=len(corpus.examples),
-        search=Search.default(found.settings.trials or 0, found.settings.training),
+        search=Search.default(found.settings.trials or 0, found.settings.training).including(
+            {arm.head: found.heads.get(arm.head, arm.head) for arm in prepared.arms}
+        ),
         direction=found.metric.direction,
         networks=networks,
         description=_description(prepared),

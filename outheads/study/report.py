@@ -11,33 +11,32 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..evaluation.figures import Panel, alone
+from ..evaluation.figures import Subplot, alone
 from ..evaluation.page import Section, private_page, private_section, render, shared_section, svg
 from ..evaluation.privacy import redacted
 from ..plots import figure_bytes, html_figure, html_table, html_text
 from .arms import spoken
 from .card import card_of
-from .learning import can_thin, draw_learning_curve, more_labels
-from .verdict import advice, finding, how_to_load, interval, model_in_words
+from .findings import Findings
+from .learning import draw_learning_curve, has_learning_curve, learning_curve, more_labels
+from .methods import methods_of
+from .verdict import advice, finding, how_to_load, interval, model_in_words, verdict
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
 
-if TYPE_CHECKING:
-    from outheads.study.study import Study
-
 # %% ../../nbs/api/study/22_report.ipynb #a3028ef0
-def _backbones(study: "Study", table: pd.DataFrame) -> pd.DataFrame:
+def _backbones(study: Findings, table: pd.DataFrame) -> pd.DataFrame:
     "A column that tells the backbones of `table` apart, if there are several."
-    names = table["arm"].map(lambda arm: arm.removeprefix(study.results.plan.arm(arm).head).removeprefix(" on "))
+    names = table["arm"].map(lambda name: study.results.plan.arm(name).where)
     return pd.DataFrame({"backbone": names} if names.any() else {}, index=table.index)
 
 
-def _names(study: "Study") -> pd.DataFrame:
+def _names(study: Findings) -> pd.DataFrame:
     settings = study.table["setting"].replace({"paper": "untuned"})
     names = pd.DataFrame({"head": study.table["spec"].map(spoken)}).join(_backbones(study, study.table))
     return names.assign(setting=settings) if study.results.plan.untuned else names
@@ -52,7 +51,7 @@ def _title(metric: Metric) -> str:
     return f"{metric.title}, %" if metric.percent else metric.title
 
 
-def summary(study: "Study") -> pd.DataFrame:
+def summary(study: Findings) -> pd.DataFrame:
     "The deciding metric for each head and setting, those that decide first."
     rows, metric = study.table.to_dict("records"), study.results.metric
     scores = [_score(row, metric) for row in rows]
@@ -61,12 +60,12 @@ def summary(study: "Study") -> pd.DataFrame:
     return table.sort_values("setting", kind="stable") if "setting" in table else table
 
 
-def _caption(study: "Study") -> str:
+def _caption(study: Findings) -> str:
     scores = "Test scores, mean ± s.d. over seeds," if study.results.plan.seeds > 1 else "Test scores,"
     return f"{scores} and the difference from {spoken(study.baseline)} with its 95% interval"
 
 # %% ../../nbs/api/study/22_report.ipynb #3f0e7df0
-def _chosen_settings(study: "Study") -> pd.DataFrame:
+def _chosen_settings(study: Findings) -> pd.DataFrame:
     chosen = study.trials[study.trials["chosen"].astype(bool) & (study.trials["wd"] + study.trials["lr"] > 0)]
     table = pd.DataFrame({"head": chosen["spec"].map(spoken)}).join(_backbones(study, chosen))
     table["fold"], decays = chosen["fold"], chosen["wd"].map("{:g}".format)
@@ -78,7 +77,7 @@ def _chosen_settings(study: "Study") -> pd.DataFrame:
     return table
 
 # %% ../../nbs/api/study/22_report.ipynb #f8d5e7d9
-def _members(study: "Study") -> dict[str, pd.DataFrame]:
+def _members(study: Findings) -> dict[str, pd.DataFrame]:
     table, metric = study.members, study.results.ranking
     if not len(table):
         return {}
@@ -87,7 +86,7 @@ def _members(study: "Study") -> dict[str, pd.DataFrame]:
     return {"The committee's members, each with its held-out score alone": names.assign(**scores)}
 
 
-def _other_tables(study: "Study") -> dict[str, pd.DataFrame]:
+def _other_tables(study: Findings) -> dict[str, pd.DataFrame]:
     metrics = [
         *dict.fromkeys([study.results.metric, *map(study.results.task.titled, study.results.task.telling())]),
         *map(study.results.task.metric, ("parameters", "seconds")),
@@ -107,7 +106,7 @@ def _other_tables(study: "Study") -> dict[str, pd.DataFrame]:
     return tables
 
 # %% ../../nbs/api/study/22_report.ipynb #33019a58
-def _problems(study: "Study") -> list[str]:
+def _problems(study: Findings) -> list[str]:
     runs, notes = study.runs.replace({"setting": {"paper": "untuned"}}), []
     for run in runs[runs["status"].isin(["failed", "diverged"])].itertuples():
         place = f"{spoken(run.arm)}, {run.setting}, seed {run.seed}, fold {run.fold}"
@@ -123,9 +122,11 @@ def _problems(study: "Study") -> list[str]:
     return notes
 
 # %% ../../nbs/api/study/22_report.ipynb #252a2013
-def as_text(study: "Study") -> str:
+def as_text(study: Findings) -> str:
     table = f"{_caption(study)}:\n{summary(study).to_string(index=False)}"
-    return "\n\n".join(filter(None, [study.verdict, table, "\n".join(_problems(study)), study.description]))
+    return "\n\n".join(
+        filter(None, [verdict(study), table, "\n".join(_problems(study)), study.results.manifest.description])
+    )
 
 # %% ../../nbs/api/study/22_report.ipynb #ca1de104
 def _figure(draw: Callable[[Any], Any], height: float, rows: int = 1) -> Figure:
@@ -134,7 +135,7 @@ def _figure(draw: Callable[[Any], Any], height: float, rows: int = 1) -> Figure:
     return figure
 
 
-def _figures(study: "Study") -> dict[str, Figure]:
+def _figures(study: Findings) -> dict[str, Figure]:
     figures = {}
     if (rivals := study.table["arm"].nunique() - 1) and study.table["difference"].notna().any():
         figures["Differences from the baseline"] = _figure(study.plot, 1.3 + 0.45 * rivals)
@@ -143,11 +144,11 @@ def _figures(study: "Study") -> dict[str, Figure]:
     return figures
 
 # %% ../../nbs/api/study/22_report.ipynb #e31fe424
-def as_html(study: "Study") -> str:
-    parts = [html_text(study.verdict), html_text(f"{_caption(study)}:"), html_table(summary(study))]
+def as_html(study: Findings) -> str:
+    parts = [html_text(verdict(study)), html_text(f"{_caption(study)}:"), html_table(summary(study))]
     for title, table in _members(study).items():
         parts += [html_text(f"{title}:"), html_table(table)]
-    parts += map(html_text, [*_problems(study), study.description])
+    parts += map(html_text, [*_problems(study), study.results.manifest.description])
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
 # %% ../../nbs/api/study/22_report.ipynb #9d690a66
@@ -170,7 +171,7 @@ _PAGE = """<h1>Which model to use</h1>
 """
 
 # %% ../../nbs/api/study/22_report.ipynb #72438bce
-def _heads_section(study: "Study") -> Section:
+def _heads_section(study: Findings) -> Section:
     figures = {title: figure for title, figure in _figures(study).items() if title == "Learning curves"}
     if len(study.neurons):
         figures["Accuracy with each class's top neurons removed, and with only those"] = _figure(
@@ -180,30 +181,31 @@ def _heads_section(study: "Study") -> Section:
     return Section({_caption(study): table} | _members(study) | _other_tables(study), figures, advice(study))
 
 
-def _more_labels(study: "Study") -> Section:
-    if not (study.is_scored and can_thin(study.results)) or len(curve := study.learning_curve()) < 2:
+def _more_labels(study: Findings) -> Section:
+    if not has_learning_curve(study.results):
         return Section({}, {})
+    curve = learning_curve(study.results)
     draw = partial(draw_learning_curve, curve, study.results.ranking)
-    figures = {"The score by the number of training images": alone(Panel(draw, 3))}
+    figures = {"The score by the number of training images": alone(Subplot(draw, 3))}
     return Section({}, figures, [more_labels(study.results, curve)])
 
 
-def _sections(study: "Study") -> dict[str, Section]:
+def _sections(study: Findings) -> dict[str, Section]:
     manifest = study.results.manifest
     who = {"Who was in it": pd.DataFrame(manifest.cohort)} if manifest.cohort else {}
     return {
-        "model": shared_section(study.evaluate()) if study.is_scored else Section({}, {}),
+        "model": shared_section(study.evaluation) if study.is_scored else Section({}, {}),
         "more": _more_labels(study),
         "heads": _heads_section(study),
         "data": Section(who, {}),
     }
 
 
-def _page(study: "Study", sections: dict[str, Section]) -> str:
+def _page(study: Findings, sections: dict[str, Section]) -> str:
     manifest = study.results.manifest
     ids = {name for fold in [*manifest.test, *manifest.valid, *manifest.inner] for name in [*fold.ids, *fold.groups]}
     ids -= set(manifest.task.names)
-    weakness = study.evaluate().view.weakness() if study.is_scored else ""
+    weakness = study.evaluation.view.weakness() if study.is_scored else ""
     return render(
         _PAGE,
         title="outheads study",
@@ -211,9 +213,9 @@ def _page(study: "Study", sections: dict[str, Section]) -> str:
         decision=model_in_words(study),
         loading=how_to_load(study, "."),
         finding=list(filter(None, [weakness, *finding(study)])),
-        warnings=[redacted(each, ids) for each in [*study.warnings, *_problems(study)]],
-        description=redacted(study.description, ids),
-        methods=study.methods,
+        warnings=[redacted(each, ids) for each in [*study.results.manifest.warnings, *_problems(study)]],
+        description=redacted(study.results.manifest.description, ids),
+        methods=methods_of(study),
         card=card_of(study) if study.is_scored else {},
         **sections,
     )
@@ -238,7 +240,7 @@ def _write_figures(sections: Iterable[Section], folder: Path) -> None:
         write_bytes(folder / f"{name}.svg", svg(figure))
 
 
-def write_report(study: "Study", folder: Path) -> None:
+def write_report(study: Findings, folder: Path) -> None:
     "Write `report.html` into `folder`, and beside it the tables, the figures, the methods and `private.html`."
     names = ["table", "runs", "trials", "members", study.results.task.details] + ["predictions"] * study.is_scored
     data = {name: getattr(study, name) for name in names}
@@ -250,12 +252,15 @@ def write_report(study: "Study", folder: Path) -> None:
         else:
             (folder / f"{name}.csv").unlink(missing_ok=True)
     write_bytes(folder / "intervals.png", figure_bytes(_figure(study.plot, 0.9 + 0.45 * study.table["arm"].nunique())))
-    write_text(folder / "methods.txt", f"{study.methods}\n")
+    write_text(folder / "methods.txt", f"{methods_of(study)}\n")
 
     sections = _sections(study)
     tables = [each for section in sections.values() for each in section.tables.items()]
     write_text(folder / "tables.tex", "\n".join(as_latex(*each) for each in tables))
     _write_figures(sections.values(), folder / "figures")
     write_text(folder / "report.html", _page(study, sections))
-    errors = private_section(study.evaluate()) if study.is_scored else Section({}, {})
-    write_text(folder / "private.html", private_page(errors, study.description, [*study.warnings, *_problems(study)]))
+    errors = private_section(study.evaluation) if study.is_scored else Section({}, {})
+    write_text(
+        folder / "private.html",
+        private_page(errors, study.results.manifest.description, [*study.results.manifest.warnings, *_problems(study)]),
+    )

@@ -71,8 +71,10 @@ class Results:
         return self.task.deciding_by(rule_from_json(self.run(job).rule))
 
     def model_task(self, job: Job) -> Task:
-        "The same with any threshold, as the model of `job` decides. A refitted one keeps what was validated."
-        job, settings = job.after or job, self.manifest.settings
+        "The same with any threshold, as the model of `job` decides."
+        settings = self.manifest.settings
+        if job.after and self.run(job).threshold is None:  # a refitted model keeps what was validated
+            job = job.after
         if settings.sensitivity is None:
             return self.task_of(job)
         if (threshold := self.run(job).threshold) is not None:

@@ -14,8 +14,10 @@ import numpy as np
 from scipy.stats import qmc
 
 from ..heads.base import default_options
-from ..heads.table import HEADS, parse_spec
+from ..heads.own import OwnHead, option_text
+from ..heads.table import HEADS, Spec, parse_spec
 from ..recipes import Recipe
+from ..utils.specs import join_spec
 
 # %% ../../nbs/api/study/03_search.ipynb #943edddd
 TUNING_SEED = 1_000_003  # none of the final runs' seeds
@@ -38,17 +40,23 @@ def rates_and_decays(recipe: Recipe, n: int) -> list[tuple[float, float]]:
     return [(float(recipe.lr), float(recipe.wd)), *rounded]
 
 # %% ../../nbs/api/study/03_search.ipynb #7e71c9c2
-def spec_of_trial(head: str, trial: int) -> str:
-    "`head` with its own option set for this trial."
-    if head.partition(":")[0] not in HEADS or not trial:
+def spec_of_trial(head: str | OwnHead, trial: int) -> str:
+    "`head` with its own options set for this trial. The first trial leaves them as they are."
+    if isinstance(head, OwnHead):
+        name, options = head.name, dict[str, object]()
+        grid: Mapping[str, Sequence[object]] = head.grid
+    elif head.partition(":")[0] in HEADS:
+        name, options = parse_spec(head)
+        defaults = default_options(HEADS[name])
+        grid = {option: values for option, values in HEADS[name].grid.items() if options[option] == defaults[option]}
+    else:
         return head
-    name, options = parse_spec(head)
-    for option, grid in HEADS[name].grid.items():
-        if options[option] == default_options(HEADS[name])[option]:
-            # The extra step after each pass keeps the grid out of step with the sequence of rates and decays.
-            options[option] = grid[(trial + trial // len(grid)) % len(grid)]
-    text = ",".join(f"{option}={value}" for option, value in options.items() if value is not None)
-    return f"{name}:{text}" if text else name
+    stride, step = 1, trial - isinstance(head, OwnHead)  # a built-in grid starts with the default, which trial 0 had
+    for option, values in grid.items() if trial else ():
+        # The extra step after each pass keeps a grid out of step with the learning rates, and with the next grid.
+        options[option] = option_text(values[(step + stride * (step // len(values))) % len(values)])
+        stride += 1
+    return join_spec(name, options)
 
 # %% ../../nbs/api/study/03_search.ipynb #e76b1f55
 def rungs(trials: int, epochs: int) -> list[tuple[int, int]]:
@@ -81,7 +89,11 @@ class Search:
         slowest = sorted(range(trials), key=lambda i: settings[i][0])[:1]
         return cls(TUNING_SEED, rungs(trials, recipe.epochs), settings, {}, spared=slowest)
 
-    def including(self, heads: Sequence[str]) -> Self:
-        "This search, with trials for those of `heads` that it does not have yet."
-        specs = {head: [spec_of_trial(head, i) for i in range(len(self.settings))] for head in heads}
+    def including(self, heads: Mapping[str, Spec]) -> Self:
+        "This search, with trials for those of the named `heads` that it does not have yet."
+        specs = {}
+        for name, head in heads.items():
+            specs[name] = [
+                spec_of_trial(head if isinstance(head, OwnHead) else name, i) for i in range(len(self.settings))
+            ]
         return replace(self, specs=specs | dict(self.specs))

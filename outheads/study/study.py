@@ -6,16 +6,13 @@
 __all__ = ['Study']
 
 # %% ../../nbs/api/study/23_study.ipynb #e8bbcb6f
-import math
 import os
-import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pandas as pd
 from fastai.learner import Learner
@@ -24,29 +21,18 @@ from matplotlib.axes import Axes
 from ..evaluation.intervals import Estimate
 from ..evaluation.scored import Scored
 from ..evaluation.summary import Evaluation
+from ..heads.own import OwnHead
 from ..heads.table import Spec
 from ..models.backbone import Arch, as_backbone
-from ..plots import plot_ablation, plot_curves, plot_intervals
 from ..sources.listing import Example
-from .arms import spoken
 from .card import about
-from .decide import Best, Decision, Folds, decide, stored_predictions
-from .learning import learning_curve
-from .methods import methods
+from .decide import Best, Decision, Folds, stored_predictions
+from .findings import Findings
+from .learning import fit_learning_curve, learning_curve
+from .methods import methods_of
 from .report import as_html, as_text
 from .results import Results, open_results
 from .runs import WHOLE, Job
-from outheads.study.summaries import (
-    arm_table,
-    curve_table,
-    member_table,
-    neuron_table,
-    run_table,
-    trial_table,
-    volume_table,
-    with_arms,
-)
-from .suspects import held_out, suspects
 from .trainer import head_name
 from .verdict import verdict
 from ..tasks.metrics import COSTS
@@ -67,10 +53,11 @@ class Study:
         examples: Sequence[Example] = (),  # All those of the source; a study that is opened has none
     ) -> None:
         self.results, self.arms, self.examples = results, results.plan.arms, examples
+        self.findings = Findings(results, folds, examples, is_temporary=temporary is not None)
         self.baseline, self.metric = self.arms[0].name, results.metric.name
         self.metrics = tuple(metric.name for metric in (*results.metrics, *COSTS))
         self.description, self.warnings = results.manifest.description, results.manifest.warnings
-        self._folds, self._temporary = folds, temporary  # the folder lasts as long as this does
+        self._temporary = temporary  # the folder lasts as long as this does
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -79,11 +66,11 @@ class Study:
 
     @property
     def is_temporary(self) -> bool:
-        return self._temporary is not None
+        return self.findings.is_temporary
 
-    @cached_property
+    @property
     def decision(self) -> Decision | None:
-        return decide(self.results)
+        return self.findings.decision
 
     @property
     def best(self) -> Best:
@@ -94,61 +81,60 @@ class Study:
     @property
     def is_scored(self) -> bool:
         "Whether the study is finished, with a model in every fold."
-        return bool(self.decision and self.decision.nested)
+        return self.findings.is_scored
 
-    @cached_property
+    @property
     def score(self) -> Estimate:
         "`(value, low, high)` of the deciding metric, on images that had no part in training or choosing."
-        return self.evaluate().score(self.results.ranking) if self.is_scored else Estimate(math.nan, math.nan, math.nan)
+        return self.findings.score
 
     def evaluate(self) -> Evaluation:
         "All figures for the `predictions`, as `evaluate` gives them for a learner."
-        return self._evaluation
+        return self.findings.evaluation
 
-    @cached_property
+    @property
     def predictions(self) -> pd.DataFrame:
         "A row for each test example, with the prediction that `score` is taken on."
-        results, scored = self.results, self.evaluate().scored
-        jobs = [job for job in self._nested for _ in results.tested(job).ids]
-        table = pd.DataFrame({"id": scored.ids, "group": results.groups(self._nested), "fold": [j.fold for j in jobs]})
-        table = table.join(results.task.listed(scored.evidence, scored.answers, scored.given))
-        named = with_arms(pd.DataFrame({"head": [job.arm for job in jobs]}), results.plan)
-        heads_alone = all(arm.name == arm.head and not arm.frozen for arm in self.arms)
-        return table.join(named["head"] if heads_alone else named)
+        return self.findings.predictions
 
-    @cached_property
+    @property
     def suspects(self) -> pd.DataFrame:
         "The examples outside any test split, by how doubtful their labels are; the worst first."
-        return suspects(self.held_out()).reset_index(drop=True)
+        return self.findings.suspects
 
     def held_out(self) -> Scored:
         "The predictions behind `suspects`."
-        return held_out(self.results, self._nested, self._folds)
+        return self.findings.held_out()
 
     def learning_curve(self) -> pd.DataFrame:
         "The score, with its interval, against the number of training `images`. It is for frozen features."
+        fit_learning_curve(self.results)
         return learning_curve(self.results)
 
-    def learner(self, head: Spec | None = None, *, arch: Arch | None = None) -> Learner:
-        "The model of `best`; or the run of another `head` that is best on validation data."
-        job = self._job_of(head)
+    def learner(self, head: Spec | Mapping[str, Spec] | None = None, *, arch: Arch | None = None) -> Learner:
+        """The model of `best`; or the run of another `head` that is best on validation data.
+
+        A study that was opened needs your own code again: a network as `arch`, and a head as it was given to `compare`.
+        """
+        own = None if head is None or isinstance(head, str) else OwnHead.of(head)
+        job = self._job_of(own or cast(str | None, head))
         arm, path = self.results.plan.arm(job.arm), self.model_file(job)
         if arm.has_data:
             learn = arm.learner(job, path, self.results.manifest.settings.training)
         else:
             learn = open_model(
-                path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=head
+                path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=own
             )
         if self.decision and job == self.decision.given:
             learn.provenance.about |= self.about
         if not len(learn.dls.valid_ds):
-            learn.stored_scores = _StoredScores(self.results, job, self._folds, learn)
+            learn.stored_scores = _StoredScores(self.results, job, self.findings.folds, learn)
         return learn
 
     @cached_property
     def about(self) -> dict[str, Any]:
         "What goes with the chosen model. It takes a read of every training file."
-        return about(self)
+        return about(self.findings)
 
     def model_file(self, job: Job) -> Path:
         "The model file of the run `job`."
@@ -165,79 +151,65 @@ class Study:
     @cached_property
     def verdict(self) -> str:
         "Which model to use, how good it is, which heads helped, and what was warned of."
-        return verdict(self)
+        return verdict(self.findings)
 
     @property
     def methods(self) -> str:
         "A paragraph on how the study was done, for a paper."
-        return methods(self.results.manifest, self.decision and self.decision.given)
+        return methods_of(self.findings)
 
-    @cached_property
+    @property
     def table(self) -> pd.DataFrame:
         "A row for each arm and setting."
-        return arm_table(self.results, self.runs)
+        return self.findings.table
 
-    @cached_property
+    @property
     def runs(self) -> pd.DataFrame:
         "A row for each final run."
-        return run_table(self.results)
+        return self.findings.runs
 
-    @cached_property
+    @property
     def trials(self) -> pd.DataFrame:
         "A row for each tuning fit."
-        return trial_table(self.results)
+        return self.findings.trials
 
-    @cached_property
+    @property
     def members(self) -> pd.DataFrame:
         "For a committee: each member's share of the weight, and its held-out score alone."
-        return member_table(self.results, self.decision.given if self.decision else None)
+        return self.findings.members
 
-    @cached_property
+    @property
     def curves(self) -> pd.DataFrame:
         "The training loss and validation score of every fit, by epoch."
-        return curve_table(self.results)
+        return self.findings.curves
 
-    @cached_property
+    @property
     def neurons(self) -> pd.DataFrame:
         "The accuracy of each final run with its top `m` neurons removed, and with only those kept."
-        return neuron_table(self.results)
+        return self.findings.neurons
 
-    @cached_property
+    @property
     def volumes(self) -> pd.DataFrame:
         "For masks, the test scores of each run, volume and class."
-        return volume_table(self.results)
+        return self.findings.volumes
 
     def plot(self, ax: Axes | None = None) -> Axes:
         "Each head's difference from the baseline, with its interval."
-        metric, rivals = self.results.metric, self.table[self.table["arm"] != self.baseline]
-        rivals = rivals.assign(head=rivals["arm"].map(self._short_names)).set_index(["head", "setting"])
-        name = f"{metric.title}, points" if metric.percent else metric.title
-        label = f"test {name}\nagainst {spoken(self.baseline)} (95% interval)"
-        return plot_intervals(metric.unit * rivals[["difference", "low", "high"]], label=label, ax=ax)
+        return self.findings.plot(ax)
 
     def plot_curves(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
         "Training loss and the deciding metric on validation data by epoch, averaged over the runs that decide."
-        return plot_curves(self._deciding(self.curves), axes=axes)
+        return self.findings.plot_curves(axes)
 
     def plot_neurons(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:
         "Class-based dependency and expressivity, averaged over the runs that decide."
-        return plot_ablation(self._deciding(self.neurons), axes=axes)
+        return self.findings.plot_neurons(axes)
 
     def __repr__(self) -> str:
-        return as_text(self)
+        return as_text(self.findings)
 
     def _repr_html_(self) -> str:
-        return as_html(self)
-
-    @cached_property
-    def _evaluation(self) -> Evaluation:
-        return Evaluation(stored_predictions(self.results, self._nested, folds=self._folds))
-
-    @property
-    def _nested(self) -> list[Job]:
-        if not (self.decision and self.decision.nested):
-            raise ValueError("This study is not finished, so it has no score. Repeat its call to carry on.")
-        return self.decision.nested
+        return as_html(self.findings)
 
     def _job_of(self, head: Spec | None) -> Job:
         "The best run of `head`, which may be named with its tuned options; by default, the study's choice."
@@ -250,19 +222,14 @@ class Study:
             for name in {place.arm, self.results.plan.arm(place.arm).head}:
                 named.setdefault(name, []).append(job)
         named = {job.spec: named[place.arm] for place, job in self.results.deciding.items()} | named
-        name = head.arm if isinstance(head, Best) else str(head) if head in named else head_name(head)
+        name = (
+            head.arm
+            if isinstance(head, Best)
+            else str(head)
+            if isinstance(head, str) and head in named
+            else head_name(head)
+        )
         return min(named[check_choice("head", name, named)], key=self.results.rank)
-
-    @property
-    def _short_names(self) -> dict[str, str]:
-        "Names without options, which tuning may have changed, unless those are needed to tell two heads apart."
-        bare = {arm.name: spoken(re.sub(r"^(\w+):\S+", r"\1", arm.name)) for arm in self.arms}
-        counts = Counter(bare.values())
-        return {name: short if counts[short] == 1 else name for name, short in bare.items()}
-
-    def _deciding(self, points: pd.DataFrame) -> pd.DataFrame:
-        points = points[points["setting"] == self.results.plan.settings[-1]]
-        return points.assign(head=points["head"].map(self._short_names))
 
 # %% ../../nbs/api/study/23_study.ipynb #554113cb
 def _state(learn: Learner) -> str:

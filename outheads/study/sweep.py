@@ -23,6 +23,7 @@ from ..sources.options import Source
 from .api import compare
 from .trainer import head_name
 from ..utils.checks import check_choice, check_float, check_int
+from ..utils.specs import join_spec
 
 # %% ../../nbs/api/study/25_sweep.ipynb #1441273e
 @dataclass(repr=False)
@@ -61,8 +62,7 @@ def _with_option(head: str, option: str, value: Any) -> str:
     if option not in _options(head):
         return head
     name, options = parse_spec(head)
-    settings = ",".join(f"{key}={each}" for key, each in (options | {option: value}).items())
-    return head_name(f"{name}:{settings}")
+    return head_name(join_spec(name, options | {option: value}))
 
 # %% ../../nbs/api/study/25_sweep.ipynb #8cd8cb92
 def _varies_option(over: Mapping[str, Sequence[float]], heads: list[str]) -> bool:

@@ -68,12 +68,19 @@ class TrainedArm(Arm):
         return replace(job, arm=self.name, arch=arch, rule=self.rule)
 
     def trials(self, search: Search, fold: int) -> list[Job]:
+        if not self.rungs(search):
+            return []
         job = replace(self.untuned(search, fold), seed=search.seed)
         trials = zip(search.specs[self.head], search.settings, strict=True)
         return [replace(job, spec=spec, lr=lr, wd=wd) for spec, (lr, wd) in trials]
 
     def rungs(self, search: Search) -> Sequence[Sequence[int]]:
-        return search.rungs
+        return [] if self.needs_validation else search.rungs
+
+    @property
+    def needs_validation(self) -> bool:
+        "A committee is calibrated and guarded on validation images. Its settings are measured ones, and not searched."
+        return self.head == "committee"
 
     def effort(self, epochs: int) -> int:
         return self._trainee.total_epochs(replace(self.recipe, epochs=epochs))
@@ -93,6 +100,8 @@ class TrainedArm(Arm):
         return outcome
 
     def last_job(self, best: Job, search: Search, folds: int, rank: Rank) -> Job:
+        if self.needs_validation and folds == 1:
+            return best
         return replace(best, fold=WHOLE, final=False, after=best)
 
     def write_model(self, job: Job, store: Store) -> None:
@@ -104,8 +113,11 @@ class TrainedArm(Arm):
             warn(f"Training on all images failed ({cause}), so the model is the best validated one.", stacklevel=2)
             return
         (weights, card), (validated, its_card) = outcome.model, read_tensors(store.model_path(job.after))
+        if self.needs_validation:  # it has not trained on those images, so its rule and its threshold are its own
+            return store.save(outcome)
         weights |= {name: value for name, value in validated.items() if name.endswith((".numbers", "familiar.limit"))}
-        card["task"] = its_card["task"]
+        card["task"], outcome.run.rule = its_card["task"], store.runs()[job.after.key].rule
+        outcome.run.threshold = store.runs()[job.after.key].threshold
         store.save(outcome)
 
     def learner(self, job: Job, path: Path, recipe: Recipe) -> Learner:
@@ -117,7 +129,9 @@ class TrainedArm(Arm):
         return self.trainee is not None
 
     def describe(self, job: Job) -> str:
-        backbone = self.name.partition(" on ")[2] or self.label  # which may say that it is fine-tuned
+        if self.needs_validation:
+            return f"a committee of heads on {self.label}, fine-tuned beneath it"
+        backbone = self.where or self.label  # which may say that it is fine-tuned
         return f"the {spoken(job.spec)} head on {backbone}, at rate {job.lr:g} and decay {job.wd:g}"
 
     def network(self) -> dict[str, str]:
@@ -136,6 +150,8 @@ class TrainedArm(Arm):
         if job.after is None:
             return self.folds[job.fold]
         training, valid, test = self.folds[job.after.fold]
+        if self.needs_validation:
+            return [joined(training, test), valid]
         if len(self.folds) > 1:
             return [joined(training, valid, test), valid.new_empty()]
         return [joined(training, valid), valid.new_empty(), test]

@@ -8,6 +8,7 @@ __all__ = ['Save', 'OUT_OF_MEMORY', 'is_built_in', 'head_name', 'Phase', 'Traine
 # %% ../../nbs/api/study/05_trainer.ipynb #640f52ae
 import gc
 import math
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,8 +28,10 @@ from ..analysis.neurons import Neurons
 from ..data.loaders import make_loaders, with_stats
 from ..data.sets import ImageSet
 from ..heads.decisions import rule_as_json
+from ..heads.own import OwnHead
 from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone
+from ..models.depths import Committee
 from ..models.swap import VARIANTS, spec_name
 from ..recipes import Recipe
 from .checkpoints import Resume, capture, pack, restore_optimizer, unpack
@@ -45,6 +48,7 @@ from ..training.predictor import NotFinite, deciding_task, evidence_on, rule_of_
 from ..training.saved import input_stats, model_card
 from ..training.schedules import refine
 from ..utils.devices import usable_device
+from ..utils.specs import split_spec
 from ..utils.state import own_randomness, reseed, true_float32
 
 # %% ../../nbs/api/study/05_trainer.ipynb #c7b75fac
@@ -54,8 +58,15 @@ def is_built_in(name: str) -> bool:
 
 def head_name(head: Spec) -> str:
     "The name under which a study knows `head`."
-    name = str(head) if head in ("fastai", "committee") else spec_name(head)
-    if not isinstance(head, str) and is_built_in(name):
+    if not isinstance(head, str):
+        head = OwnHead.of(head)
+        if not re.fullmatch(r"\w[\w .+-]*", head.name):
+            raise ValueError(
+                f"The head {head.name!r} has no name that a study can use. Give it one of letters, digits and spaces, "
+                "as in heads={'mine': …}."
+            )
+    name = head.name if isinstance(head, OwnHead) else head if head in ("fastai", "committee") else spec_name(head)
+    if not isinstance(head, str) and (is_built_in(name) or name == "plain"):
         raise ValueError(f"Your function has the name of a built-in head, {name!r}. Rename it.")
     return name
 
@@ -107,7 +118,9 @@ class Trainee:
 
     def trying(self, spec: str) -> Self:
         "This trainee with the options that a trial gives its head."
-        return replace(self, head=spec) if isinstance(self.head, str) else self
+        if isinstance(self.head, str):
+            return replace(self, head=spec)
+        return replace(self, head=OwnHead.of(self.head).with_options(split_spec(spec)[1]))
 
     def phases(self, recipe: Recipe) -> list[Phase]:
         return _phases(recipe, self.backbone.pretrained)
@@ -128,6 +141,8 @@ class Trainee:
 
         # A pretrained network's warm start is left to the default, which falls back on a cold one.
         warm_start = None if warm and self.backbone.pretrained else warm
+        if self.head == "committee":
+            warm_start = not shape_only
         given: dict[str, Any] = {"loss_func": self.pipeline.loss_for(dls.train_ds), "cbs": deepcopy(list(self.cbs))}
         learn = head_learner(few, *ingredients(self.backbone, self.head), warm_start=warm_start, **given)
         if few is not dls:
@@ -252,6 +267,8 @@ def _fit_phases(learn: Learner, fit: Fit, run: Run, cbs: list[Callback], state: 
 
 # %% ../../nbs/api/study/05_trainer.ipynb #ea0deac1
 def _measure_neurons(learn: Learner, run: Run) -> None:
+    if isinstance(learn.model, Committee):  # its head reads logits, and no neurons
+        return
     with suppress(ValueError):
         neurons = Neurons(learn)
         removed, kept = neurons.dependency(), neurons.expressivity()

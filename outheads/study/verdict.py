@@ -10,11 +10,11 @@ __all__ = ['the_head', 'interval', 'amount', 'how_good', 'model_in_words', 'how_
 import math
 from collections import Counter
 from textwrap import shorten
-from typing import TYPE_CHECKING
 
 from ..evaluation.scored import SENSITIVITY, SPECIFICITY, cell
 from ..models.backbone import is_known
-from .arms import spoken
+from .arms import Arm, spoken
+from .findings import Findings
 from .manifest import Manifest
 from .plan import Plan
 from .results import Results
@@ -25,15 +25,11 @@ from .trainer import is_built_in
 from ..tasks.classification import Classes
 from ..tasks.metrics import Metric
 
-# %% ../../nbs/api/study/20_verdict.ipynb #6ee65926
-if TYPE_CHECKING:
-    from outheads.study.study import Study
-
 # %% ../../nbs/api/study/20_verdict.ipynb #a9f8509e
-def the_head(arm: str) -> str:
+def the_head(arm: Arm) -> str:
     "Such as 'the plain head on resnet18'."
-    head, on, backbone = spoken(arm).partition(" on ")
-    return f"the {head}{'' if head == 'committee' else ' head'}{on}{backbone}"
+    name = "the committee" if arm.head == "committee" else f"the {spoken(arm.head)} head"
+    return f"{name} on {arm.where}" if arm.where else name
 
 
 def interval(mean: float, low: float, high: float, metric: Metric) -> str:
@@ -46,7 +42,7 @@ def amount(value: float, metric: Metric) -> str:
     return f"{metric.show(value)} points" if metric.percent else metric.show(value)
 
 # %% ../../nbs/api/study/20_verdict.ipynb #0ab9a592
-def how_good(study: "Study") -> str:
+def how_good(study: Findings) -> str:
     manifest, metric, (value, low, high) = study.results.manifest, study.results.ranking, study.score
     if math.isnan(value):
         return "It has no score until the study is finished. Repeat its call to carry on."
@@ -59,16 +55,16 @@ def how_good(study: "Study") -> str:
     return f"Chosen and trained in this way, a model's {metric.title} is {score}, on {tested} in {folds} folds."
 
 
-def _reached(study: "Study") -> str:
+def _reached(study: Findings) -> str:
     "What the threshold gave on test data."
     if not study.is_scored:
         return ""
-    found = [cell(metric, study.evaluate().score(metric.name)) for metric in (SENSITIVITY, SPECIFICITY)]
+    found = [cell(metric, study.evaluation.score(metric.name)) for metric in (SENSITIVITY, SPECIFICITY)]
     text = "On test data its sensitivity is {} and its specificity {}.".format(*found)
     return text if study.results.compares_at_threshold else f"{text} Heads were compared with no threshold."
 
 
-def model_in_words(study: "Study") -> str:
+def model_in_words(study: Findings) -> str:
     "Which model to use, and how good it is."
     results = study.results
     if study.decision is None:
@@ -105,7 +101,7 @@ def model_in_words(study: "Study") -> str:
     return " ".join(sentences)
 
 # %% ../../nbs/api/study/20_verdict.ipynb #4f9700e5
-def how_to_load(study: "Study", folder: str | None = None) -> str:
+def how_to_load(study: Findings, folder: str | None = None) -> str:
     "Python that runs as it stands, or else words. `folder` stands in for the study's own."
     if study.decision is None:
         return ""
@@ -133,13 +129,13 @@ def _rivals(results: Results) -> dict[str, Difference]:
     return {arm: d for arm, d in results.differences[results.plan.settings[-1]].items() if not math.isnan(d.margin())}
 
 
-def _as_tuned(study: "Study", arm: str) -> str:
+def _as_tuned(study: Findings, arm: str) -> str:
     "The name of `arm`, with the options that its deciding runs had."
     spec = study.table[study.table["arm"] == arm]["spec"].iloc[-1]
     return spoken(spec + arm.removeprefix(study.results.plan.arm(arm).head))
 
 # %% ../../nbs/api/study/20_verdict.ipynb #853d0ae0
-def _about_a_rival(d: Difference, baseline: str, metric: Metric) -> str:
+def _about_a_rival(d: Difference, baseline: Arm, metric: Metric) -> str:
     base, gap = the_head(baseline), interval(d.mean, *d.interval, metric)
     if outcome(d, metric) == "better":
         return f"It is better than {base}, by {gap}{' on average over runs' if d.run_variance else ''}."
@@ -148,15 +144,15 @@ def _about_a_rival(d: Difference, baseline: str, metric: Metric) -> str:
     return f"On test data it is not distinguishable from {base}, which may do as well."
 
 
-def _about_the_baseline(study: "Study", rivals: dict[str, Difference]) -> str:
-    metric, base = study.results.metric, spoken(study.baseline)
+def _about_the_baseline(study: Findings, rivals: dict[str, Difference]) -> str:
+    metric, base = study.results.metric, study.arms[0]
     if better := [arm for arm, d in rivals.items() if outcome(d, metric) == "better"]:
         best = max(better, key=lambda arm: metric.direction * rivals[arm].mean)
         return (
             f"Validation data did not prefer another, but on test data {_as_tuned(study, best)} is better. "
             f"If you switch to it, with learner({best!r}), its test score will be a little flattering."
         )
-    among, keep = ("Nothing else", the_head(base)) if " on " in base else ("No head", f"the {base} one")
+    among, keep = ("Nothing else", the_head(base)) if base.where else ("No head", f"the {spoken(base.head)} one")
     if len(rivals) < len(study.arms) - 1:
         among += " with a verdict"
     most = max(metric.direction * end for d in rivals.values() for end in d.interval)
@@ -165,19 +161,20 @@ def _about_the_baseline(study: "Study", rivals: dict[str, Difference]) -> str:
     return f"{among} is more than {amount(most, metric)} better, so keep {keep}."
 
 
-def finding(study: "Study") -> list[str]:
+def finding(study: Findings) -> list[str]:
     "Whether the chosen head helped."
     results, lines = study.results, []
     if obstacle := _obstacle(results.plan):
         return [] if results.manifest.settings.choosing else [obstacle]
     if study.decision is None:
         return []
-    rivals = _rivals(results)
-    if rivals and study.best.arm in rivals:
-        lines.append(_about_a_rival(rivals[study.best.arm], study.baseline, results.metric))
-    elif rivals and study.best.arm == study.baseline:
+    rivals, best = _rivals(results), study.decision.given.arm
+    if best in rivals:
+        lines.append(_about_a_rival(rivals[best], study.arms[0], results.metric))
+    elif rivals and best == study.baseline:
         lines.append(_about_the_baseline(study, rivals))
-    if study.best.head == "committee" and (weights := study.members.groupby("evidence")["weight"].sum()).any():
+    is_committee = results.plan.arm(best).head == "committee" and len(study.members)
+    if is_committee and (weights := study.members.groupby("evidence")["weight"].sum()).any():
         shares = [f"{share:.0%} on {evidence}" for evidence, share in weights.sort_values(ascending=False).items()]
         lines.append(f"Its weight is {', '.join(shares)}.")
     if (trials := len(results.plan.search.settings)) < 4 and not results.plan.frozen:
@@ -185,7 +182,7 @@ def finding(study: "Study") -> list[str]:
     return lines
 
 # %% ../../nbs/api/study/20_verdict.ipynb #bc26058c
-def comparisons(study: "Study") -> tuple[str, list[str]]:
+def comparisons(study: Findings) -> tuple[str, list[str]]:
     "A heading, and a line for each rival."
     plan, metric, rivals, lines = study.results.plan, study.results.metric, _rivals(study.results), []
     for arm in () if _obstacle(plan) else plan.arms[1:]:
@@ -199,7 +196,7 @@ def comparisons(study: "Study") -> tuple[str, list[str]]:
         else:
             lines.append(f"{name}: no verdict, because some of its runs, or of the baseline's, have no score.")
     title = f"{metric.title} in points" if metric.percent else metric.title
-    base = the_head(study.baseline).removeprefix("the ")
+    base = the_head(study.arms[0]).removeprefix("the ")
     return f"Against an equally tuned {base} (test {title}, 95% intervals, for this training set):", lines
 
 # %% ../../nbs/api/study/20_verdict.ipynb #b7364420
@@ -218,7 +215,7 @@ def remedy(d: Difference, manifest: Manifest) -> str:
     return f"it takes about {' and '.join(more)} for an even chance to show it"
 
 
-def advice(study: "Study") -> list[str]:
+def advice(study: Findings) -> list[str]:
     manifest, metric, rivals = study.results.manifest, study.results.metric, _rivals(study.results)
     doubtful = [arm for arm, d in rivals.items() if not d.clear and metric.direction * d.mean > 0]
     if (
@@ -232,11 +229,12 @@ def advice(study: "Study") -> list[str]:
     return [f"If the lead of {_as_tuned(study, arm)} is real, {remedy(rivals[arm], manifest)}."]
 
 # %% ../../nbs/api/study/20_verdict.ipynb #bbc8fada
-def verdict(study: "Study") -> str:
+def verdict(study: Findings) -> str:
     lines = [model_in_words(study)]
     lines += filter(None, [how_to_load(study)])
     lines += finding(study)
     heading, rivals = comparisons(study)
     if rivals:
         lines += [heading, *(f"- {line}" for line in rivals), *advice(study)]
-    return "\n".join([*lines, *(f"Warning: {shorten(each, 500, placeholder=' …')}" for each in study.warnings)])
+    warnings = [f"Warning: {shorten(each, 500, placeholder=' …')}" for each in study.results.manifest.warnings]
+    return "\n".join([*lines, *warnings])

@@ -80,6 +80,7 @@ class MultiLabel(Task):
 
     mark: str = "|"
     rarest_first: tuple[str, ...] = ()
+    cut: float = 0.5  # the probability above which a label is given
 
     name = "multilabel"
     view = "labels"
@@ -166,7 +167,7 @@ class MultiLabel(Task):
         return pd.DataFrame({"predicted": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))
 
     def decisions(self, evidence: ndarray) -> ndarray:
-        return (evidence > 0.5).astype(np.float32)
+        return (evidence > self.cut).astype(np.float32)
 
     def labels_of(self, answers: ndarray) -> list[str]:
         return ["|".join(np.array(self.names)[row > 0.5]) for row in answers]

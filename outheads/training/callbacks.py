@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EnsembleLossCallback', 'ruled_heads', 'count_classes', 'settle', 'RuleCallback', 'LabelSmoothing', 'AverageWeights',
-           'KeepBest', 'RecipeKeepsBest', 'keep_best_by']
+           'KeepBest', 'RecipeKeepsBest', 'RequireData', 'keep_best_by']
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #ff2cb098
 import math
@@ -58,7 +58,8 @@ def _needs_negative_features(model: nn.Module, loss: Loss) -> bool:
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #4bd2746b
 def _votes(module: nn.Module) -> bool:
-    return isinstance(module, EnsembleHead) or (isinstance(module, DenseHead) and module.at_places)
+    several = isinstance(module, EnsembleHead) or getattr(module, "gives_members", False)
+    return several or (isinstance(module, DenseHead) and module.at_places)
 
 
 class EnsembleLossCallback(Callback):
@@ -290,12 +291,13 @@ def _by_metric(learn: Learner, metric: Metric | str | None) -> float:
 
 
 def _by_loss(learn: Learner) -> float:
+    loss_func = learn.loss_func.loss if isinstance(learn.loss_func, EnsembleLoss) else learn.loss_func
     total, count = 0.0, 0
     for batch in learn.dls.valid:
         parts = [part.as_subclass(Tensor) for part in to_device(batch, reference(learn.model).device)]
         n_inputs = getattr(learn.dls, "n_inp", len(parts) - 1)
         with probing(learn.model):
-            loss = learn.loss_func(learn.model(*parts[:n_inputs]), *parts[n_inputs:])
+            loss = loss_func(learn.model(*parts[:n_inputs]), *parts[n_inputs:])
         total += float(loss) * len(parts[0])
         count += len(parts[0])
     return -total / count
@@ -372,6 +374,22 @@ class RecipeKeepsBest(KeepBest):
         scheduled = any(isinstance(cb, ParamScheduler) for cb in self.cbs)
         rivals = [cb for cb in self.cbs if cb is not self and isinstance(cb, KeepBest | SaveModelCallback)]
         return scheduled and not rivals and isinstance(self.dls, ImageLoaders) and super()._applies()
+
+# %% ../../nbs/api/training/01_callbacks.ipynb #2605a4ff
+class RequireData(Callback):
+    "Refuse to train without training and validation images."
+
+    order = -100
+
+    def before_train(self) -> None:
+        sizes = [len(dl) for dl in self.dls.loaders[:2]]
+        if len(sizes) == 2 and all(sizes):
+            return
+        lacking = "no validation images, so a fit could ruin it unseen" if sizes[0] else "no images to train on"
+        raise ValueError(
+            f"This learner has {lacking}. Make one that has data, with head_learner(image_dls(source), arch, "
+            "head='committee'), or with this learner's model as arch; or call choose(source, fine_tune=True)."
+        )
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #6f99bb19
 def keep_best_by(learn: Learner, metric: Metric | None) -> None:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,9 +36,9 @@ class Familiar(nn.Module):
     "From features `(B, N)` to whether each image is unfamiliar."
 
     mean: Tensor
-    scale: Tensor
-    axes: Tensor  # `(N, k)`, each times the root of the share by which it is discounted
-    limit: Tensor
+    scale: Tensor  # `(parts, N)`, with 0 for the features that a part leaves out
+    axes: Tensor  # `(parts, N, k)`, each times the root of the share by which it is discounted
+    limit: Tensor  # `(parts,)`. Before format 5 there was one part, and these had no axis for it
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -45,59 +46,64 @@ class Familiar(nn.Module):
             self.register_buffer(name, tensors[name].clone())
 
     @classmethod
-    def around(cls, features: Tensor) -> Self:
-        "With no limit yet."
+    def around(cls, features: Tensor, widths: Sequence[int]) -> Self:
+        "With no limits yet. Each part reads the leading features, as many as one of `widths`."
         mean, spread = features.mean(0), features.std(0, correction=0)
-        scale = 1 / (spread + 0.01 * spread.mean() + 1e-12)
-        with own_randomness(0):
-            _, lengths, axes = torch.svd_lowrank((features - mean) * scale, min(48, len(mean), -(-len(features) // 8)))
-        variances = lengths**2 / len(features)
-        axes = axes * (variances / (1 + variances)).sqrt()
-        return cls({"mean": mean, "scale": scale, "axes": axes, "limit": torch.tensor(math.inf)})
+        n_axes = min(48, len(mean), -(-len(features) // 8))
+        scales, axes = torch.zeros(len(widths), len(mean)), torch.zeros(len(widths), len(mean), n_axes)
+        for part, n in enumerate(widths):
+            scales[part, :n] = 1 / (spread[:n] + 0.01 * spread[:n].mean() + 1e-12)
+            with own_randomness(0):
+                _, lengths, own = torch.svd_lowrank(((features - mean) * scales[part])[:, :n], min(n_axes, n))
+            variances = lengths**2 / len(features)
+            axes[part, :n, : len(lengths)] = own * (variances / (1 + variances)).sqrt()
+        return cls({"mean": mean, "scale": scales, "axes": axes, "limit": torch.full([len(widths)], math.inf)})
 
     @classmethod
-    def fitted(cls, features: Tensor, groups: Sequence[str | None]) -> Self:
-        "To the `features` of the training images, whose patients are `groups`."
+    def fitted(cls, blocks: Sequence[Tensor], groups: Sequence[str | None]) -> Self:
+        "To the features of the training images at some `blocks`, the last first. `groups` are their patients."
+        features, last = torch.cat(list(blocks), dim=1), blocks[0].shape[1]
+        around = partial(cls.around, widths=[-(-last // 3), -(-2 * last // 3), features.shape[1]])
         patients = patient_numbers(groups)
-        parts = torch.from_numpy(patients if patients.max() else np.arange(len(patients))) % 5
-        held_out = [cls.around(features[parts != k]).distances(features[parts == k]) for k in parts.unique()]
-        familiar = cls.around(features)
+        folds = torch.from_numpy(patients if patients.max() else np.arange(len(patients))) % 5
+        held_out = [around(features[folds != k]).distances(features[folds == k]) for k in folds.unique()]
+        familiar = around(features)
         familiar.allow(torch.cat(held_out))
         return familiar
 
     def allow(self, distances: Tensor) -> None:
-        "Raise the limit, if need be, to what these `distances` of held-out images call for."
-        median, upper = distances.quantile(distances.new_tensor([0.5, 0.9]))
+        "Raise the limits, if need be, to what these `distances` of held-out images call for."
+        upper = distances.quantile(0.9, dim=0)
         [of_zeros] = self.distances(torch.zeros_like(self.mean)[None])
-        limit = torch.maximum(1.4 * upper, torch.minimum(3.5 * median, of_zeros / 25))
-        self.limit = torch.maximum(self.limit.nan_to_num(posinf=0), limit)
+        margin = (of_zeros[-1] / upper[-1] / 25).nan_to_num().clamp(1.45, 3)
+        self.limit = torch.maximum(self.limit.nan_to_num(posinf=0), margin * upper)
 
     def distances(self, features: Tensor) -> Tensor:
-        "Squared."
-        z = (features.to(self.mean.device) - self.mean) * self.scale
-        return z.square().sum(1) - (z @ self.axes).square().sum(1)
+        "`(B, parts)`, squared."
+        z = (features.to(self.mean.device) - self.mean) * self.scale.reshape(-1, 1, len(self.mean))
+        return (z.square().sum(2) - (z @ self.axes).square().sum(2)).T
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.distances(features) > self.limit
+        return (self.distances(features) > self.limit).any(1)
 
 # %% ../../nbs/api/training/14_familiar.ipynb #8179d27f
 class Summary:
-    "Makes one row for each image from the outputs of the `blocks` of `model`, which takes images from `reader`."
+    "Makes the features of each image at each block from the outputs of the `blocks` of `model`."
 
     def __init__(self, model: nn.Module, reader: Reader) -> None:
         body: Any = model.networks[0].network if isinstance(model, Committee) else model
         self.taps = find_taps(body, reference(model).new_zeros(2, reader.channels, *reader.size))[::-2]
         self.blocks, self.normalised = [body.get_submodule(tap.name) for tap in self.taps], has_layer_norms(body)
 
-    def __call__(self, outputs: Sequence[Tensor], n: int) -> Tensor:
+    def __call__(self, outputs: Sequence[Tensor], n: int) -> list[Tensor]:
         "Where several views of `n` images were one batch, the last view counts."
         each = zip(self.taps, outputs, strict=True)
-        return torch.cat([block_reading(out[-n:], tap.layout, self.normalised)[0] for tap, out in each], dim=1)
+        return [block_reading(out[-n:], tap.layout, self.normalised)[0] for tap, out in each]
 
 
 @contextmanager
 def _summarising(learn: Learner, ds: ImageSet) -> Iterator[Callable[[int], list[Tensor]]]:
-    "Gives a function for the features of the last batch, of so many images. A network without blocks has none."
+    "Gives a function for each block's features of the last batch, of so many images."
     assert isinstance(ds.reader, Reader)
     summary, seen = Summary(learn.model, ds.reader), {}
 
@@ -105,14 +111,14 @@ def _summarising(learn: Learner, ds: ImageSet) -> Iterator[Callable[[int], list[
         seen[block] = (out[0] if isinstance(out, tuple) else out).as_subclass(Tensor)
 
     with hooked(summary.blocks, record):
-        yield lambda n: [summary([seen[block] for block in summary.blocks], n).cpu()] if seen else []
+        yield lambda n: [each.cpu() for each in summary([seen[block] for block in summary.blocks], n)]
 
 
-def summaries(learn: Learner, ds: ImageSet) -> Tensor | None:
-    "The features of `ds`, if the network has any blocks."
+def summaries(learn: Learner, ds: ImageSet) -> list[Tensor]:
+    "The features of `ds` at each block, if the network has any."
     with _summarising(learn, ds) as last:
-        features = [each for batch in set_logits(learn, ds) for each in last(len(batch))]
-    return torch.cat(features) if features else None
+        batches = [last(len(batch)) for batch in set_logits(learn, ds)]
+    return [torch.cat(each) for each in zip(*batches, strict=True)]
 
 # %% ../../nbs/api/training/14_familiar.ipynb #3b2fe601
 def fit_familiar(learn: Learner, train: ImageSet, valid: ImageSet) -> Familiar | None:
@@ -120,11 +126,11 @@ def fit_familiar(learn: Learner, train: ImageSet, valid: ImageSet) -> Familiar |
     if not isinstance(train.reader, Reader) or min(len(train), len(train.cases)) < 2:
         return None
     train = train.at(range(0, len(train), math.ceil(len(train) / 1000)))
-    if (features := summaries(learn, train)) is None:
+    if not (features := summaries(learn, train)):
         return None
     familiar = Familiar.fitted(features, train.groups)
-    if len(valid) and (held_out := summaries(learn, valid)) is not None:
-        familiar.allow(familiar.distances(held_out))
+    if len(valid):
+        familiar.allow(familiar.distances(torch.cat(summaries(learn, valid), dim=1)))
     return familiar
 
 # %% ../../nbs/api/training/14_familiar.ipynb #dd40e05e
@@ -181,9 +187,9 @@ def class_shares(train: ImageSet, weights: Tensor | None = None) -> list[float] 
 # %% ../../nbs/api/training/14_familiar.ipynb #6dfcaa7f
 def predict_with_flags(learn: Learner, ds: ImageSet) -> tuple[list[Tensor], pd.Series]:
     "The outputs for `ds`, a part at a time, and whether each image is unfamiliar, which may not be known."
-    familiar, features = provenance(learn).familiar, list[Tensor]()
+    familiar, features = provenance(learn).familiar, list[list[Tensor]]()
     with _summarising(learn, ds) as last:
-        outputs = list(set_outputs(learn, ds, [Callback(after_pred=lambda each: features.extend(last(len(each.x))))]))
-    if familiar is None or not features:
+        outputs = list(set_outputs(learn, ds, [Callback(after_pred=lambda each: features.append(last(len(each.x))))]))
+    if familiar is None or not features[0]:
         return outputs, pd.Series(pd.NA, range(len(ds)), "boolean")
-    return outputs, pd.Series(familiar(torch.cat(features)).cpu().numpy())
+    return outputs, pd.Series(torch.cat([familiar(torch.cat(each, dim=1)) for each in features]).cpu().numpy())

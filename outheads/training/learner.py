@@ -8,13 +8,14 @@ __all__ = ['Batch', 'first_batch', 'task_of', 'needs_sign', 'head_splitter', 'Ne
 
 # %% ../../nbs/api/training/06_learner.ipynb #87195969
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 from warnings import warn
 
 import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
+from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.layers import AdaptiveConcatPool2d
@@ -31,6 +32,7 @@ from ..data.reader import channel_stats
 from ..heads.table import Spec
 from ..models.adapters import Adapted, strip_heads
 from ..models.backbone import Arch, Backbone, as_backbone
+from ..models.depths import Committee, without_committee
 from ..models.expects import Stats
 from ..models.hub import forget_paths
 from ..models.outputs import find_sites, is_head, plain_layer
@@ -45,13 +47,16 @@ from . import warm
 from outheads.training.callbacks import (
     AverageWeights,
     EnsembleLossCallback,
+    KeepBest,
     LabelSmoothing,
     RecipeKeepsBest,
+    RequireData,
     RuleCallback,
     ruled_heads,
 )
 from .predictor import add_views
 from .schedules import OPTIMIZERS, CosineSchedule, RecipeSchedule
+from .tuning import LowRankTuning, Recalibrate, fit_in_place, low_rank_splitter, tuning_callbacks
 
 # %% ../../nbs/api/training/06_learner.ipynb #5b38c314
 Batch = tuple[Tensor, ...]
@@ -141,6 +146,36 @@ def _loss_of_logits(learn: Learner, task: Task | None) -> Loss:
     return lambda logits, y: learn.loss_func(task.outputs(logits), y)
 
 
+def _set_callbacks(learn: Learner, of_head: list[Callback]) -> None:
+    "Give `learn` the callbacks that its task and its new head need, in place of its old head's."
+    of_task = learn.dls.train_ds.task.callbacks() if isinstance(learn.dls, ImageLoaders) else []
+    learn.remove_cbs([EnsembleLossCallback, RuleCallback, warm.KeepStatistics, LowRankTuning, Recalibrate])
+    learn.remove_cbs([type(cb) for cb in of_task] + [RequireData] * any(isinstance(cb, RequireData) for cb in of_head))
+    learn.add_cbs([EnsembleLossCallback(), *of_head, *of_task])
+    add_views(learn)
+
+
+@dataclass(frozen=True)
+class _AcceptsWarmWeights:
+    """A hook by which a cold `vision_learner` loads the weights of one that was warm-started.
+
+    fastai's way to reload without a download is `pretrained=False`, but a warm start drops fastai's hidden layer.
+    """
+
+    head: NewHead
+    shapes: tuple[torch.Size, ...]
+    signed: bool
+
+    def __call__(self, model: Any, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+        top = model[-1]
+        hidden = [i for i, layer in enumerate(top[:-1]) if isinstance(layer, nn.BatchNorm1d)]
+        if hidden and f"{prefix}{len(model) - 1}.{hidden[0]}.running_mean" not in weights:
+            _drop_hidden_layer(top)
+            example = tuple(reference(model).new_zeros(2, *shape) for shape in self.shapes)
+            spec, n_out = self.head.spec, self.head.n_out
+            put_head(model, spec, n_out, layer=None, example=example, signed=self.signed, for_warm_start=True)
+
+
 def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
     model, (xb, yb) = learn.model, first_batch(learn.dls)
     task = learn.dls.train_ds.task if isinstance(learn.dls, ImageLoaders) else None
@@ -167,19 +202,47 @@ def _install(learn: Learner, head: NewHead, warmed: bool) -> None:
             warm.warm_start(model, learn.dls, _loss_of_logits(learn, task), kept=held)
 
     forget_paths(model)
-    learn.remove_cbs([EnsembleLossCallback, RuleCallback, warm.KeepStatistics]).add_cb(EnsembleLossCallback())
-    add_views(learn)
-    if ruled_heads(model):
-        learn.add_cb(RuleCallback())
-    if held:
-        learn.add_cb(warm.KeepStatistics(held))
-    for cb in task.callbacks() if task else ():
-        learn.remove_cbs([type(cb)]).add_cb(cb)
+    _set_callbacks(learn, [RuleCallback()] * bool(ruled_heads(model)) + [warm.KeepStatistics(held)] * bool(held))
+    if not warmed and head.layer is None and _fastai_top(learn):
+        model.register_load_state_dict_pre_hook(_AcceptsWarmWeights(head, tuple(x.shape[1:] for x in xb), signed))
     if warmed and ruled_heads(model):
         learn.rule.settle()
 
 # %% ../../nbs/api/training/06_learner.ipynb #4f5cc561
+def _install_committee(learn: Learner, head: NewHead, *, pretrained: bool) -> None:
+    if head.warm_start is None and not pretrained:
+        raise ValueError(
+            "A committee reads the layers of a pretrained network, and this one does not seem to be. Use a pretrained "
+            "one; or pass warm_start=True to fit it all the same, or warm_start=False to load weights into it."
+        )
+    network, (xb, yb) = learn.model, first_batch(learn.dls)
+    if len(xb) != 1 or xb[0].ndim != 4 or len(yb) != 1:
+        raise ValueError("A committee needs loaders that give one image and one target for each example.")
+    task_of(learn.dls, yb).check_frozen()
+    n_out = head.n_out or getattr(learn.dls, "c", None)
+    with all_or_nothing(network):
+        if top := _fastai_top(learn):
+            _drop_hidden_layer(top)
+        put_head(network, "trained", n_out, layer=head.layer, example=xb, signed=False)
+        n_out, x = get_head(network).n_out, xb[0][:2].as_subclass(Tensor)
+        network.to(getattr(learn.dls, "device", None))
+        unchanged = [0.0] * x.shape[1], [1.0] * x.shape[1]  # the loaders standardise the images
+        model = Committee([network], [unchanged], x.to(reference(network)), cast(int, n_out))
+        if head.warm_start is not False:
+            fit_in_place(model, learn.dls)
+    vars(model).update({name: value for name, value in vars(network).items() if name == "trained_stats"})
+    forget_paths(model)
+    learn.model, learn.splitter, learn.opt = model, low_rank_splitter, None
+    _set_callbacks(learn, [cb for cb in tuning_callbacks() if not _is_the_users(cb, learn)])
+
+
+def _is_the_users(cb: Callback, learn: Learner) -> bool:
+    return isinstance(cb, KeepBest | GradientClip) and any(type(each) is type(cb) for each in learn.cbs)
+
+
 def install_head(learn: Learner, head: NewHead, *, warm_by_default: bool) -> None:
+    if head.spec == "committee":
+        return _install_committee(learn, head, pretrained=warm_by_default)
     try:
         _install(learn, head, warm_by_default if head.warm_start is None else head.warm_start)
     except warm.CannotWarmStart as error:
@@ -250,7 +313,9 @@ def _own_groups_fit(learn: Learner) -> bool:
 
 def _regroup(learn: Learner) -> None:
     frozen, n_groups = (learn.opt.frozen_idx, len(learn.opt.param_lists)) if learn.opt else (0, 0)
-    if not _own_groups_fit(learn):
+    if isinstance(learn.model, Committee):
+        return
+    if learn.splitter is low_rank_splitter or not _own_groups_fit(learn):
         learn.splitter = head_splitter
     learn.opt = None
     learn.model.zero_grad()  # fastai's optimisers would decay a frozen weight that still has a gradient
@@ -260,7 +325,7 @@ def _regroup(learn: Learner) -> None:
 # %% ../../nbs/api/training/06_learner.ipynb #2d2d2746
 def set_head(
     learn: Learner,  # From `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`
-    spec: Spec,  # A head or block variant, as in `swap_head`
+    spec: Spec,  # A head or block variant, as in `swap_head`; or `"committee"`
     *,
     warm_start: bool | None = None,  # Fit the head to the features first; by default, if they have been trained
     keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
@@ -275,6 +340,7 @@ def set_head(
             "The opt_func of this learner is an optimiser that is already built, and would never train the new head. "
             "Use opt_func=partial(OptimWrapper, opt=torch.optim.SGD), or the like."
         )
+    learn.model = without_committee(learn.model)
     backbone = as_backbone(learn.model, vars(learn).get("pretrained") or None)
     warm_by_default = False
     if backbone.pretrained:
@@ -318,7 +384,7 @@ def _recipe_kwargs(recipe: Recipe, n_images: int, asked: bool, given: dict[str, 
 def head_learner(
     dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
     arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
-    head: Spec = "trained",  # A head or block variant, as in `swap_head`
+    head: Spec = "trained",  # A head or block variant, as in `swap_head`; or `"committee"`
     *,
     pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
     recipe: Recipe | str | None = None,  # Its optimiser, schedule and stem; by default those that suit `dls` and `head`
@@ -329,10 +395,12 @@ def head_learner(
     **learner_kwargs: Any,  # For `Learner`, such as `metrics`, `loss_func` or `lr`; they overrule the recipe
 ) -> Learner:
     "A `Learner` for `arch` with `head` as its output layer. A pretrained one starts frozen, as in fastai."
-    name = spec_name(head) if isinstance(head, str) else None  # a typo should fail before a download does
+    name = (
+        head if head == "committee" else spec_name(head) if isinstance(head, str) else None
+    )  # a typo should fail before a download does
     (x, *_), yb = first_batch(dls)
     task = task_of(dls, yb)
-    backbone = task.backbone(as_backbone(arch, pretrained))
+    backbone = task.backbone(as_backbone(without_committee(arch), pretrained))
     if n_out is None:
         n_out = getattr(dls, "c", None) or len(getattr(dls, "vocab", ())) or None
     if n_out is None and backbone.built_here:
@@ -361,7 +429,7 @@ def head_learner(
         _note_statistics(learn)
         new = NewHead(head, n_out, layer, warm_start, keep_statistics)
         install_head(learn, new, warm_by_default=backbone.pretrained and task.warm_start)
-    if backbone.pretrained:
+    if backbone.pretrained and head != "committee":
         learn.freeze()
     return learn
 

@@ -175,7 +175,7 @@ class _Exported(nn.Module):
         predicted = self.predictor.probabilities(logits)
         outputs = [predicted] if self.classes is None else [predicted, self.predictor.decisions(predicted).long()]
         if self.familiar and self.summary:
-            outputs.append(self.familiar(self.summary(seen, 1)))
+            outputs.append(self.familiar(torch.cat(self.summary(seen, 1), dim=1)))
         return tuple(each[0] for each in outputs)
 
 # %% ../../nbs/api/training/10_onnx.ipynb #2c8d5fbe

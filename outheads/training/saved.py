@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from ..data.loaders import ImageLoaders, make_loaders, normalizer
 from ..data.reader import Reader
 from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet
+from ..heads.own import OwnHead
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
 from ..models.backbone import Arch, Backbone, as_backbone, stored_backbone
@@ -36,10 +37,11 @@ from ..models.swap import put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.rules import rule_of
-from .callbacks import EnsembleLossCallback, RuleCallback, ruled_heads
+from .callbacks import EnsembleLossCallback, RequireData, RuleCallback, ruled_heads
 from .familiar import Familiar, Provenance
 from .learner import head_splitter, ingredients, needs_sign
 from .predictor import Predictor, WatchThreshold, add_views, set_temperature, temperature_of
+from .tuning import low_rank_splitter, tuning_callbacks
 from ..utils.files import read_tensors
 
 # %% ../../nbs/api/training/07_saved.ipynb #e7b5babb
@@ -61,7 +63,14 @@ def _libraries(model: nn.Module) -> dict[str, str]:
 
 def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
-    ds, model = learn.dls.train_ds, learn.model
+    if isinstance(learn.model, Committee):
+        card = _card_of(learn, cast(nn.Module, learn.model.networks[0].network), backbone, "trained")
+        return card | {"head": "committee", "committee": [card]}
+    return _card_of(learn, learn.model, backbone, head)
+
+
+def _card_of(learn: Learner, model: nn.Module, backbone: Backbone, head: Spec) -> Card:
+    ds = learn.dls.train_ds
     mean, std = input_stats(learn)
     temperature = temperature_of(learn)
     return {
@@ -69,6 +78,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
         "arch": ds.task.backbone(backbone).stored_name,
         "network": backbone.blueprint(),
         "head": head if isinstance(head, str) else None,
+        "head_options": head.tuned if isinstance(head, OwnHead) else {},
         "temperature": None if temperature == 1 else temperature,
         "libraries": _libraries(model),
         "classes": list(ds.task.names),
@@ -185,6 +195,8 @@ def open_model(
     backbones, head = _backbones(card, arch, Path(path)), card["head"] or head
     if head is None:
         raise ValueError(f"{path} was built from your own code. Pass the same head=.")
+    if not isinstance(head, str):
+        head = OwnHead.of(head).with_options(card.get("head_options", {}))
     familiar = {
         name.removeprefix("familiar."): weights.pop(name) for name in list(weights) if name.startswith("familiar.")
     }
@@ -199,6 +211,9 @@ def open_model(
     dls = _empty_loaders(card, model.cpu().eval(), black)
     task = task_from_json(card["task"])
     learn = Learner(dls, model, task.loss(), splitter=head_splitter, cbs=[EnsembleLossCallback(), *task.callbacks()])
+    if isinstance(model, Committee):
+        learn.splitter = low_rank_splitter
+    learn.add_cbs(tuning_callbacks() if isinstance(model, Committee) else [RequireData()])
     Provenance.give(
         learn, familiar=Familiar(familiar) if familiar else None, shares=card.get("shares"), about=card.get("about", {})
     )

@@ -7,7 +7,6 @@ __all__ = ['Parameters', 'OPTIMIZERS', 'torch_sgd', 'torch_adam', 'plateau_rates
            'cosine_factor', 'CosineSchedule', 'refining_rates', 'refine']
 
 # %% ../../nbs/api/training/02_schedules.ipynb #c344499f
-import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 from typing import Any, TypedDict
@@ -15,7 +14,7 @@ from warnings import warn
 
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.callback.schedule import LRFinder, ParamScheduler, sched_cos
 from fastai.callback.tracker import ReduceLROnPlateau
 from fastai.imports import noop
 from fastai.learner import Learner
@@ -50,29 +49,14 @@ def torch_adam(params: Parameters, lr: float | slice, *, fused: bool | None = No
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer | OptimWrapper]] = {"sgd": torch_sgd, "adam": torch_adam, "fastai": Adam}
 
-# %% ../../nbs/api/training/02_schedules.ipynb #9268c823
-def _improves(score: float, best: float, mode: str) -> bool:
-    "Is `score` better than `best` by more than 0.01%?"
-    if mode == "min":
-        return score < best * (1 - 1e-4)
-    return score > best * (1 + 1e-4)
-
-
-def plateau_rates(start: list[float], scores: list[float], *, patience: int, factor: float, mode: str) -> list[float]:
-    "The rates that torch's `ReduceLROnPlateau` arrives at from `start`, after seeing `scores`."
-    rates = start
-    best = math.inf if mode == "min" else -math.inf
-    waited = 0
+# %% ../../nbs/api/training/02_schedules.ipynb #9aed4b39
+def plateau_rates(start: list[float], scores: list[float], *, patience: int, factor: float, mode: Any) -> list[float]:
+    "The learning rates that torch's `ReduceLROnPlateau` arrives at from `start`, after seeing `scores`."
+    optimizer = torch.optim.SGD([{"params": [], "lr": rate} for rate in start])
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, factor, patience)
     for score in scores:
-        if _improves(score, best, mode):
-            best = score
-            waited = 0
-        else:
-            waited += 1
-        if waited > patience:
-            rates = [rate * factor if rate - rate * factor > 1e-8 else rate for rate in rates]  # torch skips tiny drops
-            waited = 0
-    return rates
+        scheduler.step(score)
+    return [group["lr"] for group in optimizer.param_groups]
 
 # %% ../../nbs/api/training/02_schedules.ipynb #94d17ee9
 class _History(TypedDict):
@@ -231,7 +215,7 @@ def cosine_factor(done: float) -> float:
     "The share of the full rate, once the share `done` of the steps has been taken."
     if done < 0.03:
         return done / 0.03
-    return (1 + math.cos(math.pi * (done - 0.03) / 0.97)) / 2
+    return sched_cos(1, 0, (done - 0.03) / 0.97)
 
 # %% ../../nbs/api/training/02_schedules.ipynb #b24cc949
 class CosineSchedule(Callback):

@@ -30,7 +30,7 @@ from ..models.probe import hooked, probing, reference
 from ..tasks.rules import Loss
 from .callbacks import count_classes, ruled_heads
 from .linear import Problem, fit_linear, minimise
-from .members import fit_peaks, place_axes
+from .peaks import fit_peaks, place_axes
 
 # %% ../../nbs/api/training/05_warm.ipynb #089e241d
 def _shuffled(dl: DataLoader) -> DataLoader:
@@ -150,9 +150,14 @@ def _into_head(slot: Any, weight: Tensor, bias: Tensor, a: Tensor, y: Tensor, lo
             slot.weight.copy_(weight / getattr(slot, "alpha", 1))
             slot.bias.copy_(bias)
             return
-        if getattr(getattr(slot, "weight", None), "shape", None) == weight.shape:
+        has_linear_weights = getattr(getattr(slot, "weight", None), "shape", None) == weight.shape
+        if has_linear_weights:
             slot.weight.copy_(weight)
-    minimise(lambda: loss(slot(a).flatten(1), y), list(slot.parameters()), steps=10)
+    if has_linear_weights:
+        minimise(lambda: loss(slot(a).flatten(1), y), list(slot.parameters()), steps=10)
+    else:  # a head with more freedom would learn the labels by heart, so it copies the penalised probe
+        logits = nn.functional.linear(a.flatten(1), weight, bias)
+        minimise(lambda: nn.functional.mse_loss(slot(a).flatten(1), logits), list(slot.parameters()), steps=40)
 
 # %% ../../nbs/api/training/05_warm.ipynb #4def3ac8
 def _fit_slot(slot: nn.Module, a: Tensor, y: Tensor, loss: Loss) -> None:
@@ -181,7 +186,7 @@ def _fit_peak(model: nn.Module, head: PeakHead, dls: DataLoaders, loss: Loss) ->
     y = torch.cat(targets)
     places = torch.cat(seen).unflatten(0, (len(y), -1))
     axes = place_axes(places)
-    problem = Problem(axes(places), y, axes.variances, [torch.arange(len(y))], lambda logits, y, _: loss(logits, y))
+    problem = Problem(axes(places), y, axes.variances, [torch.arange(len(y))], loss)
     head.weight[:], head.bias[:] = fit_peaks(problem, head.n_out).layer(axes, 0)
 
 

@@ -17,9 +17,10 @@ from fastai.learner import Learner
 from matplotlib.figure import Figure
 
 from ..analysis.maps import activation_maps, draw_map
+from ..data.loaders import ImageLoaders
 from ..plots import ORANGE, html_figure, show_image
 from ..sources.paths import find_images
-from ..training.predict import check_ours, predict
+from ..training.predict import check_predicts, predict
 from .parts import Panel, Upload, bars, note, path_box
 
 # %% ../../nbs/api/widgets/06_answers.ipynb #11e6c49b
@@ -66,7 +67,9 @@ def model_explorer(
     images: str | os.PathLike[str] | None = None,  # A file or folder to begin with
 ) -> w.VBox:
     "A widget that predicts the images that you drop on it or name, and shows the latest twelve."
-    check_ours(learn, "For masks use plot_masks, and for other learners ensemble_inspector or activation_maps.")
+    check_predicts(learn)
+    if not isinstance(learn.dls, ImageLoaders):
+        raise ValueError("This takes a model from a study, open_model or image_dls. For others, use activation_maps.")
     cards, shown = list[str](), w.HTML(note("Give images, and each one's answer and map appear here."))
 
     def add(file: Path, name: str) -> None:

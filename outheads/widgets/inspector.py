@@ -53,17 +53,17 @@ def _has_one_class_each(learn: Learner) -> bool:
     return not len(ds) or (ds[0][-1].numel() == 1 and not ds[0][-1].is_floating_point())
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #741aa87d
-class _Shown(NamedTuple):
+class _Inspected(NamedTuple):
     image: Any  # as `activation_maps` takes it
     name: str
     truth: int | None = None
 
 
-def _validation_images(learn: Learner) -> Callable[[int], _Shown]:
+def _validation_images(learn: Learner) -> Callable[[int], _Inspected]:
     ds = learn.dls.valid_ds
     items = ds.items
     names = ds.ids if isinstance(learn.dls, ImageLoaders) else item_ids(ds, len(ds))
-    return lambda i: _Shown(items.iloc[[i]] if hasattr(items, "iloc") else items[i], names[i], int(ds[i][-1]))
+    return lambda i: _Inspected(items.iloc[[i]] if hasattr(items, "iloc") else items[i], names[i], int(ds[i][-1]))
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #d3d2e051
 def _decoded(content: bytes, learn: Learner) -> object:
@@ -76,9 +76,9 @@ def _decoded(content: bytes, learn: Learner) -> object:
     return kind.create(content)
 
 
-def _from_file(name: str, read: Callable[[], bytes], learn: Learner) -> _Shown:
+def _from_file(name: str, read: Callable[[], bytes], learn: Learner) -> _Inspected:
     try:
-        return _Shown(_decoded(read(), learn), name)
+        return _Inspected(_decoded(read(), learn), name)
     except Exception as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, UnidentifiedImageError):
@@ -86,7 +86,7 @@ def _from_file(name: str, read: Callable[[], bytes], learn: Learner) -> _Shown:
         raise ValueError(f"Cannot use {name}: {cause}. Mend that, or give another file.") from error
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #0983956c
-def _prediction(learn: Learner, shown: _Shown, classes: list[str]) -> str:
+def _prediction(learn: Learner, shown: _Inspected, classes: list[str]) -> str:
     items = shown.image if hasattr(shown.image, "iloc") else [shown.image]
     with learn.no_bar(), learn.no_logging():
         [probabilities], _, [k] = learn.get_preds(dl=learn.dls.test_dl(items, num_workers=0), with_decoded=True)
@@ -103,17 +103,17 @@ def _tally(result: Maps, voters: str) -> str:
     return bars(f"{title}. Shares of the votes:", shares) if shares else note(f"{title}.")
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #faabc0bc
-class _Views:
+class _InspectorViews:
     "What the inspector shows of the current image."
 
     def __init__(self, learn: Learner, voters: str, heads: int, steps: int) -> None:
         self.learn, self.voters, self.heads, self.steps = learn, voters, heads, steps
         self.votes, self.maps, self.pictures = w.HTML(note("Upload an image, or give its path.")), picture(), picture()
-        self.shown: _Shown | None = None
+        self.shown: _Inspected | None = None
         self.result: Maps | None = None
         self.maximised: dict[str, Tensor] = {}
 
-    def show(self, find: Callable[[], _Shown], cls: int) -> None:
+    def show(self, find: Callable[[], _Inspected], cls: int) -> None:
         "An image's votes, and the maps of class `cls`, or for -1 of the predicted one. An error leaves nothing."
         self.shown, self.result, self.votes.value = None, None, ""
         draw(self.pictures, None)
@@ -149,7 +149,7 @@ def ensemble_inspector(
 ) -> w.VBox:
     "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
     voters, n_out = _voters(learn)
-    views = _Views(learn, voters, check_int("heads", heads), check_int("steps", steps))
+    views = _InspectorViews(learn, voters, check_int("heads", heads), check_int("steps", steps))
     count, image_at = len(learn.dls.valid_ds), _validation_images(learn)
     classes = [(name, k) for k, name in enumerate(class_names(learn, n_out))]
 

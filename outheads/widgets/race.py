@@ -135,7 +135,7 @@ def _outcome(run: _Run, code: str) -> str:
     "The HTML for a run that has ended by itself."
     messages = run.messages()
     if run.process.returncode in (0, 1) and run.has_begun() and "Traceback" not in messages:
-        return styled(as_html(Study.open(run.folder))) + note(f"To repeat it: {code}\n{messages}".strip())
+        return styled(as_html(Study.open(run.folder).findings)) + note(f"To repeat it: {code}\n{messages}".strip())
     raise ValueError(messages[-2000:].replace("outheads: ", "") or "The study was killed; memory may be short.")
 
 # %% ../../nbs/api/widgets/02_race.ipynb #1b98f689
