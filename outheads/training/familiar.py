@@ -76,7 +76,9 @@ class Familiar(nn.Module):
         upper = distances.quantile(0.9, dim=0)
         [of_zeros] = self.distances(torch.zeros_like(self.mean)[None])
         margin = (of_zeros[-1] / upper[-1] / 25).nan_to_num().clamp(1.45, 3)
-        self.limit = torch.maximum(self.limit.nan_to_num(posinf=0), margin * upper)
+        n_odd = min(max(4, len(distances) // 100), len(distances))
+        tail = 1.15 * distances.topk(n_odd, dim=0).values[-1]
+        self.limit = torch.stack([self.limit.nan_to_num(posinf=0), margin * upper, tail]).amax(0)
 
     def distances(self, features: Tensor) -> Tensor:
         "`(B, parts)`, squared."
