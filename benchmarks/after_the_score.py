@@ -31,7 +31,7 @@ def unfamiliar(data: Path, work: Path) -> Rows:
     "Other sets' test images, and a set's own, are judged from their stored features; changed ones through `predict`."
     studies = {name: whole(data, work, name) for name in METRICS}
     tests = {name: (each.arms[0].embeddings()[0], each.arms[0].data.folds[0].test) for name, each in studies.items()}
-    features = {name: embedding.summaries(test.rows) for name, (embedding, test) in tests.items()}
+    features = {name: torch.cat(embedding.summaries(test.rows), 1) for name, (embedding, test) in tests.items()}
     changes = {"inverted": ImageOps.invert, "upside down": ImageOps.flip}
     for name, study in studies.items():
         learn = study.learner()

@@ -18,7 +18,6 @@ import numpy as np
 import pandas as pd
 import torch
 from choose_cv import METRICS
-from fastai.callback.training import GradientClip
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 from sklearn.metrics import accuracy_score, cohen_kappa_score, log_loss
@@ -55,7 +54,7 @@ def tuned(source: Path, name: str, seed: int) -> Rows:
         learn = oh.head_learner(dls, BACKBONE, head, recipe=recipe)
         if head == "plain":
             learn.splitter, learn.opt = low_rank_splitter, None
-            learn.add_cbs([LowRankTuning(), GradientClip(1.0), oh.KeepBest()])
+            learn.add_cbs([LowRankTuning(), oh.KeepBest()])
         with learn.no_bar(), learn.no_logging():
             if head == "committee":
                 yield {"seed": seed, "model": "frozen committee"} | scores(name, learn)

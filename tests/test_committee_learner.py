@@ -1,5 +1,6 @@
 """`head="committee"`: in anyone's learner, and with the network fine-tuned beneath it."""
 
+from copy import deepcopy
 from unittest.mock import patch
 
 import numpy as np
@@ -41,6 +42,7 @@ from outheads import (
     to_onnx,
 )
 from outheads.study import decide
+from outheads.training.tuning import LowRank
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner", "ignore:.*seems pretrained")
 
@@ -110,6 +112,42 @@ def test_each_member_has_its_own_loss_and_the_updates_have_a_low_rank():
     assert torch.linalg.matrix_rank(update, rtol=1e-3) <= 8 < min(update.shape)
 
 
+@pytest.mark.parametrize("heads", [None, ["plain"]], ids=["committee", "plain"])
+def test_the_chosen_learner_refuses_to_train_and_its_advice_works(heads):
+    learn = chosen(TRAIN, test=TEST, arch=pretrained(), heads=heads).learner()
+    before = snapshot(learn.model)
+    with pytest.raises(ValueError, match="this learner's model as arch"):
+        learn.fine_tune(1)
+    assert not changed(learn.model, before)
+    again = head_learner(image_dls(TRAIN, bs=16, flip=False, progress=False), learn.model, "committee")
+    again.fine_tune(1)
+    assert (probabilities(again, TEST[0]).argmax(1) == TEST[1]).mean() > 0.8
+
+
+def test_a_fit_that_learns_nothing_changes_no_decision():
+    learn = learner().remove_cbs([KeepBest])
+    before = probabilities(learn, IMAGES).argmax(1)
+    learn.fit(1, 0.0)
+    assert np.array_equal(probabilities(learn, IMAGES).argmax(1), before)
+
+
+def test_low_rank_steps_are_those_of_a_parametrised_layer():
+    torch.manual_seed(0)
+    start, x = torch.randn(5, 7), torch.randn(4, 7)
+    weight, update = nn.Parameter(start.clone()), LowRank(start, rank=2)
+    by_hand = deepcopy(update)
+    optimizer = torch.optim.SGD([*update.parameters(), *by_hand.parameters()], 1e-3)
+    for _ in range(3):
+        F.linear(x, weight).square().sum().backward()
+        update.take_gradient(weight)
+        F.linear(x, start + by_hand.size * by_hand.up @ by_hand.down).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        update.merge_into(weight)
+    torch.testing.assert_close(weight, start + by_hand.size * by_hand.up @ by_hand.down)
+    assert not torch.allclose(weight, start)
+
+
 def test_a_ruinous_fit_ends_at_its_start():
     learn = learner()
     before = probabilities(learn, TEST[0])
@@ -125,7 +163,9 @@ def test_checkpoints_exports_and_interruptions_see_merged_weights():
 
     learn = head_learner(image_dls(TRAIN, bs=16, progress=False), str(STORED / "vit"), "committee")
     with pytest.raises(KeyboardInterrupt):
+        learn.save("start", with_opt=False)
         learn.fit(1, cbs=Callback(after_step=interrupt))
+    learn.load("start", with_opt=False)
     learn.remove_cbs([KeepBest]).fine_tune(1, cbs=SaveModelCallback(every_epoch=True))
     p = probabilities(learn, TEST[0])
     assert probabilities(learn.load("model_0"), TEST[0]) == pytest.approx(p)

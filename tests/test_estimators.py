@@ -78,6 +78,7 @@ def test_named_grades_are_put_in_order():
     assert fitted.score(x, y) > 0.8 and (fitted.classes_[fitted.predict_proba(x).argmax(1)] == fitted.predict(x)).all()
 
 
+@pytest.mark.filterwarnings("error:Left out")
 def test_the_cache_goes_by_content_and_needs_no_labels():
     Path("loose").mkdir()
     for i in range(6):

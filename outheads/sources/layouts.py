@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import pandas as pd
 import torch
@@ -261,6 +262,7 @@ def list_images(source: Source, options: Options) -> Listing:
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
         is_loose = all(map(is_image, entries(path) if path.is_dir() else [path]))
         if is_loose and path.is_dir():
-            with suppress(ValueError):  # the files' names may hold the classes
+            with suppress(ValueError), catch_warnings():  # the files' names may hold the classes
+                filterwarnings("ignore", "Left out .* outside any class folder")
                 return list_source(source, options, keep_splits=False)
     return Listing(loose_examples(source), []) if is_loose else list_source(source, options, keep_splits=False)

@@ -149,7 +149,8 @@ def _tuned_committee(manifest: Manifest) -> str:
         "and each had its own loss, while the network's weight matrices were changed by updates of rank 8, for "
         f"{recipe.epochs} epochs with {_OPTIMIZERS[recipe.optimizer]} at a learning rate of {recipe.lr:g}, a "
         f"batch size of {recipe.bs} and {_schedule(recipe, True)}. {augmentation} After "
-        "each epoch the logits were recalibrated on the validation set, and the best epoch was kept, or else the start."
+        "each epoch any probabilities were temperature-scaled on the validation set. The best epoch was kept, "
+        "or else the start."
     )
 
 

@@ -57,8 +57,7 @@ def fit_member(
     """
     n, rows = len(targets), training_rows(len(targets), folds)
     if features.ndim == 3:
-        sample = features[:: -(-n // 150), :: 3 if features.shape[1] > 100 else 1]  # some 10,000 patches are enough
-        axes = place_axes(sample.float())
+        axes = place_axes(features[:: -(-n // 150)].float())  # the patches of 150 images are enough
         z = torch.cat([axes(part.float()) for part in features.split(256)])
         fits = fit_peaks(Problem(z, targets, axes.variances, rows, loss), n_out, PEAK_PENALTY)
     else:

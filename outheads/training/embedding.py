@@ -79,6 +79,8 @@ class StoredLayer:
             by_file.setdefault(path, []).append((position, row))
         found = None
         for path, pairs in by_file.items():
+            if not path.exists():
+                raise FileNotFoundError(f"The features in {path.parent} are gone. Call embed again, with out=.")
             wanted, stored = torch.tensor(pairs).T
             with safe_open(path, "pt") as file:
                 part = file.get_tensor(self.name)[stored]

@@ -74,8 +74,9 @@ class CommitteeEstimator(BaseEstimator):
             self.layers_, self.origin_, self.n_features_in_ = x.names, x.origin, x.shape[1]
         elif x.origin != self.origin_ or not set(self.layers_) <= set(x.names):
             raise ValueError(
-                "These features were not made as those in fit were. Give embed the same arch and size. For images of "
-                "more than 8 bits, or a network without statistics of its own, embed all in one call and index that."
+                "These features were not made as those in fit were. Give both a matrix, or both what embed returns "
+                "with the same arch and size. For images of more than 8 bits, or a network without statistics of its "
+                "own, embed all in one call and index that."
             )
         return x
 

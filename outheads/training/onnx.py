@@ -204,7 +204,8 @@ def _predicting(module: _Exported, resized: list[Tensor]) -> "ModelProto":
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(
             f"torch cannot export this {type(module.predictor.network).__name__} to ONNX: {cause}\n"
-            "Use another network, or keep the learner with learn.export()."
+            "If that is in a head of your own, write it with other operations. "
+            "Or use another network, or keep the learner with learn.export()."
         ) from error
 
 # %% ../../nbs/api/training/10_onnx.ipynb #8daf485b

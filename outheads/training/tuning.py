@@ -17,8 +17,8 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
+from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ..data.loaders import ImageLoaders
 from ..heads.committee import CommitteeHead
@@ -30,7 +30,7 @@ from ..tasks.classification import Classes
 from ..tasks.multilabel import MultiLabel
 from ..tasks.regression import Regression
 from .callbacks import KeepBest, RequireData
-from .committee import FittedCommittee, stack
+from .committee import FittedCommittee
 from .estimators import fit_for_task, loss_of_logits
 from .features import Features
 from .predictor import Predictor, finite
@@ -110,36 +110,50 @@ def fit_in_place(model: Committee, dls: DataLoaders) -> None:
         state |= {name: state[name] * scale + shift for name in ("fc.bias", "fc.member_biases")}
     model.load_state_dict(model.state_dict() | state)
 
-# %% ../../nbs/api/training/18_tuning.ipynb #272c04ae
+# %% ../../nbs/api/training/18_tuning.ipynb #06b65dbd
 class LowRank(nn.Module):
-    "A parametrisation that adds a product of two thin matrices to a `weight`."
+    "An update to a `weight`, as the product of two thin matrices."
+
+    merged_up: Tensor  # this and the next are the matrices whose product is in the weight already
+    merged_down: Tensor
 
     def __init__(self, weight: Tensor, rank: int = 8) -> None:
         super().__init__()
         rows = weight.detach().flatten(1)
-        self.shape, self.size = weight.shape, rows.norm(dim=1).mean().item()
+        self.size = rows.norm(dim=1).mean().item()
         self.up = nn.Parameter(torch.empty(len(rows), rank))
         self.down = nn.Parameter(torch.empty(rank, rows.shape[1]))
+        self.register_buffer("merged_up", torch.zeros_like(self.up))
+        self.register_buffer("merged_down", torch.zeros_like(self.down))
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.up.zero_()
+        for matrix in self.up, self.merged_up, self.merged_down:
+            matrix.zero_()
         self.down.copy_(torch.randn(self.down.shape) / math.sqrt(self.down.shape[1]))
 
-    def update(self) -> Tensor:
-        return (self.size * self.up @ self.down).view(self.shape)
+    def take_gradient(self, weight: Tensor) -> None:
+        "Move the gradient of `weight` to the two matrices, by the chain rule."
+        if weight.grad is not None:
+            (self.size * self.up @ self.down).backward(weight.grad.flatten(1))
+            weight.grad = None
 
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight + self.update()
+    @torch.no_grad()
+    def merge_into(self, weight: Tensor) -> None:
+        "Add to `weight` what the update has changed by since the last call."
+        weight += self.size * (self.up @ self.down - self.merged_up @ self.merged_down).view(weight.shape)
+        self.merged_up.copy_(self.up)
+        self.merged_down.copy_(self.down)
 
 
 def _updates(model: nn.Module) -> dict[str, LowRank]:
-    "By the name of their layer. They are no part of the model's state, whose weights include them."
+    "By the name of their weight. They are no part of the model's state, whose weights include them."
     if "low_rank_updates" not in vars(model):
         in_heads = {part for head in filter(is_head, model.modules()) for part in head.modules()}
-        layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
-        vars(model)["low_rank_updates"] = {name: LowRank(m.weight) for name, m in layers.items() if m not in in_heads}
+        layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) and m not in in_heads]
+        weights = {layer.weight for layer in layers}
+        vars(model)["low_rank_updates"] = {name: LowRank(p) for name, p in model.named_parameters() if p in weights}
     return vars(model)["low_rank_updates"]
 
 
@@ -148,47 +162,44 @@ def low_rank_splitter(model: nn.Module) -> list[list[nn.Parameter]]:
     parts = [*_updates(model).values(), *filter(is_head, model.modules())]
     return [[parameter for part in parts for parameter in part.to(reference(model).device).parameters()]]
 
-# %% ../../nbs/api/training/18_tuning.ipynb #cd4d8fa4
+# %% ../../nbs/api/training/18_tuning.ipynb #2ef5533a
 class LowRankTuning(Callback):
     "Train the network through low-rank updates alone. The learner's splitter must be `low_rank_splitter`."
 
-    order = 10
-    _attached = False
-    _paused: list[nn.Parameter] = []  # the network's own weights, which need no gradient meanwhile
+    order = GradientClip.order  # after mixed precision has unscaled the gradients
+    _flags: dict[nn.Parameter, bool] = {}  # `requires_grad` as it was before this epoch
 
-    def before_fit(self) -> None:
+    def _pairs(self) -> list[tuple[LowRank, Tensor]]:
+        return [(update, self.model.get_parameter(name)) for name, update in _updates(self.model).items()]
+
+    def before_train(self) -> None:
         self.after_train()  # an interrupted epoch never got there
-
-    def before_batch(self) -> None:
-        if self.training and not self._attached:  # not in `before_train`, where other callbacks copy the weights
-            self._attach()
-
-    def _attach(self) -> None:
-        self._attached = True
-        trained = set(low_rank_splitter(self.model)[0])
-        self._paused = [p for p in self.model.parameters() if p.requires_grad and p not in trained]
-        for parameter in self._paused:
-            parameter.requires_grad_(False)
-        for name, update in _updates(self.model).items():
-            layer = self.model.get_submodule(name)
-            with torch.no_grad():
-                layer.weight -= update.update()  # what earlier epochs merged
-            parametrize.register_parametrization(layer, "weight", update)
+        self._flags = {parameter: parameter.requires_grad for parameter in self.model.parameters()}
+        needed = {*low_rank_splitter(self.model)[0], *(weight for _, weight in self._pairs())}
+        for parameter in self._flags:
+            parameter.requires_grad_(parameter in needed).grad = None
         for module in self.model.modules():
             if hasattr(module, "running_mean"):
                 module.eval()
 
+    def after_backward(self) -> None:
+        for update, weight in self._pairs():
+            update.take_gradient(weight)
+
+    def before_step(self) -> None:
+        nn.utils.clip_grad_norm_([p for group in self.opt.param_lists for p in group], 1.0)
+
+    def after_step(self) -> None:
+        for update, weight in self._pairs():
+            update.merge_into(weight)
+
     def after_train(self) -> None:
-        for layer in filter(parametrize.is_parametrized, list(self.model.modules())):
-            if isinstance(layer.parametrizations["weight"][0], LowRank):
-                parametrize.remove_parametrizations(layer, "weight")
-        for parameter in self._paused:
-            parameter.requires_grad_(True)
-        self._attached, self._paused = False, []
+        for parameter, flag in self._flags.items():
+            parameter.requires_grad_(flag)
+        self._flags = {}
 
     def after_fit(self) -> None:
         "The next fit starts afresh, since `KeepBest` may discard this one."
-        self.after_train()
         for update in vars(self.model).get("low_rank_updates", {}).values():
             if update.up.any():
                 update.reset_parameters()
@@ -201,9 +212,7 @@ class LowRankTuning(Callback):
 
 # %% ../../nbs/api/training/18_tuning.ipynb #9bac41ab
 class Recalibrate(Callback):
-    "After each epoch, fit the scale and the bias of a committee's logits to the validation set."
-
-    order = 20  # after `LowRankTuning` has merged
+    "After each epoch, scale a committee's logits by the temperature that suits the validation set."
 
     def after_train(self) -> None:
         head, predictor, logits, targets = self.model.fc, Predictor.of(self.learn), [], []
@@ -215,11 +224,19 @@ class Recalibrate(Callback):
             return  # `KeepBest` will go back
         y = torch.cat(targets)
         task, y = (self.dls.train_ds.task, y) if isinstance(self.dls, ImageLoaders) else _task_of(y, head.n_out)
-        scale, bias = stack(torch.cat(logits)[:, None], y, loss_of_logits(task, y))
-        head.weights *= scale.item()
-        head.bias.mul_(scale.item()).add_(bias.to(head.bias))
+        if isinstance(task, Regression):
+            return
+        loss, x = loss_of_logits(task, y), torch.cat(logits)
+
+        def objective(log_scale: float) -> float:
+            prior = log_scale**2 / len(y)  # or a validation set without errors would ask for an infinite scale
+            return loss(x * math.exp(log_scale), y).item() + prior
+
+        scale = math.exp(minimize_scalar(objective, bounds=(-3, 3)).x)
+        head.weights *= scale
+        head.bias *= scale
 
 
 def tuning_callbacks() -> list[Callback]:
     "What a learner with a committee needs, beside `low_rank_splitter` and `EnsembleLossCallback`."
-    return [RequireData(), LowRankTuning(), GradientClip(1.0), Recalibrate(), KeepBest()]
+    return [RequireData(), LowRankTuning(), Recalibrate(), KeepBest()]

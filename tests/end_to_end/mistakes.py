@@ -164,6 +164,12 @@ def frozen_ensemble(_):
         oh.choose(DIGITS, arch=tiny_net, heads=["ensemble"], fine_tune=False)
 
 
+@explained_under("This learner has no … Make one that has data")
+def training_the_chosen_model(_):
+    with warnings.catch_warnings(action="ignore"):
+        oh.choose(DIGITS, arch=tiny_net, folds=2, progress=False).learner().fine_tune(1)
+
+
 @explained_under("This model was fitted on every image it could be")
 def scoring_the_chosen_model(_):
     with warnings.catch_warnings(action="ignore"):
