@@ -266,7 +266,8 @@ def _evaluate_flags(parser: ArgumentParser) -> None:
     add("--split", metavar="NAME", help="train, valid, test or all (default: its test images, if it sets any aside)")
     add("--positive", metavar="CLASS", help="the positive class; for grades a cut-off, such as '2 or above'")
     add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this share of positives")
-    add_flags(parser, "reading the source", Options, without=["task"])
+    add("--new-patients", action="store_true", help="its patients are new, even those with a training patient's id")
+    add_flags(parser, "reading the source", Options, without=["task", "same_scale"])
 
 # %% ../nbs/api/90_cli.ipynb #2a88f53a
 def _onnx_flags(parser: ArgumentParser) -> None:

@@ -43,6 +43,7 @@ class Recipe:
     average: float = 0.0
     flip_test: bool = False
     reflect: bool = False
+    clip: bool = False
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("sgd", "adam", "fastai"))
@@ -60,7 +61,17 @@ class Recipe:
         check_int("bs", self.bs, low=2)
         if self.size is not None:
             check_int("size", self.size)
-        for name in ("flip", "flip_vertical", "squash", "keep_best", "ten_crop", "trivial", "flip_test", "reflect"):
+        for name in [
+            "flip",
+            "flip_vertical",
+            "squash",
+            "keep_best",
+            "ten_crop",
+            "trivial",
+            "flip_test",
+            "reflect",
+            "clip",
+        ]:
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}.")
         if self.short_side is not None or self.ten_crop:
@@ -128,7 +139,7 @@ RECIPES = {
     "aptos": replace(
         _PAPER, optimizer="adam", lr=1e-3, bs=256, size=224, squash=True, shift=0.0, flip_vertical=True, zoom=0.15
     ),
-    "chaos": replace(_PAPER, optimizer="adam", lr=1e-3, bs=16, size=512, shift=0.0, flip=False),
+    "chaos": replace(_PAPER, optimizer="adam", lr=1e-3, bs=16, size=512, shift=0.0, flip=False, clip=True),
 }
 
 # %% ../nbs/api/01_recipes.ipynb #53b0316c

@@ -20,7 +20,7 @@ from ..data.reader import Reader
 from ..data.scan_reader import ScanReader
 from ..formats.base import Scan, medical, suffix
 from ..formats.dicom import is_dicom, read_dicom
-from ..formats.pictures import AnyImage, load_image, pillow_pixels
+from ..formats.pictures import AnyImage, check_header, load_image, pillow_pixels
 from ..formats.volumes import image_scan, read_scan
 
 # %% ../../nbs/api/compat/03_readers.ipynb #b04386c8
@@ -29,7 +29,10 @@ def _load(item: AnyImage) -> Tensor:
         item = item()
     if isinstance(item, bytes | str | PathLike):
         with Image.open(io.BytesIO(item) if isinstance(item, bytes) else item) as file:
-            return load_image(file)
+            return _load(file)
+    if isinstance(item, Image.Image):
+        check_header(item)
+        item = pillow_pixels(item)
     image = load_image(item)
     if len(image) == 4 and image.dtype == torch.uint8 and np.asarray(item).shape[2] == 4:
         image = load_image(pillow_pixels(Image.fromarray(np.asarray(item))))

@@ -59,6 +59,11 @@ class Original(NamedTuple):
         channels, height, width = image.shape
         return cls(height, width, channels, str(image.dtype).removeprefix("torch."), signature(image))
 
+    @property
+    def comparable(self) -> ndarray | None:
+        "Its signature, if it has the detail for a near-copy to be told from another image."
+        return self.signature if min(self.height, self.width) >= 16 else None
+
 # %% ../../nbs/api/data/07_decoding.ipynb #d3262037
 @dataclass(eq=False)
 class Decoded:
@@ -149,7 +154,7 @@ def _decode_image(example: Example, target: ndarray, reader: Reader) -> Decoded:
     return Decoded(_case(example, target), [target], tested, trained, *facts, bands=(len(row), channels))
 
 # %% ../../nbs/api/data/07_decoding.ipynb #4dd5cf15
-_DECODERS = b"2"  # to be raised whenever some kind of file is decoded to other pixels than before
+_DECODERS = b"3"  # to be raised whenever some kind of file is decoded to other pixels than before
 
 
 def _memo_key(item: object, reader: Reader) -> str | None:
@@ -239,8 +244,8 @@ class _NoRoom(Exception):
     "The scans need more memory than they have been given."
 
 # %% ../../nbs/api/data/07_decoding.ipynb #ee23ca9c
-def _read_scan(example: Example, size: tuple[int, int], room: float) -> _Read:
-    scan = read_scan(example.image.files)
+def _read_scan(example: Example, framing: Framing, room: float) -> _Read:
+    scan, size = read_scan(example.image.files), framing.size
     slices = to_slices(scan)
     n_slices, channels = slices.shape[:2]
     if n_slices * size[0] * size[1] * (4 * channels + 1) > room:
@@ -248,7 +253,9 @@ def _read_scan(example: Example, size: tuple[int, int], room: float) -> _Read:
     cut = plane(scan) if scan.affine is not None and n_slices > 1 else None
     middle = slices[n_slices // 2]
     original = Original.of(torch.from_numpy(middle.astype(np.float32)))._replace(depth=middle.dtype.name)
-    return _Read(network_input(scan, size), read_mask(example.image, scan), cut, original, scan.photo)
+    return _Read(
+        network_input(scan, size, clip=framing.clip), read_mask(example.image, scan), cut, original, scan.photo
+    )
 
 
 def _read_scans(listing: Listing, how: Decoding) -> dict[Example, _Read]:
@@ -256,7 +263,7 @@ def _read_scans(listing: Listing, how: Decoding) -> dict[Example, _Read]:
     examples = progress_bar(listing.examples, "reading", unit="scan", delay=3, leave=False, disable=not how.progress)
     for example in examples:
         try:
-            read[example] = _read_scan(example, how.framing.size, room)
+            read[example] = _read_scan(example, how.framing, room)
             room -= read[example].n_bytes
         except UNREADABLE as error:
             problems.append(f"{example.id}: {error}")
@@ -311,7 +318,7 @@ def decode_scans(listing: Listing, how: Decoding) -> Contents:
     channels = max(each.slices.shape[1] for each in read.values())
     photos = {each.photo for example, each in read.items() if example.split == "train"}
     all_alike = photos.pop() if len(photos) == 1 else None
-    reader = ScanReader(how.framing.size, 3 if channels == 1 else channels, values, all_alike)
+    reader = ScanReader(how.framing.size, 3 if channels == 1 else channels, values, all_alike, how.framing.clip)
     _match_depths(read, reader)
 
     meanings = ", ".join(f"{value_name(value)} = {name}" for value, name in mapping.items())

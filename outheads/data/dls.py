@@ -16,7 +16,7 @@ from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fasttransform import Pipeline
 
-from .corpus import Corpus, choose_size, choose_task, describe, read_folds, suggested_recipe
+from .corpus import Corpus, choose_size, choose_task, describe, flip_for, read_folds, suggested_recipe
 from .decoding import Decoded
 from .loaders import make_loaders
 from .reader import Framing, Reader, Size, check_scales, summarise
@@ -60,7 +60,7 @@ class Origins:
     ) -> Self:
         asked = None if recipe is None else get_recipe(recipe)
         shape = choose_size(listing, size, asked)
-        recipe = choose_recipe(asked, suggested_recipe(listing, shape, options), flip=flip)
+        recipe = choose_recipe(asked, suggested_recipe(listing, shape, options), flip=flip_for(listing, flip))
         choose_task(listing, options.task).check_recipe(recipe)
         framing = Framing.of(shape, recipe)
         corpus, [fold] = read_folds(listing, framing, splitting, options, memory=memory, progress=progress)
@@ -105,7 +105,7 @@ def image_dls(
     per_class: int | None = None,  # Training images a class, counted after validation is set aside
     valid_pct: float = 0.2,  # The share of each class for validation, if the source has no such split
     recipe: Recipe | str | None = None,  # Sets the preprocessing, and is inherited by `head_learner`
-    flip: bool | None = None,  # `False` turns off the recipe's flips, as digits and text need
+    flip: bool | None = None,  # `False` turns off the recipe's flips, as digits and text need; labels with sides do too
     memory: float = MEMORY_GIB,  # GiB of decoded images to keep; any more are read from disk batch by batch
     seed: int = 0,  # For the split, the batch order and the augmentation
     progress: bool = True,  # Say what was found and which recipe is used, and show a bar if reading is slow

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .copies import Pairs
 from .splits import patient_numbers
+from ..utils.links import Pairs
 
 # %% ../../nbs/api/data/13_lookalikes.ipynb #25a67640
 def _neighbours(features: Tensor, patients: Tensor, count: int) -> Tensor:

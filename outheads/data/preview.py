@@ -26,6 +26,7 @@ from .sets import ImageSet
 from .splits import Fold, Splitting
 from ..plots import html_figure, html_table, html_text
 from ..recipes import Recipe
+from ..sources.identifiers import plural
 from ..sources.layouts import list_source
 from ..sources.options import Options, Source
 from ..utils.arguments import takes
@@ -40,7 +41,7 @@ def _counts(sets: Sequence[ImageSet]) -> pd.DataFrame:
             counts = dict(zip(ds.task.names, ds.task.counts(ds.labels), strict=True))
         counts["(images)"] = len(ds)
         if any(ds.groups):
-            counts["(patients)"] = len(set(ds.groups))
+            counts[f"({plural(ds.task.group_noun)})"] = len(set(ds.groups))
         columns[name] = counts
     return pd.DataFrame(columns).astype("Int64")
 

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['Size', 'Scale', 'as_shape', 'fit_image', 'before_crop', 'resize_and_crop', 'Framing', 'summarise', 'fit_scale',
-           'apply_scale', 'evident_white', 'borrowed_scale', 'channels_for', 'channel_stats', 'Reader', 'check_scales']
+           'apply_scale', 'evident_white', 'check_one_depth', 'borrowed_scale', 'channels_for', 'channel_stats',
+           'Reader', 'check_scales']
 
 # %% ../../nbs/api/data/02_reader.ipynb #66ceab1e
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 from warnings import warn
@@ -83,6 +85,7 @@ class Framing:
     ten_crop: bool = False
     crop: float = field(default=1.0, kw_only=True)  # this and the next are as in `Expects`
     interpolation: str | None = field(default=None, kw_only=True)  # `None` is `fit_image`'s way
+    clip: bool = field(default=True, kw_only=True)  # as in `Recipe`, for scans; a study that does not say did so
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", tuple(self.size))
@@ -92,8 +95,8 @@ class Framing:
     def of(size: tuple[int, int], recipe: Recipe, expects: Expects | None = None) -> "Framing":
         "The framing for `recipe`, and for a network that `expects` its images in some way."
         if recipe.squash or recipe.short_side:
-            return Framing(size, recipe.squash, recipe.short_side, recipe.ten_crop)
-        return Framing(size, squash=True, interpolation=expects.interpolation if expects else None)
+            return Framing(size, recipe.squash, recipe.short_side, recipe.ten_crop, clip=recipe.clip)
+        return Framing(size, squash=True, interpolation=expects.interpolation if expects else None, clip=recipe.clip)
 
     @property
     def frame(self) -> tuple[int, int]:
@@ -211,6 +214,27 @@ def evident_white(summary: ndarray) -> float | None:
     whites = _WHITES if needs_16_bits else _WHITES[:2]
     return next((white for white in whites if low >= 0 and high <= white), None)
 
+# %% ../../nbs/api/data/02_reader.ipynb #457ea10b
+def _has_fewer_bits(summary: ndarray, others: float) -> bool:
+    "Whether an image seems to have fewer bits than those whose lowest peak is `others`."
+    if summary.dtype.kind != "i" or summary.min() < 0 or _LEEWAY * _peak(summary) >= others:
+        return False
+    return any(2**bits / 4 < _peak(summary) <= summary.max() < 2**bits <= others / 2 for bits in (8, 10, 12))
+
+
+def check_one_depth(summaries: Sequence[tuple[str, ndarray | None]]) -> None:
+    "Refuse a set whose images, going by `summaries` with their ids, have more than one number of bits."
+    deep = sorted((_peak(each), name, each) for name, each in dict(summaries).items() if each is not None)
+    deep = [each for each in deep if each[2].dtype.kind == "i"]
+    for count, ((_, name, summary), (peak, other, theirs)) in enumerate(pairwise(deep), start=1):
+        if _has_fewer_bits(summary, peak) and (count > _strays(len(deep)) or peak > 2**14):
+            raise ValueError(
+                f"{count} of {len(deep)} deep images seem to have fewer bits than the others, and would look black "
+                "beside them. Convert them to one range, as by multiplying 12-bit values by 16. If they are only "
+                f"darker, say same_scale=True (--same-scale):\n  {name} has {_values(summary)}, and {other} has "
+                f"{_values(theirs)}"
+            )
+
 # %% ../../nbs/api/data/02_reader.ipynb #54556797
 def borrowed_scale(image: ndarray, known: Sequence[Scale]) -> Scale:
     "A scale for a deep `image`, whose depth has none of the `known` scales."
@@ -260,9 +284,7 @@ class Reader(Framing):
 
     @property
     def framing(self) -> Framing:
-        return Framing(
-            self.size, self.squash, self.short_side, self.ten_crop, crop=self.crop, interpolation=self.interpolation
-        )
+        return Framing(**{each.name: getattr(self, each.name) for each in fields(Framing)})
 
     def fitted(self, summaries: Iterable[ndarray | None]) -> Self:
         "This reader, for the training images that `summaries` are of."
@@ -303,7 +325,9 @@ class Reader(Framing):
         "Whether an image is on another scale than the training images."
         if self.dimmest is None:
             return False
-        return not self.is_customary if summary is None else self.scale_of(summary) is None
+        if summary is None:
+            return not self.is_customary
+        return self.scale_of(summary) is None or _has_fewer_bits(summary, self.dimmest.get(_depth(summary), 0))
 
     def is_dim(self, summary: ndarray | None) -> bool:
         "Whether an image is far darker than any training image of its scale, as one of fewer bits would be."

@@ -47,6 +47,8 @@ class ScanReader:
     values: list[str]
     photos: bool | None = None  # whether the training scans were 8-bit pictures, if they were all of one kind
 
+    clip: bool = True  # as in `Recipe`; a model that does not say was trained so
+
     name = "scans"
     ten_crop = False
 
@@ -73,7 +75,7 @@ class ScanReader:
     def slices(self, scan: Scan) -> Tensor:
         if self.photos is not None and scan.photo != self.photos:
             scan = _as_photo(scan) if self.photos else replace(scan, photo=False)
-        x = network_input(scan, self.size)
+        x = network_input(scan, self.size, clip=self.clip)
         if x.shape[1] != self.channels and (x.shape[1], self.channels) != (1, 3):
             raise ValueError(f"it has {x.shape[1]} channel(s), and the model takes {self.channels}")
         return x.expand(-1, self.channels, -1, -1)

@@ -6,7 +6,8 @@
 __all__ = ['Served', 'target_of', 'ImageSet']
 
 # %% ../../nbs/api/data/04_sets.ipynb #cc8f1bf9
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -45,11 +46,26 @@ def _as_image(row: Row, reader: Reader | ScanReader) -> AnyImage:
     return reader.pixels(row) if row.dtype == np.uint8 else torch.from_numpy(row)
 
 # %% ../../nbs/api/data/04_sets.ipynb #a0716cfb
-def _example(item: Example | AnyImage, position: int) -> Example:
+def _folder_labels(files: Sequence[Path], classes: Sequence[str], known: Sequence[Case]) -> list[str]:
+    """The class folder of each of `files`, at whatever depth.
+
+    In `3/1/x.png` two folders are called as classes. It is the one at the depth that it had for the `known` cases, or
+    else the outer one below the folder that all share.
+    """
+    depths = [n for n in range(2, 7) if known and all(Path(case.id).parts[-n:][0] == case.label for case in known)]
+    shared, labels = len(os.path.commonprefix([file.parts[:-1] for file in files])), []
+    for file in files:
+        as_known = [file.parts[-n:][0] for n in depths]
+        likely = [*as_known, *file.parts[shared:-1], *file.parts[-2::-1]]
+        labels.append(next((name for name in likely if name in classes), file.parent.name))
+    return labels
+
+
+def _example(item: Example | AnyImage, position: int, labels: Mapping[Path, str]) -> Example:
     if isinstance(item, Example):
         return item
     if isinstance(item, str | PathLike):
-        return Example(item, Path(item).parent.name, str(item))
+        return Example(item, labels[Path(item)], str(item))
     return Example(item, None, f"item {position}")
 
 
@@ -166,7 +182,9 @@ class ImageSet:
 
     def with_items(self, items: Sequence[Example | AnyImage], with_labels: bool) -> Self:
         "New images, through the reader that the training images went through."
-        examples = [_example(item, i) for i, item in enumerate(items)]
+        files = [Path(item) for item in items if isinstance(item, str | PathLike)]
+        labels = dict(zip(files, _folder_labels(files, self.task.names, self.cases), strict=True))
+        examples = [_example(item, i, labels) for i, item in enumerate(items)]
         cases = [Case(example.id, label=example.label if with_labels else None) for example in examples]
         own = [item for item in items if isinstance(item, Served) and item.reader == self.reader]
         if len(own) == len(items):

@@ -17,8 +17,8 @@ from warnings import catch_warnings, filterwarnings, warn
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-from .copies import equal_keys, originals
 from ..utils.checks import check_float, check_int
+from ..utils.links import components, equal_keys
 
 # %% ../../nbs/api/data/06_splits.ipynb #3a97684e
 class Fold(NamedTuple):
@@ -40,8 +40,9 @@ class Splittable(NamedTuple):
     stratum: Hashable
     group: str | None = None
     split: str = "train"
-    original: int | None = None  # the same position for all copies of a picture
+    original: int | None = None  # the same position for all copies and look-alikes of a picture
     outputs: tuple[str, ...] | None = None  # those that it is an example of, if that is not just its stratum
+    copy_of: int | None = None  # as `original`, for true copies alone
 
 
 Splittables = list[Splittable]
@@ -147,7 +148,7 @@ def _leaders(members: Splittables) -> Splittables:
     "Those of `members` that take part in a draw."
     if members[0].group is not None:
         pairs = equal_keys(_groups(members)) + equal_keys([member.original for member in members])
-        joined = originals(len(members), pairs)
+        joined = components(len(members), pairs)
         return [member._replace(group=members[first].group) for member, first in zip(members, joined, strict=True)]
     firsts = {_picture(member): member for member in reversed(members)}
     return [member for member in members if firsts[_picture(member)] is member]
@@ -168,6 +169,7 @@ def _drawing(members: Splittables) -> Iterator[Splittables]:
         if (n := len(set(map(_picture, members)))) == len(members):
             raise
         cause = f"These {len(members)} images show only {n} picture(s): the rest are copies, which stay together."
+        cause += ' If they are not, say copies="ignore".'
         raise ValueError(f"{error} {cause}") from None
 
 
@@ -191,24 +193,31 @@ def _check_groups(members: Splittables) -> None:
             )
 
 # %% ../../nbs/api/data/06_splits.ipynb #448b93e2
+def _copy_of(member: Splittable) -> int:
+    return _picture(member) if member.copy_of is None else member.copy_of
+
+
 def without_parted_copies(
     train: Splittables, valid: Splittables, test: Splittables
 ) -> tuple[Splittables, Splittables, Splittables]:
     "The three sets, less any image that is a copy of one in a later set."
-    later = {_picture(member): member for member in test}
+    later = {_copy_of(member): member for member in test}
     kept = {}
     for name, part, others in ("validation", valid, "test"), ("training", train, "validation or test"):
-        copies, kept[name] = _divide(part, [_picture(member) in later for member in part])
+        copies, kept[name] = _divide(part, [_copy_of(member) in later for member in part])
         if copies:
             found = f"{len(copies)} {name} image(s) are copies or near-copies of {others} images"
-            example = f"such as {copies[0].id}, which is the same as {later[_picture(copies[0])].id}"
+            example = f"such as {copies[0].id}, which is the same as {later[_copy_of(copies[0])].id}"
             if name == "training" and (not kept[name] or _covered(part) - _covered(kept[name])):
                 raise ValueError(
                     f"{found}, {example}. Without them a class has nothing to train on. Give {others} images that "
-                    "are new, or let folds= split afresh."
+                    'are new, or let folds= split afresh. If they are no copies, say copies="ignore".'
                 )
-            warn(f"{found}, and were left out so as not to flatter the scores, {example}.", stacklevel=2)
-        later = {_picture(member): member for member in kept[name]} | later
+            warn(
+                f'{found}, and were left out against data leakage (copies="ignore" keeps them), {example}.',
+                stacklevel=2,
+            )
+        later = {_copy_of(member): member for member in kept[name]} | later
     return kept["training"], kept["validation"], test
 
 # %% ../../nbs/api/data/06_splits.ipynb #655fa4d5

@@ -28,6 +28,7 @@ from .outside import check_out, read_outside, scored_outside, write_outside_repo
 from .page import data_name
 from .scored import YES_OR_NO, Scored, item_ids, main_question, questions, scored_set, small
 from .summary import Evaluation, Values, values_for
+from ..sources.identifiers import noun_of
 from ..sources.listing import SPLITS
 from ..sources.options import Groups, Options, Source
 from ..tasks.base import Task
@@ -140,6 +141,8 @@ def scored_by(learn: Learner, split: str) -> Scored:
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #862538a5
 def _with_groups(scored: Scored, groups: Values) -> Scored:
     values = values_for(scored, groups, "groups")
+    noun = noun_of(groups if isinstance(groups, str) else str(values.name), set(map(str, values))) or "group"
+    scored = replace(scored, task=replace(scored.task, reading={**scored.task.reading, "noun": noun}))
     return replace(scored, groups=[None if pd.isna(each) or each == "" else str(each) for each in values])
 
 
@@ -182,7 +185,7 @@ def _as_asked(
     return Evaluation(replace(scored, internal={k: each for k, each in scored.internal.items() if k not in changed}))
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #5bd747ca
-@takes(Options, without=["task"])
+@takes(Options, without=["task", "same_scale"])
 def evaluate(
     learn: Learner,  # Anyone's: for classes, several labels, a number or masks
     source: Source = None,  # Labelled images from elsewhere, as in `image_dls`; by default the learner's own
@@ -193,6 +196,7 @@ def evaluate(
     sensitivity: float | None = None,  # Choose, on validation data, a threshold that finds this share of positives
     positive: str | None = None,  # The positive class, by default the evident one; for grades, such as `"2 or above"`
     prevalence: float | None = None,  # Of the positive class, in a population for which PPV and NPV are wanted
+    new_patients: bool = False,  # The `source` numbers its own patients, so one with a training patient's id is another
     out: str | os.PathLike[str] | None = None,  # A new folder for the report on a `source`
     **options: Any,  # How to read the source
 ) -> Evaluation:
@@ -220,7 +224,7 @@ def evaluate(
         check_out(folder)
     finder = groups if isinstance(groups, str | bool) or callable(groups) else None
     with collected_warnings() as warnings:
-        outside = read_outside(learn, source, Options(**options, groups=finder), split)
+        outside = read_outside(learn, source, Options(**options, groups=finder), split, new_patients=new_patients)
         evaluation = asked(scored_outside(learn, outside), groups if finder is None else None)
     if folder:
         card = known_provenance(learn).about.get("card", "")

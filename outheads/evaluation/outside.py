@@ -21,13 +21,15 @@ from .page import Section, cohort, private_page, private_section, render, shared
 from .privacy import breakdowns, redacted
 from .scored import Scored, cell, item_ids, scored_set
 from .summary import Evaluation
+from ..sources.identifiers import plural
 from ..sources.labels import given_classes
 from ..sources.layouts import list_source
 from ..sources.listing import SPLITS, Example, Listing
 from ..sources.options import Options, Recalling, Source
 from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
-from ..training.familiar import file_marks, known_provenance
+from ..training.familiar import known_provenance
+from ..training.overlap import TrainingRecord, check_overlap, comparable_groups
 from ..training.predict import predicted_for, readable, task_of_learner
 from ..utils.checks import check_choice
 from ..utils.files import csv_text, write_text
@@ -38,6 +40,7 @@ class Outside(NamedTuple):
     task: Task  # the model's, as it reads their labels
     lacking: list[str]  # the model's labels that they have no column for
     description: str
+    overlap: str  # what was checked against the training data
 
 
 def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
@@ -67,26 +70,36 @@ def _with_names(examples: list[Example], task: Task, classes: list[str]) -> list
     raise ValueError(f"These labels are numbers, and the model's are names ({names}, in no such order). {cure}.")
 
 
-def read_outside(learn: Learner, source: Source, options: Options, split: str | None) -> Outside:
+def _training_record(learn: Learner) -> TrainingRecord:
+    "Of the images that the model's study trained it on, and of those in its loaders."
+    stored, ds = vars(learn).get("training_record") or TrainingRecord.of([]), learn.dls.train_ds
+    if isinstance(ds, ImageSet):
+        examples = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
+        examples = comparable_groups(examples, ds.task.reading)
+    else:
+        examples = [Example(Path(name), None, name) for name in item_ids(ds, len(ds)) if Path(name).is_file()]
+    known = {example.id for example in stored.examples}
+    return stored + TrainingRecord.of([example for example in examples if example.id not in known])
+
+
+def read_outside(learn: Learner, source: Source, options: Options, split: str | None, *, new_patients: bool) -> Outside:
     task, about = task_of_learner(learn), known_provenance(learn).about
     if options.per_patient is None and about.get("per_patient"):
         options = replace(options, per_patient=True)  # as its study scored it
     recalling = Recalling(**vars(replace(options, task=task.name)), reading=task.reading)
     listing = list_source(source, recalling, keep_splits=False)
     examples, note = _part(listing, split)
-    training = learn.dls.train_ds
-    files = training.ids if isinstance(training, ImageSet) else item_ids(training, len(training))
-    trained_on = {*about.get("files", ()), *file_marks(files)} - {""}
-    marks = file_marks(example.image for example in examples)
-    if seen := [example.id for example, mark in zip(examples, marks, strict=True) if mark in trained_on]:
-        raise ValueError(f"The model was trained on {len(seen):,} of these images, such as {seen[0]}. Leave those out.")
     if options.skip_broken:
         examples = readable(learn, examples)
     lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
     examples = _with_names(examples, task, given_classes(options))
     if isinstance(task, MultiLabel):
         task = replace(task, mark=separator([str(example.label) for example in examples]))
-    return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])))
+    new = comparable_groups(examples, listing.reading)
+    by_group = not new_patients and options.groups is not False
+    overlap = check_overlap(_training_record(learn), new, task.name, images=options.copies != "ignore", groups=by_group)
+    task = replace(task, reading={**task.reading, "noun": listing.reading.get("noun", "group")})
+    return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])), overlap)
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #456b4fc4
 def scored_outside(learn: Learner, outside: Outside) -> Scored:
@@ -102,6 +115,7 @@ def scored_outside(learn: Learner, outside: Outside) -> Scored:
         decisions=task.decisions(evidence.numpy()) if isinstance(task, MultiLabel) else None,  # at the loss's own cut
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
         unfamiliar=pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype),
+        overlap=outside.overlap,
         internal=about.get("scores", {}) if about.get("per_patient", False) == bool(cases[0].unit) else {},
     )
     return replace(scored.without(outside.lacking), internal={}) if outside.lacking else scored
@@ -131,8 +145,10 @@ def headline(evaluation: Evaluation) -> list[str]:
         first += f" Its own study found {cell(metric, Estimate(*internal))}."
     flags = scored.unfamiliar
     if flags is None or flags.isna().any():
-        return [first, evaluation.view.weakness(), "This model's file does not say which images are familiar to it."]
-    return [first, evaluation.view.weakness(), f"{flags.mean():.0%} of them are unfamiliar to the model."]
+        unfamiliar = "This model's file does not say which images are familiar to it."
+    else:
+        unfamiliar = f"{flags.mean():.0%} of them are unfamiliar to the model."
+    return [first, evaluation.view.weakness(), unfamiliar, scored.overlap]
 
 
 def write_outside_report(
@@ -142,6 +158,7 @@ def write_outside_report(
     coarse = {name: scored.columns[name].map(own).fillna("mixed") for name, own in levels.items()}
     shown = Evaluation(replace(scored, columns=pd.DataFrame(coarse)))
     ids = {str(each) for each in [*scored.ids, *scored.groups]} - set(scored.task.names)
+    units = plural(scored.task.group_noun) if any(scored.groups) else "images"
     page = render(
         _PAGE,
         title="Outside validation",
@@ -151,7 +168,7 @@ def write_outside_report(
         data=Section({"Who was in it": cohort({"outside": outside.examples}, outside.task, levels)}, {}),
         description=redacted(outside.description, ids),
         warnings=[redacted(each, ids) for each in warnings],
-        methods=f"{_METHODS} {describe_intervals('patients' if any(scored.groups) else 'images')}",
+        methods=f"{_METHODS} {describe_intervals(units)}",
         card=card,
     )
     private = private_page(private_section(shown), outside.description, warnings)

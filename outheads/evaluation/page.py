@@ -22,6 +22,7 @@ from matplotlib.figure import Figure
 from .privacy import is_impersonal
 from .summary import Evaluation
 from ..plots import figure_bytes
+from ..sources.identifiers import plural
 from ..sources.listing import Example, natural_order
 from ..tasks.base import Task
 
@@ -44,7 +45,7 @@ def cohort(parts: Mapping[str, Sequence[Example]], task: Task, levels: Mapping[s
     for part, examples in parts.items():
         counts = {task.units: len(examples)}
         if patients := {example.group for example in examples} - {None}:
-            counts["patients"] = len(patients)
+            counts[plural(task.group_noun)] = len(patients)
         counts |= {
             f"{'label' if task.view == 'labels' else 'class'} {k}": n for k, n in _class_counts(examples, task).items()
         }

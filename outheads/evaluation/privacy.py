@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import pandas as pd
 
+from ..sources.identifiers import SETTING
 from ..sources.listing import Example, words
 
 # %% ../../nbs/api/evaluation/07_privacy.ipynb #17a92d98
@@ -34,32 +35,6 @@ _IDENTIFYING = {
     "date",
 }
 _IDENTIFYING |= {"phone", "telephone", "email", "address", "zip", "postcode"}
-_IMPERSONAL = {
-    "site",
-    "centre",
-    "center",
-    "hospital",
-    "country",
-    "source",
-    "scanner",
-    "device",
-    "vendor",
-    "manufacturer",
-    "modality",
-}
-_IMPERSONAL |= {
-    "sex",
-    "gender",
-    "age",
-    "race",
-    "ethnicity",
-    "side",
-    "laterality",
-    "view",
-    "eye",
-    "stain",
-    "magnification",
-}
 
 
 def _round(value: float, digits: int, way: Callable[[float], int] = round) -> float:
@@ -90,7 +65,7 @@ def breakdowns(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
     table = pd.DataFrame([example.columns for example in examples], dtype=object).fillna("")
     patients, found = pd.Series([example.group or example.id for example in examples]), {}
     for name, cells in table.items():
-        if set(words(str(name))) & _IDENTIFYING and not set(words(str(name))) & _IMPERSONAL:
+        if set(words(str(name))) & _IDENTIFYING and not set(words(str(name))) & SETTING:
             continue
         levels = _levels(cells, patients)
         if 2 <= len(set(levels) - {"", "(other)"}) <= 12:
@@ -101,7 +76,7 @@ def breakdowns(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
 def is_impersonal(name: str, levels: Iterable[str]) -> bool:
     "Whether the `levels` of the column `name` may be shown to anyone."
     are_numbers = all(re.fullmatch(r"([-+\d.e]| to )*|\(other\)|mixed", level) for level in levels)
-    return are_numbers or bool(set(words(name)) & _IMPERSONAL)
+    return are_numbers or bool(set(words(name)) & SETTING)
 
 # %% ../../nbs/api/evaluation/07_privacy.ipynb #c97ffc30
 _FILE = r"(?:[A-Za-z]:\\|~?/|\.\.?/)\S.*|[^\s(]+\.[A-Za-z][A-Za-z0-9]{1,6}\b"

@@ -64,6 +64,7 @@ class Scored:
     unfamiliar: pd.Series | None = None  # for each unit, if that was looked at
     prevalence: float | None = None  # of the positive class, at which predictive values are wanted
     internal: Mapping[str, Sequence[float]] = field(default_factory=dict)  # the scores that the model's study gave it
+    overlap: str = ""  # for external data: what was checked against the training data, in words
 
     def __post_init__(self) -> None:
         self.evidence, self.answers = np.asarray(self.evidence), np.asarray(self.answers)

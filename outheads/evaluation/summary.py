@@ -23,6 +23,7 @@ from .scored import Scored, cell
 from .views import view_of
 from ..plots import html_figure, html_table, html_text
 from ..sources.cells import plain_value
+from ..sources.identifiers import plural
 from ..sources.listing import natural_order
 from ..tasks.classification import Classes
 from ..tasks.metrics import Metric
@@ -114,10 +115,11 @@ class Evaluation:
         "Sentences that say what was scored, and how decisions were made."
         split = {"train": "training", "valid": "validation"}.get(self.scored.split, self.scored.split)
         count, patients = len(self.scored), self.scored.n_patients
-        first = f"{count:,} {split} examples of {patients:,} patients, with 95% intervals."
+        noun = self.scored.task.group_noun
+        first = f"{count:,} {split} examples of {patients:,} {plural(noun)}, with 95% intervals."
         if all(group is None for group in self.scored.groups):
             first = f"{count:,} {split} examples, with 95% intervals that take them to be independent."
-        notes = [first, *self.view.notes()]
+        notes = [first, *filter(None, [self.scored.overlap]), *self.view.notes()]
         if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
             notes.append(
                 f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, against at most 3% of "
@@ -128,7 +130,7 @@ class Evaluation:
             caution = f"There is no example of {absent}, so means over classes do not compare with internal ones."
             notes += [caution] * bool(absent)
         if patients < 2:
-            notes.append("One patient cannot show how much patients differ, so there are no intervals.")
+            notes.append(f"One {noun} cannot show how much {plural(noun)} differ, so there are no intervals.")
         if unknown := ", ".join(map(repr, self.scored.unknown)):
             notes.append(f"These data say nothing of {unknown}, which the scores therefore leave out.")
         return notes
@@ -167,7 +169,8 @@ class Evaluation:
             cells = map(cell, self.view.main_metrics(), estimates)
             rows.append([level, str(part["count"].iloc[0]), str(part["patients"].iloc[0]), *cells])
         titles = [metric.title for metric in self.view.main_metrics()]
-        return pd.DataFrame(rows, columns=[found.index.names[0], "count", "patients", *titles])
+        groups = plural(self.scored.task.group_noun) if any(self.scored.groups) else "independent"
+        return pd.DataFrame(rows, columns=[found.index.names[0], "count", groups, *titles])
 
     def _panels(self, private: bool) -> dict[str, Subplot]:
         scores = [(name, Estimate(*row)) for name, row in self.table.iterrows()]

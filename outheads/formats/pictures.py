@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PICTURES', 'EXTENSIONS', 'EVERYDAY_TYPES', 'TYPES_READ', 'AnyImage', 'orientation', 'check_header', 'pillow_pixels',
-           'read_everyday', 'starts_tiff', 'read_tiff', 'starts_heic', 'read_heic', 'Picture', 'is_image', 'load_image']
+           'read_everyday', 'starts_tiff', 'read_tiff', 'starts_heic', 'read_heic', 'Picture', 'is_image', 'load_image',
+           'miniature']
 
 # %% ../../nbs/api/formats/02_pictures.ipynb #7a206a22
 import io
@@ -13,11 +14,11 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeAlias
-from warnings import warn
 
 import imagecodecs
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy import ndarray
 from PIL import ExifTags, Image, ImageFile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage, TiffPageSeries
@@ -53,6 +54,23 @@ def pillow_pixels(image: Image.Image) -> ndarray:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return upright(np.array(image.convert("RGB")), turn)
 
+# %% ../../nbs/api/formats/02_pictures.ipynb #15f6c10f
+def _is_like_alpha(band: ndarray) -> bool:
+    opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
+    return bool((band == opaque).any() and np.isin(band, (0, opaque)).mean() > 0.5)
+
+
+def _is_measurement(band: ndarray, *, textured: bool) -> bool:
+    if _is_like_alpha(band) or not np.ptp(band):
+        return False
+    return not textured or (band.shape[1] >= 16 and np.abs(np.diff(band.astype(int), 2)).mean() > np.ptp(band) / 100)
+
+
+def _photo_pixels(image: Image.Image) -> ndarray:
+    if image.mode == "RGBA" and _is_measurement(np.array(image.getchannel("A")), textured=image.format != "TIFF"):
+        return upright(np.array(image), orientation(image))
+    return pillow_pixels(image)
+
 # %% ../../nbs/api/formats/02_pictures.ipynb #71f51f3e
 def _deep_colour(image: ImageFile.ImageFile, file: BinaryIO) -> ndarray | None:
     "The values of `image` in full, or `None` if Pillow loses nothing."
@@ -79,8 +97,8 @@ def read_everyday(file: BinaryIO) -> ndarray:
         check_header(image)
         deep = _deep_colour(image, file)
         if deep is None:
-            return pillow_pixels(image)
-        if deep.shape[2] in (2, 4):
+            return _photo_pixels(image)
+        if deep.shape[2] in (2, 4) and not _is_measurement(deep[..., -1], textured=True):
             deep = over_white(deep[..., :-1], deep[..., -1])
         return upright(deep, orientation(image))
     except Image.UnidentifiedImageError:
@@ -123,23 +141,6 @@ def _is_everyday(series: TiffPageSeries) -> bool:
     return no_more_bands and page.dtype in (np.uint8, np.bool_)
 
 # %% ../../nbs/api/formats/02_pictures.ipynb #4ef022e3
-def _is_like_alpha(band: ndarray) -> bool:
-    opaque = 1 if band.dtype.kind == "f" else np.iinfo(band.dtype).max
-    return bool((band == opaque).any() and np.isin(band, (0, opaque)).mean() > 0.5)
-
-
-def _everyday_pixels(file: BinaryIO) -> ndarray:
-    image = Image.open(file)
-    alpha = np.array(image.getchannel("A")) if image.mode == "RGBA" else None
-    if alpha is not None and np.ptp(alpha) and not _is_like_alpha(alpha):
-        warn(
-            "A TIFF's fourth band is declared to be alpha, and is used so, but it looks like a measurement. "
-            "If it is one, save the files with ExtraSamples unspecified.",
-            stacklevel=2,
-        )
-    return pillow_pixels(image)
-
-
 def _without_alpha(array: ndarray, page: TiffPage) -> ndarray:
     for band, extra in enumerate(page.extrasamples, start=page.samplesperpixel - len(page.extrasamples)):
         if extra in _ALPHAS and _is_like_alpha(array[..., band]):
@@ -168,7 +169,7 @@ def read_tiff(file: BinaryIO) -> ndarray:
             check_size(axes["X"], axes["Y"], axes.get("S", 1))
             if not _is_everyday(tiff.series[0]):
                 return _tiff_pixels(tiff.series[0], axes)
-        return _everyday_pixels(file)
+        return _photo_pixels(Image.open(file))
     except Exception as error:  # a cut or garbled file fails in many ways
         raise ValueError(f"it cannot be read as TIFF: {error}") from error
 
@@ -252,7 +253,7 @@ def _bands_last(item: AnyImage) -> ndarray:
             return next(picture for picture in PICTURES if picture.starts(head)).read(file)
     if isinstance(item, Image.Image):
         check_header(item)
-        return pillow_pixels(item)
+        return _photo_pixels(item)
     array = np.asarray(item.cpu() if torch.is_tensor(item) else item)
     if array.ndim == 3 and not _has_bands_last(array.shape, torch.is_tensor(item)):
         return array.transpose(1, 2, 0)
@@ -278,3 +279,8 @@ def load_image(
         raise ValueError(f"{array.dtype} of shape {array.shape} is not an image; use (H, W), (H, W, C) or (C, H, W)")
     bands_first = array[None] if array.ndim == 2 else array.transpose(2, 0, 1)
     return torch.from_numpy(bands_first.astype(_depth(array)))
+
+# %% ../../nbs/api/formats/02_pictures.ipynb #388099b8
+def miniature(item: AnyImage) -> ndarray:
+    "`item` as `(3, 12, 12)` floats."
+    return F.adaptive_avg_pool3d(load_image(item).float()[None], (3, 12, 12))[0].numpy()

@@ -193,7 +193,7 @@ def from_slices(scan: Scan, slices: ndarray) -> ndarray:
     return np.flip(np.moveaxis(slices.T, places, (0, 1, 2)), reversed_axes)
 
 # %% ../../nbs/api/formats/03_volumes.ipynb #501a1a88
-def unit_range(x: ndarray) -> ndarray:
+def unit_range(x: ndarray, *, clip: bool = False) -> ndarray:
     "`x` from its lowest value to its 99th percentile, as 0 to 1."
     x = x.astype(np.float32, order="C")
     if not np.isfinite(x).all():
@@ -203,19 +203,20 @@ def unit_range(x: ndarray) -> ndarray:
     high = float(np.percentile(x, 99))
     if high <= low:  # nearly all of it is one value
         high = max(float(x.max()), low + 1)
-    x.clip(low, high, out=x)  # in place, since a volume is large
+    x.clip(low, high if clip else None, out=x)  # in place, since a volume is large
     x -= low
     x /= high - low
+    x[x > 1] = 1 + np.arcsinh(x[x > 1] - 1) / 2
     return x
 
 # %% ../../nbs/api/formats/03_volumes.ipynb #56d6470d
-def network_input(scan: Scan, size: tuple[int, int] | None) -> Tensor:
-    "The slices of `scan` in 0-1, resized to `size`."
+def network_input(scan: Scan, size: tuple[int, int] | None, *, clip: bool = True) -> Tensor:
+    "The slices of `scan`, resized to `size`. They are in 0-1, but for bright spots that it does not `clip`."
     slices = to_slices(scan)
     if scan.photo:
         scaled = slices / np.float32(255)
     else:
-        scaled = np.stack([unit_range(channel) for channel in slices.swapaxes(0, 1)], axis=1)
+        scaled = np.stack([unit_range(channel, clip=clip) for channel in slices.swapaxes(0, 1)], axis=1)
     x = torch.from_numpy(np.ascontiguousarray(scaled))
     if size in (None, x.shape[2:]):
         return x

@@ -96,6 +96,19 @@ def _without_commas(cells: Collection[str], measured: bool) -> dict[str, str]:
         return {cell: cell.replace(",", "") for cell in numbers}
     return {cell: cell.replace(".", "").replace(",", ".") for cell in numbers}
 
+# %% ../../nbs/api/sources/08_cells.ipynb #b77c8797
+def _without_unit(cells: Collection[str], options: Options) -> dict[str, str]:
+    "Those of `cells` that are numbers with a unit, as bare numbers."
+    found = {cell: re.fullmatch(r"([$€£]?)\s?([+-]?\d[\d.,]*)\s?([^\d.,|;]{0,10}[23]?)", cell) for cell in cells}
+    numbers = {cell: each for cell, each in found.items() if each and (each[1] or each[3])}
+    units = sorted({(each[1] + each[3]).lower() for each in numbers.values()})
+    if options.task is None and not options.classes and len(numbers) > max(10, len(cells) / 2, 3 * len(units)):
+        cure = 'If they are measurements, say task="regression"; if not, say task="classes"'
+        raise ValueError(f"its labels are numbers with a unit, such as {next(iter(numbers))}. {cure}")
+    if options.task == "regression" and len(units) > 1:
+        raise ValueError(f"its labels have the units {units[:5]}. Convert them to one")
+    return {cell: each[2] for cell, each in numbers.items()} if options.task == "regression" else {}
+
 # %% ../../nbs/api/sources/08_cells.ipynb #08bf7ac6
 def _list_numbers(cells: Collection[str]) -> bool:
     lists = [cell for cell in cells if re.fullmatch(r"\d{1,2}((,\d{1,2}){2,}|(,? \d{1,2})+)", cell)]
@@ -142,6 +155,9 @@ class Labels(NamedTuple):
 
 
 def _single_labels(cells: Collection[str], options: Options) -> dict[str, str | None]:
+    if bare := _without_unit(cells, options):
+        labels = _single_labels([bare.get(cell, cell) for cell in cells], options)
+        return {cell: labels[bare.get(cell, cell)] for cell in cells}
     real = _real_classes(cells, options)
     numeric = all(re.fullmatch(r"[\d.,+eE-]*", plain_value(cell) or "") for cell in cells)
     measured = options.task == "regression" or (options.task is None and len(cells) > 10)
@@ -170,8 +186,8 @@ def read_labels(cells: Collection[str], options: Options) -> Labels:
     return Labels(_listed_labels(cells, options), several=True)
 
 # %% ../../nbs/api/sources/08_cells.ipynb #a86b04eb
-_YES = {"1", "1.0", "true", "yes", "y"}
-_NO = {"0", "0.0", "false", "no", "n"}
+_YES = {"1", "1.0", "true", "yes", "y", "checked", "present"}
+_NO = {"0", "0.0", "false", "no", "n", "unchecked", "absent"}
 _MINUS = {"-1", "-1.0"}
 
 

@@ -18,18 +18,16 @@ import pandas as pd
 
 from ..formats.pictures import EXTENSIONS
 from . import cells
+from .identifiers import CLASS, LABEL, MEASURE, PEOPLE, names_column, noun_of
 from .labels import given_classes
 from .listing import SPLITS, split_named, words
 from .options import Options, Recalling
 from .paths import Finder, folded
-from .patients import names_column, patient_column
 from ..tasks.regression import Regression
 from ..utils.checks import check_choice
 
 # %% ../../nbs/api/sources/09_columns.ipynb #8f22dedf
 _FILE = {"file", "filename", "fname", "filepath", "path", "image", "img", "id", "name"}
-_CLASS = {"class", "category", "species", "breed"}
-_LABEL = {*_CLASS, "label", "labels", "diagnosis", "diagnostic", "dx", "grade", "level", "target"}
 
 
 class NotLabels(ValueError):
@@ -39,7 +37,7 @@ class NotLabels(ValueError):
 def is_header(row: Iterable[str]) -> bool:
     "Whether `row` has a usual name for the images' column and another for the classes'."
     kinds = [set(words(cell)) for cell in row if Path(cell).suffix.lower() not in EXTENSIONS]
-    return any(kind & _FILE for kind in kinds) and any(kind & _LABEL for kind in kinds)
+    return any(kind & _FILE for kind in kinds) and any(kind & LABEL for kind in kinds)
 
 # %% ../../nbs/api/sources/09_columns.ipynb #1b300327
 def named_column(table: pd.DataFrame, name: str, argument: str) -> str:
@@ -61,6 +59,19 @@ def _file_rank(column: pd.Series, files: list[Path | None], find: Finder) -> tup
     return None
 
 
+def _check_numbers(sample: pd.DataFrame, numbers: str, lost: list[str], root: Path) -> None:
+    "The column `numbers` finds images, and the columns `lost` do not."
+    is_unnamed = not set(words(numbers)) & _FILE - {"id"}
+    for name in lost:
+        has_type = all(Path(cell).suffix.lower() in EXTENSIONS for cell in sample[name])
+        if has_type or (is_unnamed and set(words(name)) & _FILE - {"id", "name"} and sample[name].is_unique):
+            raise NotLabels(
+                f"the files in its column {name!r}, such as {sample[name].iloc[0]}, are not found in {root}. Give the "
+                f"folder that they are in as images=. Only if the numbers in {numbers!r} are the files' names, and not "
+                f"the rows' numbers, say file_col={numbers!r}"
+            )
+
+
 def file_column(table: pd.DataFrame, find: Finder) -> str:
     "The column that names the images, judged from up to 200 rows."
     sample = table.iloc[:: math.ceil(len(table) / 200)]
@@ -72,6 +83,8 @@ def file_column(table: pd.DataFrame, find: Finder) -> str:
     best = [name for name in ranks if ranks[name] == top]
     if any(files[name] != files[best[0]] for name in best):
         raise NotLabels(f"each of the columns {best} names images. Choose one with file_col=")
+    if not top[0]:
+        _check_numbers(sample, best[0], [name for name in ranks if not ranks[name]], find.root)
     return best[0]
 
 # %% ../../nbs/api/sources/09_columns.ipynb #4f436502
@@ -81,6 +94,7 @@ def _folder_column(table: pd.DataFrame, find: Finder, options: Options) -> str |
         names = [named_column(table, options.file_col, "file_col") if options.file_col else file_column(table, find)]
     except NotLabels:
         names = list(table)
+
     sample = table.head(20)
     return next((n for n in names if sum(bool(find.inside(cell)) for cell in set(sample[n])) > len(sample) / 2), None)
 
@@ -96,30 +110,36 @@ def _row_for_each_image(table: pd.DataFrame, column: str, find: Finder) -> tuple
 def split_values(column: pd.Series) -> pd.Series:
     "`train`, `valid` or `test` for each cell, and NaN where it is none of them."
     name = str(column.name)
-    meanings = dict(SPLITS)
+    meanings = {cell.lower(): split_named(cell) for cell in column.unique()}
     yes = split_named(name)
-    if yes and (yes == "valid" or words(name)[0] == "is"):
+    if yes and (yes == "valid" or words(name)[0] in ("is", "in") or words(name)[-1] == "set"):
         meanings |= dict.fromkeys(("true", "1", "yes"), yes)
         meanings |= dict.fromkeys(("false", "0", "no"), "test" if yes == "train" else "train")
     return column.str.lower().map(meanings)
 
 # %% ../../nbs/api/sources/09_columns.ipynb #53f8f463
+def _looks_like_split(column: pd.Series) -> bool:
+    name, values = words(str(column.name)), column[column != ""].drop_duplicates()
+    if len(values) > 12 or is_label(str(column.name)):
+        return False
+    splits = split_values(values)
+    by_name = {"partition", "holdout", "held"} & set(name) or (name in (["set"], ["subset"]) and len(values) <= 3)
+    by_word = len(values) <= 3 and values.str.lower().isin(SPLITS).any()
+    return bool(by_name or by_word or splits.nunique() > 1 or values.str.lower().isin(SPLITS).all())
+
+
 def split_column(table: pd.DataFrame) -> str | None:
-    "The column that gives each row's split, if there is one."
+    "The column that gives each row's split, or seems to."
     table = table.loc[:, table.any()]
-    for name in table:
-        if "split" in words(name):
-            return name
-    for name in table:
-        filled = table[name][table[name] != ""]
-        if split_values(filled).notna().all():
-            return name
-    return None
+    called_so = [name for name in table if "split" in words(name)]
+    understood = [name for name in table if split_values(table[name][table[name] != ""].head(200)).notna().all()]
+    likely = [name for name in table if _looks_like_split(table[name]) and (name in understood or table.shape[1] > 1)]
+    return next(iter(called_so + likely), None)
 
 # %% ../../nbs/api/sources/09_columns.ipynb #cd6b5b1d
 def is_label(name: str) -> bool:
     "Whether `name` is a usual one for the classes' column."
-    return words(name) == ["level"] or bool(set(words(name)) & _LABEL - {"level"})  # not education_level
+    return words(name) == ["level"] or bool(set(words(name)) & LABEL - {"level"})  # not education_level
 
 
 def _say_the_same(table: pd.DataFrame) -> bool:
@@ -133,9 +153,11 @@ def label_column(table: pd.DataFrame, taken: Iterable[str | None]) -> str:
     likely = [name for name in others if is_label(name)] or others
     if likely and _say_the_same(table[likely]):
         return max(likely, key=lambda name: table[name].str.isdecimal().all())
-    raise NotLabels(
-        f"cannot tell which of the columns {likely or list(table)} holds the classes. Name it with label_col="
-    )
+    question = f"cannot tell which of the columns {likely or list(table)} holds the classes. Name it with label_col="
+    pairs = [tuple(sorted(set(table[name]))) for name in likely if table[name].nunique() == 2]
+    if twice := [pair for pair in pairs if pairs.count(pair) > 1]:
+        question += f"; or, if {twice[0][0]!r} and {twice[0][1]!r} mark a label as present or absent, write 1 and 0"
+    raise NotLabels(question)
 
 # %% ../../nbs/api/sources/09_columns.ipynb #03ac3994
 def _named_labels(table: pd.DataFrame, options: Options) -> list[str]:
@@ -147,8 +169,10 @@ def _named_labels(table: pd.DataFrame, options: Options) -> list[str]:
         names = wanted.split(",")
     found = [named_column(table, name, "label_col") for name in names]
     if len(found) > 1 and not all(cells.is_flag(table[name]) for name in found):
+        values = sorted(set(table[found].to_numpy().ravel()))[:6]
         raise ValueError(
-            f"the columns {found} hold more than yes and no, or 1 and 0, so only one can be learned at a time. Name one"
+            f"the columns {found} hold {values}, and not only yes and no. Name one of them; or to learn them all, "
+            "write 1 where a label is present and 0 where it is absent"
         )
     return found
 
@@ -194,18 +218,17 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[st
     split = split_column(rest)
     if isinstance(options.split_col, str):
         split = named_column(table, options.split_col, "split_col")
-    flags = [name for name in rest if cells.is_flag(rest[name])]
-    group = patient_column(rest.drop(columns=flags if len(flags) > 1 else []))  # "person" can be a class
+    nouns = {name: noun for name in [*rest, file] if (noun := noun_of(name, set(table[name])))}
+    if not names and set(rest) - {split} <= set(nouns):  # one of them must be the labels
+        nouns = {name: noun for name, noun in nouns.items() if words(name) != [noun] or noun == "patient"}
+    group = next((name for name, noun in nouns.items() if noun in PEOPLE), None)
     if names_column(options.groups):
         group = named_column(table, options.groups, "groups column")
-    elif not options.label_col and not set(rest) - {group, split}:  # it is the only one left for the labels
-        group = patient_column(rest, sure=True)
-    if not group and patient_column(table[[file]], sure=True):  # the images are named after their patients
-        group = file
-    rest = rest.drop(columns=[group, split], errors="ignore")
+    taken = [file, group, split, *nouns]
     if not names:
+        rest = rest.drop(columns=taken, errors="ignore")
         _check_not_empty(rest)
-        names = _flag_labels(rest) or [label_column(table, [file, group, split])]
+        names = _flag_labels(rest) or [label_column(table, taken)]
     roles = {"image": file, "class": " + ".join(names)}
     if group and options.groups is not False:
         roles["group"] = group
@@ -227,17 +250,15 @@ class Sheet:
     flags: tuple[str, ...] = ()  # the columns of labels, if they say yes or no
     warnings: list[str] = field(default_factory=list)
     hints: dict[str, str] = field(default_factory=dict)  # what to add to the error for a missing label
+    by_folder: bool = False  # whether each row was for a folder of images
 
 # %% ../../nbs/api/sources/09_columns.ipynb #1259c61b
-_MEASURE = r"(bone)?age|years?|months?|weeks?|days?|count|weight|height|length|area|size|bmi|percent|price|mm|cm|kg"
-
-
 def _task_by_name(name: str, values: set[str]) -> str | None:
     if len(values) <= 10 or not all(re.fullmatch(r"[+-]?\d+", value) for value in values):
         return None
-    if set(words(name)) & {*_CLASS, "id", "code"}:
+    if set(words(name)) & {*CLASS, "id", "code"}:
         return "classes"
-    return "regression" if any(re.fullmatch(_MEASURE, word) for word in words(name)) else None
+    return "regression" if any(re.fullmatch(MEASURE, word) for word in words(name)) else None
 
 # %% ../../nbs/api/sources/09_columns.ipynb #64e6c28f
 def _column_sheet(table: pd.DataFrame, roles: dict[str, str], options: Options) -> Sheet:
@@ -287,6 +308,18 @@ def _refuse_boxes(table: pd.DataFrame, roles: dict[str, str], options: Options) 
     mixed = corners and options.task != "multilabel" and labels.groupby(table[roles["image"]]).nunique().max() > 1
     if drawn or mixed:
         raise ValueError("it marks boxes or shapes, for object detection. Export labels for whole images")
+
+# %% ../../nbs/api/sources/09_columns.ipynb #6a7876e4
+def _refuse_absent_findings(table: pd.DataFrame, roles: dict[str, str]) -> None:
+    image, label = roles["image"], roles["class"]
+    differs = table.drop(columns=label).groupby(image).nunique().max() > 1
+    for name in differs.index[differs].difference(list(roles.values())):
+        if table[name].nunique() <= 4 or pd.to_numeric(table[name], errors="coerce").between(0, 1).all():
+            raise ValueError(
+                f"an image's rows differ in {name!r}, so some may mark their finding as absent. If so, give each label "
+                f"a column of 1 and 0, as with table.pivot(index={image!r}, columns={label!r}, values={name!r}). If "
+                "every row's finding is present, delete that column"
+            )
 
 # %% ../../nbs/api/sources/09_columns.ipynb #d6f39f42
 _BOOKKEEPING = "id annotation_id annotator created_at updated_at lead_time agreement was_cancelled"
@@ -352,5 +385,6 @@ def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
     are_flags = len(names) > 1 or (isinstance(options, Recalling) and isinstance(options.label_col, list))
     sheet = _flag_sheet(table, roles, names, options) if are_flags else _column_sheet(table, roles, options)
     _refuse_boxes(sheet.table, roles, options)
-    sheet.warnings += warnings
-    return sheet
+    if options.task == "multilabel" and not folders:
+        _refuse_absent_findings(sheet.table, roles)
+    return replace(sheet, warnings=sheet.warnings + warnings, by_folder=bool(folders))

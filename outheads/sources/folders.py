@@ -15,11 +15,12 @@ from typing import NamedTuple
 from warnings import warn
 
 from ..formats.pictures import TYPES_READ, is_image
+from .identifiers import is_patient_folder, may_be_patient_folder
 from .labels import given_classes, spelling_key
 from .listing import SPLITS, Example, Listing, as_listing, natural_order, split_named, words
 from .options import Options
 from .paths import entries, walk
-from .patients import is_patient_folder, names_patient
+from .strays import PHOTO, named_masks, without_strays
 
 # %% ../../nbs/api/sources/05_folders.ipynb #6d804ea6
 def _leave_out(paths: list[Path], why: str) -> None:
@@ -87,36 +88,6 @@ def _placed(example: Example, root: Path, split_folders: set[str]) -> _Placed:
     skipped = 1 if example.image.relative_to(root).parts[0] in split_folders else 0
     return _Placed(example, tuple(folders[folders.index(str(example.label), skipped) :]))
 
-# %% ../../nbs/api/sources/05_folders.ipynb #d1d3af29
-_MASK = r"(?:masks?|segs?|segmentations?|gt|ground[_ -]?truths?|labels?|annotations?)"
-_PHOTO = r"(?:images?|imgs?|photos?|originals?)"
-
-
-def _is_mask_file(path: Path, stems: set[tuple[Path, str]]) -> bool:
-    stem = path.stem.lower()
-    found = re.fullmatch(rf"(.+?)[_ .-]{_MASK}(?:[_ -]?\d+)?|{_MASK}[_ -](.+)", stem)
-    if not found:
-        return False
-    base = found[1] or found[2]
-    photos = [base, *(f"{base}_{word}" for word in ("image", "img")), *(f"{word}_{base}" for word in ("image", "img"))]
-    return any((path.parent, photo) in stems for photo in photos)
-
-# %% ../../nbs/api/sources/05_folders.ipynb #c3c22f73
-def _in_mask_folder(folders: tuple[str, ...], with_photos: set[tuple[str, ...]]) -> bool:
-    return any(re.fullmatch(_MASK, name.lower()) and folders[:i] in with_photos for i, name in enumerate(folders))
-
-
-def _without_masks(placed: list[_Placed]) -> list[_Placed]:
-    stems = {(e.image.parent, e.image.stem.lower()) for e, _ in placed}
-    homes = {folders for _, folders in placed}
-    with_photos = homes | {
-        each[:i] for each in homes for i, name in enumerate(each) if re.fullmatch(_PHOTO, name.lower())
-    }
-    if not all(re.fullmatch(f"{_PHOTO}|{_MASK}", each[0].lower()) for each in homes):  # "photo", "label" and "logo"
-        with_photos.discard(())
-    masks = {folders for folders in homes if _in_mask_folder(folders, with_photos)}
-    return [each for each in placed if each.folders not in masks and not _is_mask_file(each.example.image, stems)]
-
 # %% ../../nbs/api/sources/05_folders.ipynb #1bf235f3
 def _inner_split(each: _Placed) -> str | None:
     return next((SPLITS[name.lower()] for name in each.folders[1:] if name.lower() in SPLITS), None)
@@ -169,9 +140,9 @@ def _top_is_wrapping(placed: list[_Placed], options: Options) -> bool:
     recurring = 1 < len(n_homes) <= min(len(tops), n_homes.total() / 2)
     if not (recurring or len(shared) > 1):
         return False
-    if all(_is_wrapper(name) or split_named(name) or names_patient(name) for name in shared or inner):
+    if all(_is_wrapper(name) or split_named(name) or may_be_patient_folder(name) for name in shared or inner):
         return False
-    if options.groups is not False and all(map(names_patient, tops)):
+    if options.groups is not False and all(map(may_be_patient_folder, tops)):
         return True
     say = [f"classes={names}" if len(names) <= 20 else "them all in classes" for names in (tops, inner)]
     raise ValueError(
@@ -184,14 +155,14 @@ def class_folders(folder: Path, options: Options) -> Listing:
     "The layout for a folder of class folders."
     split_folders = {each.name for each in _split_folders(entries(folder))}
     everything = [_placed(example, folder, split_folders) for example in list_folder(folder).examples]
-    photos = _without_masks(everything)
+    masks = named_masks({example.image: folders for example, folders in everything})
+    photos = [each for each in everything if each.example.image not in masks]
     placed = _with_inner_splits(photos)
     while _top_is_wrapping(placed, options):
         placed = [_Placed(example, folders[1:]) for example, folders in placed]
     examples = [replace(example, label=folders[0]) for example, folders in placed]
     classes = natural_order(str(e.label) for e in examples if e.split == "train")
-    n_masks = len(everything) - len(photos)
-    if n_masks and len(classes) < 2:
+    if masks and len(classes) < 2:
         raise ValueError(
             f"{folder} holds images and their masks, and no classes. Use mask_dls, or give masks (--masks)."
         )
@@ -200,10 +171,10 @@ def class_folders(folder: Path, options: Options) -> Listing:
             f"The folders in {folder} are named as patients are, such as {classes[0]}, and so are no classes. Give a "
             "table with a label for each folder. If they are the classes, pass groups=False (--no-groups)."
         )
-    notes = [f"Left out {n_masks} masks, which mask_dls can learn from."] if n_masks else []
+    notes = [f"Left out {len(masks)} masks, which mask_dls can learn from."] if masks else []
     if examples[0].label != photos[0].example.label:
         notes.append(f"The classes are the folders inside those such as {photos[0].example.label!r}.")
-    return Listing(examples, classes, "\n".join(notes))
+    return Listing(without_strays(examples, options), classes, "\n".join(notes))
 
 # %% ../../nbs/api/sources/05_folders.ipynb #ce01bdd1
 def _is_paperwork(path: Path) -> bool:
@@ -231,7 +202,7 @@ def has_class_folders(folder: Path) -> bool:
 
 # %% ../../nbs/api/sources/05_folders.ipynb #9e7484c5
 _NUMBERED = re.compile(r"([^\W\d_]\D*?)[._ -]+\(?\d+\)?")
-_CAMERA = re.compile(rf"{_PHOTO}|dsc[nf]?|pxl|pic(ture)?|scan|screenshot|frame", re.IGNORECASE)
+_CAMERA = re.compile(rf"{PHOTO}|dsc[nf]?|pxl|pic(ture)?|scan|screenshot|frame", re.IGNORECASE)
 
 
 def _named_examples(folder: Path) -> list[Example]:
@@ -249,7 +220,7 @@ def _named_examples(folder: Path) -> list[Example]:
 def labels_in_names(root: Path, options: Options) -> Listing | None:
     "The layout for images with names such as `cat.0.jpg`."
     folders = [path for path in entries(root) if path.is_dir()]
-    if len(folders) == 1 and re.fullmatch(_PHOTO, folders[0].name.lower()):
+    if len(folders) == 1 and re.fullmatch(PHOTO, folders[0].name.lower()):
         return labels_in_names(folders[0], options)
     if not all(split_named(folder.name) for folder in folders):
         return None

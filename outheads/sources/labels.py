@@ -16,7 +16,7 @@ from warnings import warn
 
 from .listing import Example, Listing, natural_order
 from .options import Options, Recalling
-from ..tasks.multilabel import MultiLabel, part_stands_alone, parts, separator
+from ..tasks.multilabel import MultiLabel, parts, separator
 
 # %% ../../nbs/api/sources/02_labels.ipynb #89135433
 def given_classes(options: Options) -> list[str]:
@@ -167,19 +167,17 @@ def _refuse_measurements(listing: Listing, options: Options) -> Listing:
     return listing
 
 # %% ../../nbs/api/sources/02_labels.ipynb #fdfc98c4
-def _few_words(labels: list[str]) -> bool:
-    "Whether `labels` of many lengths are made of fewer words than there are labels."
-    lists = [label.split() for label in labels]
-    return len(set(map(len, lists))) > 2 and len(set().union(*lists)) < len(labels)
-
-
-def _warn_of_lists(listing: Listing, options: Options) -> Listing:
+def _refuse_lists(listing: Listing, options: Options) -> Listing:
     labels = list(dict.fromkeys(str(e.label) for e in listing.examples))
-    if options.task or listing.task or listing.recipe or separator(labels) != " ":
+    if options.task or listing.task or listing.recipe or not listing.reading or separator(labels) != " ":
         return listing
-    if part_stands_alone(labels, " ") or _few_words(labels):
-        cause = f"The label {max(labels, key=len)!r} and its like are each read as one class"
-        warn(f'{cause}. If each lists several labels, say task="multilabel".', stacklevel=2)
+    lists = [label.split() for label in labels]
+    few_words = len(set(map(len, lists))) > 1 and len(set().union(*lists)) < len(labels)
+    if few_words or any(len(each) > 1 and set(each) <= set(labels) for each in lists):
+        raise ValueError(
+            f'The label {max(labels, key=len)!r} and its like may each list several. If so, say task="multilabel"; if '
+            'each is one class, say task="classes".'
+        )
     return listing
 
 # %% ../../nbs/api/sources/02_labels.ipynb #6950b996
@@ -193,7 +191,7 @@ def tidied(listing: Listing, options: Options) -> Listing:
     "`listing` after each of the steps. Scans with masks have no labels to tidy."
     if all(example.label is None for example in listing.examples):
         return listing
-    doubts = _refuse_placeholder, _refuse_measurements, _warn_of_lists
+    doubts = _refuse_placeholder, _refuse_measurements, _refuse_lists
     for step in (_drop_unlabelled, _split_lists, _one_spelling, _in_given_order, *doubts):
         listing = step(listing, options)
     return _keep_names_whole(listing)

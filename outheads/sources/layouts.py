@@ -32,13 +32,14 @@ from outheads.sources.exports import (
     text_lists,
 )
 from .folders import class_folders, labels_in_names, wrapped_folder
+from .groups import with_groups
+from .identifiers import find_group
 from .labels import tidied
 from .listing import SPLITS, Example, Listing, as_listing, check_same_flags
 from .named import NAMED, list_named
 from .options import TABLE_OPTIONS, Groups, Options, Source
 from .paths import entries, existing, find_images
-from .patients import find_group, with_patients
-from .scans import Folder, Paired, scans_with_masks
+from .scans import Folder, Paired, scans_with_masks, with_units
 from .sheets import SHEET_TYPES
 from .tables import finder_for, folder_with_table, list_table, table_with_metadata
 from ..utils.checks import check_choice
@@ -225,14 +226,15 @@ def list_source(
     test: Source = None,  # An external test set
     keep_splits: bool = True,  # Off for cross-validation, which pools the source's own splits
 ) -> Listing:
-    "The labelled examples in `source`, with their patients."
+    "The labelled examples in `source`, with their groups."
     options = options or Options()
     if masks is not None:
         source, test = Paired(source, masks, test), None
     listing = _list_examples(source, options)
     if test is not None:
         listing = _with_test(listing, source, test, options)
-    return with_patients(tidied(listing, options), options, keep_splits=keep_splits)
+    listing = with_groups(tidied(listing, options), options, keep_splits=keep_splits)
+    return with_units(listing) if listing.decoder == "scans" else listing
 
 # %% ../../nbs/api/sources/14_layouts.ipynb #09d3e3bb
 def loose_examples(images: Any) -> list[Example]:

@@ -41,11 +41,17 @@ class Options:
         type=_parse_classes,
     )
     groups: Groups | None = option(
-        "The patient's column, or a pattern or function that finds it in a path; no patient is split",
+        "The column of patients or other groups, or a pattern or function that finds them in a path; none is split",
         "NAME|REGEX",
-        off="The images have no patients, whatever their columns or names suggest",
+        off="The images are independent, whatever their columns or names suggest",
     )
     per_patient: bool | None = option("Score each patient's images together, as one", SWITCH)
+    copies: str | None = option(
+        "What to leave out of training if the source's own splits part it: drop, for true copies, as by default; "
+        "drop_lookalikes, for look-alikes too; or ignore, to take every image as distinct",
+        "RULE",
+    )
+    same_scale: bool | None = option("Deep images are on one scale, though some seem to have fewer bits", SWITCH)
     images: str | os.PathLike[str] | None = option("The folder of a table's images, or of a named set", "DIR")
     file_col: str | None = option("The table's column of file names, if it is not obvious", "NAME")
     label_col: str | Sequence[str] | None = option("Its column of labels, or several columns of 0 and 1", "NAME")

@@ -27,7 +27,9 @@ from ..formats.pictures import EVERYDAY_TYPES, EXTENSIONS, TYPES_READ, is_image
 from .listing import split_named
 
 # %% ../../nbs/api/sources/04_paths.ipynb #03212a2e
-_LITTER = ("__macosx", "thumbs.db", "desktop.ini")
+_LITTER = re.compile(
+    r"\..*|~\$.*|__macosx|thumbs\.db|desktop\.ini|@(eadir|_*thumb)|[#$@](recycle|snapshot).*", re.IGNORECASE
+)
 
 
 def sorted_paths(paths: Iterable[Path]) -> list[Path]:
@@ -37,9 +39,7 @@ def sorted_paths(paths: Iterable[Path]) -> list[Path]:
 
 def entries(folder: Path) -> list[Path]:
     "What `folder` holds, in order and without litter."
-    return sorted_paths(
-        p for p in folder.iterdir() if not p.name.startswith((".", "~$")) and p.name.lower() not in _LITTER
-    )
+    return sorted_paths(path for path in folder.iterdir() if not _LITTER.fullmatch(path.name))
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -194,16 +194,14 @@ class Finder:
         return self._found[cell, split]
 
     def inside(self, cell: str) -> list[Path]:
-        "The images in the one folder that `cell` names, apart from those in a folder of masks."
+        "The images in the one folder that `cell` names."
         path = PureWindowsPath(cell)  # it takes either kind of slash
         if not path.name or path.suffix.lower() in EXTENSIONS:
             return []
         direct = self.root / path.as_posix()
         is_folder = os.path.isdir(direct)  # noqa: PTH112  (Path raises if a name is too long)
         folders = [direct] if is_folder else self._folders.get(tuple(map(folded, path.parts)), [])
-        return (
-            [path for path in walk(folders[0]) if is_image(path) and not _in_masks(path)] if len(folders) == 1 else []
-        )
+        return list(filter(is_image, walk(folders[0]))) if len(folders) == 1 else []
 
     def _find(self, cell: str, split: str | None) -> list[Path]:
         found = self._by_path(cell, split)

@@ -18,6 +18,7 @@ import pandas as pd
 from .cells import plain_value
 from .columns import NotLabels, Sheet, file_column, interpret, is_header, is_label, split_values
 from .folders import has_class_folders
+from .identifiers import is_patient_folder, names_column
 from .labels import respelled
 from outheads.sources.listing import (
     SPLITS,
@@ -31,8 +32,8 @@ from outheads.sources.listing import (
 )
 from .options import TABLE_OPTIONS, Options, Recalling
 from .paths import Finder, entries
-from .patients import is_patient_folder, names_column, patient_column
 from .sheets import SHEET_TYPES, as_text, frame_sheets, read_sheets
+from .strays import named_masks, without_strays
 
 # %% ../../nbs/api/sources/10_tables.ipynb #59302bec
 def _file_sheets(path: Path, find: Finder, options: Options) -> list[pd.DataFrame]:
@@ -75,7 +76,7 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
     for number, row in zip(table.index, table.to_numpy(), strict=True):
         by_column = dict(zip(table, row, strict=True))
         cells = {role: by_column[column] for role, column in roles.items()}
-        values = {role: plain_value(cell) for role, cell in cells.items()}
+        values = {role: cell if plain_value(cell) else None for role, cell in cells.items()}
         values |= {"image": cells["image"] or None, "class": sheet.labels[cells["class"]]}
         lacking = [roles[role] for role, value in values.items() if value is None]
         split = splits.get(number, "")
@@ -145,18 +146,23 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
         examples += _with_splits(list(_examples(sheet, find, name, problems)), table_split, find.root, options)
     labels = respelled([str(e.label) for e in examples], options)
     examples = [replace(e, label=label) for e, label in zip(examples, labels, strict=True)]
+    *_, last = sheets.values()
+    if last.by_folder:
+        masks = named_masks({e.image: e.image.parent.parts or ("",) for e in examples})
+        examples = without_strays([e for e in examples if e.image not in masks], options)
     if options.task == "multilabel":
         examples = _gathered(examples)
-    *_, last = sheets.values()
     listing = as_listing(_once_each(examples, problems), order or last.order)
     report(problems, "rows", skip=options.skip_broken)
 
     columns = ", ".join(f"{role} {column!r}" for role, column in last.roles.items())
     listing.note = f"The table's columns: {columns}."
+    if last.by_folder and masks:
+        listing.note += f"\nLeft out {len(masks)} masks, which mask_dls can learn from."
     listing.task = next((sheet.task for sheet in sheets.values() if sheet.task), None)
     listing.flags = last.flags
     listing.reading = {"labels": list(last.flags or [last.roles["class"]]), "named": bool(options.label_col)}
-    if last.roles.get("group") not in (None, last.roles["image"]):
+    if "group" in last.roles:
         listing.reading["group"] = last.roles["group"]
     listing.ordered = bool(order)
     listing.options_used = (*TABLE_OPTIONS, "groups") if names_column(options.groups) else TABLE_OPTIONS
@@ -259,30 +265,30 @@ def folder_with_table(folder: Path, options: Options) -> Listing | None:
         return None
 
 # %% ../../nbs/api/sources/10_tables.ipynb #84942bf0
-def _patients_in(paths: list[Path], find: Finder) -> dict[Path, str]:
-    "The patient of each image that the tables in `paths` give one for."
-    found: dict[Path, str] = {}
+def _rows_in(paths: list[Path], find: Finder) -> dict[Path, dict[str, str]]:
+    "The other cells of each image's row in the tables `paths`."
+    found = {}
     tables = [table for path in paths for table in read_sheets(path, is_header, lambda row: any(map(find, row)))]
-    for table in tables:
-        if (patient := patient_column(table)) and not any(map(is_label, table)):
-            rows = zip(table[file_column(table, find)], table[patient], strict=True)
-            found |= {path: name for cell, name in rows for path in find(cell) if plain_value(name)}
-    return found
+    for table in (table for table in tables if not any(map(is_label, table))):
+        file = file_column(table, find)
+        rows = zip(table[file], table.drop(columns=file).to_dict("records"), strict=False)
+        found |= {path: row for cell, row in rows for path in find(cell)}
+    return found  # type: ignore[return-value]
 
 
 def table_with_metadata(folder: Path, options: Options) -> Listing | None:
-    "The layout for a folder with a table of labels and a table of patients."
+    "The layout for a folder with a table of labels and a table of metadata."
     paths = tables_in(folder)
     sides = [path for path in paths if "metadata" in path.stem.lower()]
-    if not 0 < len(sides) < len(paths) or options.groups is not None:
+    if not 0 < len(sides) < len(paths) or names_column(options.groups):
         return None
     find = finder_for(folder, options)
     try:
-        if not (patients := _patients_in(sides, find)):
+        if not (rows := _rows_in(sides, find)):
             return None
         listing = _list_tables([path for path in paths if path not in sides], find, options)
     except ValueError:  # the plain layout for tables says what is wrong
         return None
-    examples = [replace(e, group=e.group or patients.get(e.image, e.id)) for e in listing.examples]
-    note = f"{listing.note}\nPatients are from the tables of metadata, such as {sides[0].name}."
+    examples = [replace(e, columns=rows.get(e.image, {}) | e.columns) for e in listing.examples]
+    note = f"{listing.note}\nFurther columns are from the tables of metadata, such as {sides[0].name}."
     return replace(listing, examples=examples, note=note)

@@ -66,6 +66,7 @@ def run_study(given: Settings) -> Study:
             prepared = with_lookalikes(prepared)
             prepared.embed(features)
             write_manifest(store.folder, manifest := manifest.with_data_of(manifest_of(prepared)))
+        prepared.training_record.write(store.home, manifest.data)
         run_plan(manifest.plan, store, n_workers, progress=progress)
 
         decision = decide(Results(store, manifest, prepared.found.metric))

@@ -12,7 +12,6 @@ from typing import Any
 from .findings import Findings
 from .methods import weights_in_words
 from .verdict import how_good
-from ..training.familiar import file_marks
 
 # %% ../../nbs/api/study/30_card.ipynb #5ce1e915
 def card_of(study: Findings) -> dict[str, str]:
@@ -34,15 +33,8 @@ def card_of(study: Findings) -> dict[str, str]:
     return {topic: text.strip() for topic, text in card.items() if text}
 
 
-def _fitted_files(study: Findings) -> list[str]:
-    "Their marks, in an order that says nothing."
-    tests = study.results.manifest.test
-    held_out = set(tests[0].ids) if len(tests) == 1 else set()
-    return sorted(set(file_marks(e.image for e in study.examples if (e.unit or e.id) not in held_out)) - {""})
-
-
 def about(study: Findings) -> dict[str, Any]:
-    "The card as text, the scores for an outside report to stand beside its own, and the files that it must refuse."
+    "The card as text, the scores for an outside report to stand beside its own, and one hash of all the data."
     if not study.is_scored:
         return {}
     scores = {name: row.tolist() for name, row in study.evaluation.table.iterrows() if not math.isnan(row["value"])}
@@ -51,4 +43,5 @@ def about(study: Findings) -> dict[str, Any]:
         "metric": study.results.ranking.name,
         "per_patient": bool(study.results.manifest.settings.per_patient),
         "scores": scores,
-    } | ({"files": _fitted_files(study)} if study.examples else {})
+        "data": study.results.manifest.data,
+    }

@@ -17,10 +17,10 @@ import numpy as np
 
 from .. import __version__
 from ..compat.studies import upgraded_study
-from ..data.copies import Pairs
 from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..evaluation.scored import unit_columns, unit_ids
+from ..sources.identifiers import plural
 from .arms import Arm, spoken
 from .frozen import CommitteeArm, ProbeArm
 from .plan import Plan
@@ -32,6 +32,7 @@ from ..tasks.base import Task, by_unit
 from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.metrics import Metric
 from ..utils.files import read_json, write_json
+from ..utils.links import Pairs
 from ..utils.notices import announce
 
 # %% ../../nbs/api/study/13_manifest.ipynb #6432020f
@@ -105,7 +106,7 @@ class Manifest:
     @property
     def units(self) -> str:
         "What is scored, in words."
-        return "patients" if self.settings.per_patient else self.task.units
+        return plural(self.task.group_noun) if self.settings.per_patient else self.task.units
 
     def with_data_of(self, other: "Manifest") -> Self:
         "This manifest, with the splits of `other` and all that follows from them."

@@ -8,6 +8,7 @@ __all__ = ['weights_in_words', 'methods_of', 'methods']
 # %% ../../nbs/api/study/21_methods.ipynb #8a3e883d
 from ..evaluation.intervals import describe_intervals
 from ..recipes import Recipe
+from ..sources.identifiers import plural
 from .arms import Arm, spoken, without_hash
 from .findings import Findings
 from .frozen import CommitteeArm, ProbeArm
@@ -26,7 +27,7 @@ def _data(manifest: Manifest) -> str:
     tested, patients = sum(len(fold.ids) for fold in tests), len({g for fold in tests for g in fold.groups})
     units = manifest.units
     trains = bool(manifest.plan.trained)
-    test = f"{tested:,} {units}" + (f" of {patients:,} patients" if patients < tested else "")
+    test = f"{tested:,} {units}" + (f" of {patients:,} {plural(manifest.task.group_noun)}" if patients < tested else "")
     if len(manifest.test) > 1:
         text = f"We used {len(tests)}-fold cross-validation, which tested each of {test} once"
         text += "; within each fold, a validation set was set aside from the training data." if trains else "."
@@ -38,7 +39,9 @@ def _data(manifest: Manifest) -> str:
     else:
         text = f"We used separate training and validation sets, and tested on {test}."
     if any(fold.groups != fold.ids for fold in tests):
-        text += " Any split that did not come with the data was drawn by patient."
+        noun, column = manifest.task.group_noun, manifest.task.reading.get("group")
+        which = f" (the column {column!r})" if noun == "group" and column else ""
+        text += f" Any split that did not come with the data was drawn by {noun}{which}."
     sizes = [
         f"{height} × {width}" for height, width in dict.fromkeys(tuple(arm.framing["size"]) for arm in manifest.arms)
     ]
@@ -220,7 +223,7 @@ def _choice(manifest: Manifest) -> str:
 # %% ../../nbs/api/study/21_methods.ipynb #50a3bf27
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
-    text = describe_intervals("patients" if grouped else manifest.task.units, len(manifest.test))
+    text = describe_intervals(plural(manifest.task.group_noun) if grouped else manifest.task.units, len(manifest.test))
     if len(manifest.arms) > 1:
         text += (
             " Intervals of differences also cover the variation between runs, and are adjusted for the number of "

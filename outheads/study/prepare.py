@@ -18,8 +18,7 @@ import torch
 from fastcore.foundation import L
 
 from ..compat.studies import check_redrawn, stored_framing
-from ..data.copies import Pairs
-from ..data.corpus import Corpus, choose_size, choose_task, describe, read_folds, suggested_recipe
+from ..data.corpus import Corpus, choose_size, choose_task, describe, flip_for, read_folds, suggested_recipe
 from ..data.decoding import Memo
 from ..data.demo import digits
 from ..data.lookalikes import lookalikes, thumbnail
@@ -58,8 +57,10 @@ from ..tasks.classification import Classes, Grades, needs_order
 from ..tasks.metrics import Metric, own_metric
 from ..tasks.weights import plain_weights
 from ..training.embedding import Embedding
+from ..training.overlap import TrainingRecord, comparable_groups
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.arguments import tagged
+from ..utils.links import Pairs
 from ..utils.notices import collected_warnings
 
 # %% ../../nbs/api/study/15_prepare.ipynb #30c41ad5
@@ -117,6 +118,7 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     }
     suggested = suggested_recipe(listing, next(iter(sizes.values())), settings)
     only = list(heads)[-1] if single or (settings.choosing and list(heads)[1:] == ["committee"]) else None
+    settings = settings if stored else replace(settings, flip=flip_for(listing, settings.flip))
     settings = _with_recipe(settings, suggested, first.pretrained, only)
     if settings.training.wd == "auto":
         decay = stored.settings.training.wd if stored else settings.training.decay(_n_training(listing, settings))
@@ -207,7 +209,7 @@ def _as_stored(found: Ingredients, stored: Manifest, folder: Path, read: Callabl
             return corpus
         had_none = all(fold.groups == fold.ids for fold in stored.test)
         is_new = had_none and any(example.group for example in found.listing.examples)
-        change = " (patients are found now and were not then; groups=False leaves them out)" if is_new else ""
+        change = " (groups are found now and were not then; groups=False leaves them out)" if is_new else ""
     if not stored.settings.frozen:
         refuse_changes(folder, [f"the images, labels or split differ{change}"])
     return None
@@ -307,6 +309,13 @@ class Prepared:
         return next((arm.data for arm in self.arms if isinstance(arm, FrozenArm)), None)
 
     @property
+    def training_record(self) -> TrainingRecord:
+        "Of all that any model of the study is fitted to, or tuned on."
+        read = [i for i in used([fold._replace(test=[]) for fold in self.splits]) if self.corpus.at([i])]
+        examples = comparable_groups([self.corpus.examples[i] for i in read], self.corpus.task.reading)
+        return TrainingRecord(examples, [each.original for each in self.corpus.at(read)])
+
+    @property
     def data_gib(self) -> float:
         "The decoded images that one fit holds."
         return sum(getattr(row, "nbytes", 0) for ds in self.folds[0] for row in ds.rows) / 2**30
@@ -363,13 +372,14 @@ def _found_by_features(prepared: Prepared) -> Pairs:
     corpus, embedding = prepared.corpus, next(iter(prepared.frozen.embeddings.values()))
     positions = [i for i in used(prepared.splits) if corpus.at([i])]
     rows = [row for row, each in enumerate(corpus.at(positions)) if min(each.original[:2]) >= 48 and not each.blank]
-    if prepared.found.settings.per_class or not rows or not (blocks := embedding.summaries(torch.tensor(rows))):
+    is_wanted = not prepared.found.settings.per_class and prepared.found.settings.copies != "ignore"
+    if not (is_wanted and rows and (blocks := embedding.summaries(torch.tensor(rows)))):
         return []
     features = torch.cat(blocks, dim=1)
     ds = embedding.everything.at(rows)
     thumbnails = torch.stack([thumbnail(ds.reader.pixels(image)) for image in load(ds.rows)])
     pairs = [(positions[rows[a]], positions[rows[b]]) for a, b in lookalikes(features, thumbnails, ds.groups)]
-    return [(a, b) for a, b in pairs if corpus.originals[a] != corpus.originals[b]]
+    return [(a, b) for a, b in pairs if corpus.families[a] != corpus.families[b]]
 
 
 def with_lookalikes(prepared: Prepared) -> Prepared:

@@ -304,7 +304,7 @@ def following(given: Settings, stored: Settings) -> Settings:
 # %% ../../nbs/api/study/00_settings.ipynb #cfb3f3e2
 def conflicts(stored: Settings, new: Settings) -> list[str]:
     "The differences that keep `new` from carrying on with a study of the `stored` settings, in words."
-    free = {"source", "recipe", "recipe_name", *(options_of(Options).keys() - {"task", "per_patient"})}
+    free = {"source", "recipe", "recipe_name", *(options_of(Options).keys() - {"task", "per_patient", "copies"})}
     free.update(tagged(Settings, "free", "call", "place", *([] if stored.trains else ["free-if-frozen"])))
     before, now = (
         asdict(each.training) | {name: value for name, value in vars(each).items() if value is not None}

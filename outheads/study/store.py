@@ -37,7 +37,15 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
 
 # %% ../../nbs/api/study/02_store.ipynb #842d296f
 _TABLES = ("table", "runs", "trials", "neurons", "volumes", "members", "predictions", "suspects")
-_MODELS = ("runs", "models", "checkpoints", "model.safetensors", "earlier-model-*", "own-scores.json")
+_MODELS = (
+    "runs",
+    "models",
+    "checkpoints",
+    "model.safetensors",
+    "earlier-model-*",
+    "own-scores.json",
+    "private.safetensors",
+)
 _REPORTS = ("report.html", "private.html", "methods.txt", "tables.tex", "intervals.png", "figures")
 _OURS = (*_MODELS, *_REPORTS, *(f"{name}.csv" for name in _TABLES))
 

@@ -36,6 +36,7 @@ from .runs import WHOLE, Job
 from .trainer import head_name
 from .verdict import verdict
 from ..tasks.metrics import COSTS
+from ..training.overlap import TrainingRecord
 from ..training.predictor import deciding_task, temperature_of
 from ..training.saved import open_model
 from ..utils.checks import check_choice
@@ -127,13 +128,14 @@ class Study:
             )
         if self.decision and job == self.decision.given:
             learn.provenance.about |= self.about
+        learn.training_record = TrainingRecord.read(self.results.store.home, self.results.manifest.data)
         if not len(learn.dls.valid_ds):
             learn.stored_scores = _StoredScores(self.results, job, self.findings.folds, learn)
         return learn
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        "What goes with the chosen model. It takes a read of every training file."
+        "What goes with the chosen model."
         return about(self.findings)
 
     def model_file(self, job: Job) -> Path:

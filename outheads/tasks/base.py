@@ -33,7 +33,7 @@ class Case:
     "One example: where it is from, and its right answer."
 
     id: str
-    group: str | None = None  # its patient
+    group: str | None = None  # its patient, or the like
     unit: str | None = None  # by default it is scored on its own
     label: str | None = None
     truth: Any = None  # the target, at the example's own size
@@ -71,6 +71,11 @@ class Task:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(upgrade_task(state, has_classes=self.view == "classes"))
+
+    @property
+    def group_noun(self) -> str:
+        "What each group of its examples is, such as a patient or a lesion."
+        return self.reading.get("noun", "group")
 
     # From labels to targets
 

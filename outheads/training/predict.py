@@ -28,11 +28,11 @@ from ..formats.base import UNREADABLE, Scan, ScanFiles
 from ..formats.masks import mask_suffix, write_mask
 from ..formats.pictures import AnyImage, load_image
 from ..formats.volumes import to_slices
+from ..sources.groups import patients_of
 from ..sources.layouts import loose_examples
 from ..sources.listing import Example, report
 from ..sources.options import Groups
 from ..sources.paths import walk
-from ..sources.patients import patients_of
 from ..sources.scans import find_cases, looks_like_mask
 from ..tasks.base import Case, Task
 from ..tasks.classification import Classes
@@ -139,7 +139,7 @@ def predict(
         examples = readable(learn, examples)
     if (per_patient or groups) and not all(isinstance(each.image, Path) for each in examples):
         raise ValueError("Patients are found in the names of files, and these images have none. Give files.")
-    patients = patients_of([each.image for each in examples], groups) if per_patient or groups else None
+    patients = patients_of([each.image for each in examples], groups, task.names) if per_patient or groups else None
 
     predicted, unfamiliar, _ = predicted_for(learn, examples)
     names = pd.DataFrame({"file": [each.id for each in examples]})

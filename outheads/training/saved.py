@@ -40,6 +40,7 @@ from ..tasks.rules import rule_of
 from .callbacks import EnsembleLossCallback, RequireData, RuleCallback, ruled_heads
 from .familiar import Familiar, Provenance
 from .learner import head_splitter, ingredients, needs_sign
+from .overlap import TrainingRecord
 from .predictor import Predictor, WatchThreshold, add_views, set_temperature, temperature_of
 from .tuning import low_rank_splitter, tuning_callbacks
 from ..utils.files import read_tensors
@@ -217,6 +218,7 @@ def open_model(
     Provenance.give(
         learn, familiar=Familiar(familiar) if familiar else None, shares=card.get("shares"), about=card.get("about", {})
     )
+    learn.training_record = TrainingRecord.read(Path(path).parent, card.get("about", {}).get("data"))
     add_views(learn)
     if card["temperature"]:
         set_temperature(learn, card["temperature"])
