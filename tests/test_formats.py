@@ -111,8 +111,10 @@ def test_a_band_is_alpha_only_if_declared():
 def test_a_measurement_that_its_writer_called_alpha():
     x = noise((7, 9, 4), 4096, np.uint16)
     assert_array_equal(read(tiff(x, photometric="rgb", extrasamples=[2])), x)
-    with pytest.warns(UserWarning, match="fourth band.*looks like a measurement"):
-        assert read(tiff(noise((7, 9, 4)), photometric="rgb", extrasamples=[2])).shape == (7, 9, 3)
+    x = noise((20, 20, 4))
+    Image.fromarray(x).save("a.png")
+    for source in tiff(x, photometric="rgb", extrasamples=[2]), Path("a.png"), Image.fromarray(x):
+        assert_array_equal(read(source), x)
 
 
 @pytest.mark.parametrize("turn", range(1, 9))

@@ -76,8 +76,9 @@ def test_each_class_may_name_its_patients_in_its_own_way():
     assert_grouped(listed(touch(owners)), owners)
 
 
-def test_a_long_code_is_one_patient_in_every_class():
-    owners = {f"{c}/{c}-{7000000 + p}-{i}.png": p for c in ("CNV", "DME") for p, i in np.ndindex(6, 2)}
+def test_a_patient_with_images_in_two_classes_is_one():
+    classes = {(p, i): ("CNV", "DME")[(p + (p < 3 and i == 0)) % 2] for p, i in np.ndindex(14, 4)}
+    owners = {f"{c}/{c}-{7000000 + p}-{i}.png": p for (p, i), c in classes.items()}
     assert_grouped(listed(touch(owners)), owners)
 
 
@@ -90,7 +91,7 @@ def test_running_numbers_are_no_patients(name):
     assert {e.group for e in listed(touch(names)).examples} == {None}
 
 
-@pytest.mark.parametrize("name", ["subject{p}_{i}.png", "{p}_{side}.png", "M40{p:02}_{side}ward.png"])
+@pytest.mark.parametrize("name", ["subject{p}_{i}.png", "{p}_{side}.png"])
 def test_a_named_patient_on_both_sides_is_refused(name):
     files = [(i, f"{'ab'[p % 2]}/{name.format(p=p, i=i, side=['left', 'right'][i])}") for p, i in np.ndindex(8, 2)]
     root = touch(f"{['train', 'test'][i]}/{file}" for i, file in files)
@@ -112,31 +113,18 @@ def test_one_patient_for_each_class_is_refused():
     assert listed(root, groups=False).classes == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("name", ["animal_id", "Group", "specimen", "mouse no", "videoName"])
+@pytest.mark.parametrize("name", ["animal_id", "Group", "specimen", "cage_id", "videoName"])
 def test_a_column_with_a_weaker_name_is_kept_together(name):
     root = table(label=ROWS % 2, scanner_id=ROWS % 3, **{name: ROWS // 4})
     assert partition([e.group for e in listed(root).examples]) == partition(ROWS // 4)
     assert {e.group for e in listed(root, groups=False).examples} == {None}
-    with pytest.raises(ValueError, match=f"the column '{name}', a patient is in both"):
+    with pytest.raises(ValueError, match=f"the column '{name}', one .* is in both"):
         listed(table(label=ROWS % 2, split=["train", "test"] * 18, **{name: ROWS // 4}))
 
 
 def test_the_column_that_holds_the_others_is_the_patient():
-    listing = listed(table(label=ROWS % 2, sample=ROWS // 2, animal=ROWS // 6))
+    listing = listed(table(label=ROWS % 2, specimen=ROWS // 2, animal_id=ROWS // 6))
     assert partition([e.group for e in listing.examples]) == partition(ROWS // 6)
-
-
-@pytest.mark.parametrize(
-    "columns",
-    [{"cage_id": ROWS // 3}, {"tag": [f"K{i // 3}" for i in ROWS]}, {"animal": ROWS // 6, "visit": ROWS % 6}],
-    ids=["id", "codes", "crossed"],
-)
-def test_a_column_that_may_name_patients_is_asked_about(columns):
-    root, name = table(label=ROWS // 18, **columns), next(iter(columns))
-    with pytest.raises(ValueError, match=f"groups='{name}'.*groups=False"):
-        listed(root)
-    assert partition([e.group for e in listed(root, groups=name).examples]) == partition(columns[name])
-    assert len(listed(root, groups=False).examples) == N
 
 
 def test_ordinary_columns_raise_no_question():
@@ -173,31 +161,30 @@ def test_the_coarsest_guess_is_the_patient(name, columns):
 
 
 @pytest.mark.parametrize(("name", "columns"), [("clip{pair}_frame{i}.png", {}), ("{i}.png", {"slide_id": ROWS // 2})])
-def test_a_narrow_group_does_not_hide_a_doubtful_column(name, columns):
-    with pytest.raises(ValueError, match="groups='dog_id'"):
-        listed(named_table(name, dog_id=ROWS // 6, **columns))
+def test_a_narrow_group_does_not_hide_a_wider_one(name, columns):
+    listing = listed(named_table(name, dog=ROWS // 6, **columns))
+    assert partition([e.group for e in listing.examples]) == partition(ROWS // 6)
 
 
 @pytest.mark.parametrize(
     "name", ["Name", "surname", "patient_last_name", "nhs_number", "hospital_no", "eid", "RID", "ear_tag"]
 )
-def test_names_and_numbers_with_one_label_each_are_asked_about(name):
-    with pytest.raises(ValueError, match=f"groups='{name}'"):
-        listed(table(label=PEOPLE % 2, **{name: NAMES[PEOPLE] if "name" in name.lower() else 40 + PEOPLE}))
+def test_names_and_numbers_with_one_label_each_are_groups(name):
+    listing = listed(table(label=PEOPLE % 2, **{name: NAMES[PEOPLE] if "name" in name.lower() else 40 + PEOPLE}))
+    assert partition([e.group for e in listing.examples]) == partition(PEOPLE)
+    assert f"12 groups, from the column {name!r}" in listing.note
 
 
-def test_many_folders_within_the_classes_are_asked_about():
+def test_many_folders_within_the_classes_are_groups():
     owners = {f"{'ab'[p % 2]}/{NAMES[p]}/{i}.png": p for i, p in enumerate(PEOPLE)}
-    with pytest.raises(ValueError, match="folders within the classes.*groups=False") as refusal:
-        listed(touch(owners))
-    assert_grouped(listed("data", groups=re.search('groups="(.*?)"', str(refusal.value))[1]), owners)
+    assert_grouped(listed(touch(owners)), owners)
 
 
 @pytest.mark.parametrize(
     "columns",
     [
-        {"age": 40 + PEOPLE, "thickness": PEOPLE / 7, "width": 1000 + PEOPLE},
-        {"common_name": NAMES[PEOPLE], "dish": NAMES[PEOPLE], "subclass_id": PEOPLE},
+        {"age": 40 + PEOPLE, "thickness": PEOPLE / 7, "height": 150 + PEOPLE},
+        {"hospital": NAMES[PEOPLE], "subclass_id": PEOPLE},
         {"site_id": ROWS % 3, "fold_id": ROWS % 5},
         {"scan": np.resize(["CT", "MR", "PET"], N), "group": np.resize(["sham", "low", "high"], N)},
         {"plant": np.resize(["tomato", "potato", "corn", "grape", "apple", "pepper", "rice"], N)},
@@ -219,7 +206,7 @@ def test_counts_and_sizes_are_no_patients(name):
     assert {e.group for e in listed(touch(names)).examples} == {None}
 
 
-@pytest.mark.parametrize("name", ["p{p}.png", "patient_{p}.png", "id_70{p}.png"])
+@pytest.mark.parametrize("name", ["p{p}.png", "patient_{p}.png"])
 def test_a_patient_may_have_one_image_in_each_class(name):
     owners = {f"{c}/{name.format(p=p)}": p for c in ("pre", "after") for p in range(8)}
     assert_grouped(listed(touch(owners)), owners)

@@ -17,9 +17,9 @@ from torchvision.datasets import ImageFolder
 from outheads import image_dls
 from outheads.data.corpus import choose_task
 from outheads.sources import arrays
+from outheads.sources.groups import patients_of
 from outheads.sources.layouts import list_source
 from outheads.sources.options import Options
-from outheads.sources.patients import patients_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:Left out .* of a type that is not read")
 X = np.zeros((4, 8, 8), np.uint8)

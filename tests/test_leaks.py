@@ -14,7 +14,8 @@ from scipy.ndimage import gaussian_filter
 
 from outheads import Study, check, image_dls, mask_dls
 from outheads.cli import main
-from outheads.data.copies import near_copies, originals, signature
+from outheads.data.copies import near_copies, signature
+from outheads.utils.links import components
 
 
 def photo(rng, side=48):
@@ -70,7 +71,7 @@ def test_look_alikes_are_not_copies_and_large_sets_are_searched_too():
     template = 20 * gaussian_filter(rng.random((1, 32, 32)), 2)  # they correlate at over 0.99
     images = [torch.tensor(template + gaussian_filter(rng.random((1, 32, 32)), 2)) for _ in range(2400)]
     images += [image.flip(1) + 1e-4 * torch.randn(1, 32, 32) for image in images[:100]]
-    found = originals(len(images), near_copies([signature(image) for image in images]))
+    found = components(len(images), near_copies([signature(image) for image in images]))
     assert found == [*range(2400), *range(100)]
 
 
@@ -113,7 +114,7 @@ def test_patients_are_found_in_names_despite_an_odd_one(name):
         save(photo(rng, 16), path)
         owners[str(path)] = p
     save(photo(rng, 16), "data/a/odd.png")
-    with pytest.warns(UserWarning, match="name no patient.*odd.png"):
+    with pytest.warns(UserWarning, match="name no .*odd.png"):
         train, valid = sides(image_dls("data"), lambda path: owners.get(str(path), -1))
     assert len(train | valid) == 21 and not train & valid
     assert not any(image_dls("data", groups=False).train_ds.groups)
@@ -146,7 +147,7 @@ def test_a_guess_that_the_sources_splits_contradict_is_refused():
     rng = np.random.default_rng(0)
     for p, i in np.ndindex(12, 3):
         save(photo(rng, 16), f"data/{'test' if i == 2 else 'train'}/{'ab'[p % 2]}/patient{p}_{i}.png")
-    with pytest.raises(ValueError, match="a patient is in both test and train.*--no-groups"):
+    with pytest.raises(ValueError, match="one patient is in both test and train.*--no-groups"):
         image_dls("data")
     assert len(image_dls("data", groups=False)[2].dataset) == 12
 

@@ -59,7 +59,7 @@ def test_patients_that_have_only_a_code_stay_together(name):
     [
         "person_{c}/{i}.png",
         "class{c}/frame_{i}.png",
-        "{c}/IMG_202103{k}{c}_{i}.png",
+        "{c}/IMG_202103{k}_{i}.png",
         "{c}/2021-0{k}-01/{i}.png",
         "n0144076{c}/n0144076{c}_{i}.png",
         "{c}/batch_000{k}/{i}.png",
@@ -73,11 +73,11 @@ def test_classes_dates_and_batches_are_no_patients(name):
 
 
 @pytest.mark.parametrize("name", ["{c}/2021-0{k}-0{c}/{i}.png", "{c}/n0144{c}76{k}/{i}.png"])
-def test_many_inner_folders_with_one_class_each_raise_the_question(name):
+def test_days_and_inner_folders_with_one_class_each_are_kept_whole(name):
     save(*(name.format(c=c, i=i, k=i % 4) for c, i in np.ndindex(3, 12)))
-    with pytest.raises(ValueError, match="Cannot tell whether the folders within the classes are patients"):
-        image_dls("data")
-    assert image_dls("data", groups=False).c == 3
+    train, valid = ({Path(name).parent for name in dl.dataset.ids} for dl in image_dls("data", valid_pct=0.25).loaders)
+    assert len(train | valid) == 12 and not train & valid
+    assert not any(image_dls("data", groups=False).train_ds.groups)
 
 
 def test_lesions_are_taken_from_a_table_of_metadata():
@@ -121,7 +121,9 @@ def test_tags_with_spaces_between_them_are_noticed():
     tags = ["haze primary", "clear primary", "clear primary water", "haze primary water", "cloudy", "haze water"] * 5
     save(*(f"{i}.png" for i in range(30)))
     table("train.csv", image=[f"{i}.png" for i in range(30)], tags=tags)
-    assert 'say task="multilabel"' in check("data").warnings[0]
+    with pytest.raises(ValueError, match='say task="multilabel"'):
+        check("data")
+    assert sorted(image_dls("data", task="multilabel").vocab) == ["clear", "cloudy", "haze", "primary", "water"]
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_given_splits_and_an_external_test_set():
     write_shapes("data/Val", patients=2)
     with pytest.raises(ValueError, match="is in both"):
         mask_dls("data")
-    with pytest.raises(ValueError, match="test has 2 of the source's patients.*groups=False"):
+    with pytest.raises(ValueError, match="one patient is in both train and test.*groups=False"):
         mask_dls("data/train", test="data/Val")
     shutil.rmtree("data/Val")
     for path in list(write_shapes("data/Val", patients=2, seed=1).glob("*/*")):
@@ -195,10 +195,10 @@ def test_a_mask_may_be_stored_another_way_round_but_not_elsewhere():
         mask_dls("data")
 
 
-def test_intensities_keep_their_depth_and_are_clamped_then_standardised():
+def test_the_papers_intensities_keep_their_depth_and_are_clamped_then_standardised():
     save_nifti(VOLUME * 1e3, LPS, "images/a.nii")
     save_nifti((VOLUME > 0).astype(np.float32), LPS, "labels/a.nii")
-    dls = mask_dls("images", "labels", recipe="masks:shift=0,zoom=0")
+    dls = mask_dls("images", "labels", recipe="chaos", size=VOLUME.T.shape[1:])
     clamped = VOLUME.T.clip(max=np.percentile(VOLUME, 99))
     x = dls.train.new(shuffle=False).one_batch()[0][:, 0].numpy()
     np.testing.assert_allclose(x, (clamped - clamped.mean()) / clamped.std(), atol=1e-4)

@@ -260,8 +260,10 @@ def test_kinds_of_label(cells, labels, task):
 def test_the_task_that_is_asked_for_wins():
     assert labelled(["1,2", "", "2"], task="multilabel")[0] == ["1|2", "", "2"]
     assert labelled(["a|b", "a"], task="classes") == (["a|b", "a"], "classes")
-    with pytest.warns(UserWarning, match='say task="multilabel"'):
-        assert labelled(["haze road", "haze", "road"])[1] == "classes"
+    with pytest.raises(ValueError, match='say task="multilabel".*task="classes"'):
+        labelled(["haze road", "haze", "road"])
+    assert labelled(["haze road", "haze", "road"], task="classes")[1] == "classes"
+    assert labelled(["golden retriever", "retriever", "pug"])[1] == "classes"
     assert labelled(["haze road", "haze", "road"], task="multilabel")[0] == ["haze|road", "haze", "road"]
     dls = image_dls(TABLE.assign(age=range(40, 64)), images="data", label_col="age", task="regression")
     assert dls.valid.one_batch()[1].flatten().tolist() == [40 + NAMES.index(Path(i).stem) for i in dls.valid_ds.ids]
@@ -313,12 +315,10 @@ def test_names_for_the_patient(name):
     assert read(table, images="data") == CLEAN
 
 
-def test_a_patient_wins_over_a_lesion_and_a_doubtful_column_is_named():
+def test_a_patient_wins_over_a_lesion_and_any_identifier_is_kept_whole():
     assert read(TABLE.rename(columns={"patient_id": "mrn"}).assign(lesion_id=range(24)), images="data") == CLEAN
     table = TABLE.rename(columns={"patient_id": "horse_id"})
-    with pytest.raises(ValueError, match="groups='horse_id'"):
-        read(table, images="data")
-    assert read(table, images="data", groups="horse_id") == CLEAN
+    assert read(table, images="data") == read(table, images="data", groups="horse_id") == CLEAN
 
 
 def test_namesakes_take_linear_time(monkeypatch):

@@ -227,7 +227,8 @@ def check_one_depth(summaries: Sequence[tuple[str, ndarray | None]]) -> None:
     deep = sorted((_peak(each), name, each) for name, each in dict(summaries).items() if each is not None)
     deep = [each for each in deep if each[2].dtype.kind == "i"]
     for count, ((_, name, summary), (peak, other, theirs)) in enumerate(pairwise(deep), start=1):
-        if _has_fewer_bits(summary, peak) and (count > _strays(len(deep)) or peak > 2**14):
+        are_strays = min(count, len(deep) - count) <= _strays(len(deep)) and evident_white(theirs) != 65535
+        if _has_fewer_bits(summary, peak) and not are_strays:
             raise ValueError(
                 f"{count} of {len(deep)} deep images seem to have fewer bits than the others, and would look black "
                 "beside them. Convert them to one range, as by multiplying 12-bit values by 16. If they are only "

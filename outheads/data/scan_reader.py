@@ -46,7 +46,6 @@ class ScanReader:
     channels: int
     values: list[str]
     photos: bool | None = None  # whether the training scans were 8-bit pictures, if they were all of one kind
-
     clip: bool = True  # as in `Recipe`; a model that does not say was trained so
 
     name = "scans"

@@ -65,7 +65,7 @@ def breakdowns(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
     table = pd.DataFrame([example.columns for example in examples], dtype=object).fillna("")
     patients, found = pd.Series([example.group or example.id for example in examples]), {}
     for name, cells in table.items():
-        if set(words(str(name))) & _IDENTIFYING and not set(words(str(name))) & SETTING:
+        if set(words(str(name))) & _IDENTIFYING and not set(words(str(name))) & set(SETTING.split()):
             continue
         levels = _levels(cells, patients)
         if 2 <= len(set(levels) - {"", "(other)"}) <= 12:
@@ -76,7 +76,7 @@ def breakdowns(examples: Sequence[Example]) -> dict[str, dict[str, str]]:
 def is_impersonal(name: str, levels: Iterable[str]) -> bool:
     "Whether the `levels` of the column `name` may be shown to anyone."
     are_numbers = all(re.fullmatch(r"([-+\d.e]| to )*|\(other\)|mixed", level) for level in levels)
-    return are_numbers or bool(set(words(name)) & SETTING)
+    return are_numbers or bool(set(words(name)) & set(SETTING.split()))
 
 # %% ../../nbs/api/evaluation/07_privacy.ipynb #c97ffc30
 _FILE = r"(?:[A-Za-z]:\\|~?/|\.\.?/)\S.*|[^\s(]+\.[A-Za-z][A-Za-z0-9]{1,6}\b"

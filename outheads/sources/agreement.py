@@ -17,17 +17,15 @@ def _whitened(x: ndarray) -> ndarray:
 
 # %% ../../nbs/api/sources/03_agreement.ipynb #bfeba4c4
 def _correlation(z: ndarray, sizes: ndarray) -> float:
-    "Of whitened rows that are in the order of their groups."
-    starts, squares = np.cumsum(sizes) - sizes, np.square(z).sum(1)
-    products = np.square(np.add.reduceat(z, starts)).sum(1) - np.add.reduceat(squares, starts)
-    return float((products / (sizes - 1)).sum() / max(squares.sum(), 1e-12))
+    "Of whitened rows that are in the order of their groups. Groups of one row do not count."
+    starts = np.cumsum(sizes) - sizes
+    squares = np.add.reduceat(np.square(z).sum(1), starts)
+    products = np.square(np.add.reduceat(z, starts)).sum(1) - squares
+    return float((products / np.maximum(sizes - 1, 1)).sum() / max(squares[sizes > 1].sum(), 1e-12))
 
 # %% ../../nbs/api/sources/03_agreement.ipynb #c6fc5003
 def agreement(x: ndarray, groups: ndarray, *, shuffles: int = 1000) -> float:
-    """The intraclass correlation of the rows of `x` `(n, d)` within `groups` `(n,)`, or 0 if they do not agree.
-
-    Every group must have at least two rows. With `shuffles=0`, only the size of the correlation is judged.
-    """
+    """The intraclass correlation of the rows of `x` `(n, d)` within `groups` `(n,)`, or 0 if they do not agree."""
     z, sizes = _whitened(x[np.argsort(groups)]), np.unique(groups, return_counts=True)[1]
     found, rng = _correlation(z, sizes), np.random.default_rng(0)
     by_chance = (_correlation(rng.permutation(z), sizes) > found - 1e-9 for _ in range(shuffles))
@@ -35,7 +33,7 @@ def agreement(x: ndarray, groups: ndarray, *, shuffles: int = 1000) -> float:
 
 # %% ../../nbs/api/sources/03_agreement.ipynb #7d60b069
 def sample(groups: pd.Series, n_groups: int, each: int) -> pd.Series:
-    "Up to `each` random entries from each of up to `n_groups` random `groups` that have several."
-    shuffled = groups[groups.duplicated(keep=False)].sample(frac=1, random_state=0)
+    "Up to `each` random entries from each of up to `n_groups` random `groups`."
+    shuffled = groups.sample(frac=1, random_state=0)
     chosen = shuffled[shuffled.isin(shuffled.unique()[:n_groups])]
     return chosen.groupby(chosen).head(each)

@@ -57,7 +57,9 @@ class _Finder:
         classes = self.labels if task in ("classes", "grades") else pd.Series([None] * len(examples))
         self.classes = pd.Series(pd.factorize(classes)[0] + 1)
         self.paths = Paths(examples, classes.tolist())
-        self.columns = [each for each in from_columns(examples) if not describes(str(each.column))]
+        self.columns = [
+            each for each in from_columns(examples) if not describes(str(each.column), len(set(each.values)))
+        ]
         self.miniatures: dict[int, np.ndarray | None] = {}
 
     def find(self, given: Candidate | None = None, *, presume: bool = False) -> Candidate | None:
@@ -74,8 +76,8 @@ class _Finder:
         for each in self._measured(found):
             if found is None or self._agreement(each, among=~_codes(found.values).duplicated()):
                 found = _joined(found, each)
-        doubtful = [each for each in self.columns if {"id", "uid"} & set(words(str(each.column)))]
-        return self._join(found, filter(self._is_plausible, doubtful))
+        doubtful = [each for each in self.columns if {"id", "uid", "group"} & set(words(str(each.column)))]
+        return self._join(found, filter(self._is_plausible, [*doubtful, self.paths.numbered_folders()]))
 
     @staticmethod
     def _join(found: Candidate | None, candidates: Iterable[Candidate]) -> Candidate | None:
@@ -97,7 +99,7 @@ class _Finder:
         yield from (each for each in self.columns if each.noun != "group" and self._is_plausible(each))
 
     def _is_plausible(self, column: Candidate) -> bool:
-        "Whether a column that is called as an identifier has the values of one."
+        "Whether what is called as an identifier has the values of one."
         return len(set(column.values) - {None}) >= min(5, max(3, len(self.examples) // 2)) and self._finer(column).any()
 
     def _sizes(self, codes: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -120,30 +122,25 @@ class _Finder:
                 candidate = candidate._replace(values=[None if known else value for known, value in pairs])
             if (key := hash(_codes(candidate.values).to_numpy().tobytes())) not in tried and _repeats(candidate):
                 tried.add(key)
-                candidate = self._without_common_words(candidate)
                 if (strength := self._agreement(candidate)) > 0:
-                    passed.append((-round(strength, 1), -_codes(candidate.values).nunique(), len(passed), candidate))
+                    passed.append(
+                        (-round(strength, 1), -round(self._finer(candidate).mean(), 1), len(passed), candidate)
+                    )
         return [self._by_split(each[-1]) for each in sorted(passed)]
 
-    def _without_common_words(self, candidate: Candidate) -> Candidate:
-        "Where only some names have a code, the others have a word such as `img` in its place."
-        values, (sizes, shares) = pd.Series(candidate.values, dtype=object), self._sizes(_codes(candidate.values))
-        common = [each for each in values[(shares > 0.5) & (sizes > len(sizes) / 6)].unique() if each.isalpha()]
-        return candidate._replace(values=values.mask(values.isin(common), None).tolist()) if common else candidate
-
     def _agreement(self, candidate: Candidate, among: pd.Series | None = None) -> float:
-        "Above 1 if the images agree in label, above 0 if in looks. `among` some of them, chance is not tested for."
+        "Above 1 if the images agree in label, above 0 if in looks. `among` some of them, less evidence will do."
         codes = _codes(candidate.values)
         counted = (self._sizes(codes)[1] <= 0.5) & (~self.paths.renumbered if candidate.origin == NAMES else True)
         groups = codes[counted if among is None else counted & among]
-        groups = groups[groups.duplicated(keep=False)]
-        if groups.empty or (among is None and (groups.nunique() < 6 or len(groups) < len(codes) / 5)):
+        several = groups[groups.duplicated(keep=False)]
+        if several.empty or (among is None and (several.nunique() < 6 or len(several) < len(codes) / 5)):
             return 0
-        shuffles, rows = 1000 if among is None else 0, sample(groups, 250, 6)
+        shuffles, rows = 1000 if among is None else 100, sample(groups, 300, 6)
         if self.labels.notna().all() and (found := agreement(self._targets(rows), rows.to_numpy(), shuffles=shuffles)):
             return 1 + found
-        rows = sample(groups, 32, 3)
-        rows = sample(rows[[self._miniature(i) is not None for i in rows.index]], 32, 3)
+        rows = sample(several, 32, 3)
+        rows = rows[[self._miniature(i) is not None for i in rows.index]]
         looks = np.array([self._miniature(i) for i in rows.index])
         return agreement(looks, rows.to_numpy(), shuffles=shuffles) if len(rows) else 0
 
@@ -192,7 +189,7 @@ def _parted(examples: Sequence[Example], found: Candidate) -> Iterator[tuple[str
 def _check_splits(examples: Sequence[Example], found: Candidate) -> None:
     for group, first, second in _parted(examples, found):
         raise ValueError(
-            f"By {found.origin}, a {found.noun} is in both {first.split} and {second.split}, which is data leakage. "
+            f"By {found.origin}, one {found.noun} is in both {first.split} and {second.split}, which is data leakage. "
             f"Move each {found.noun}'s images to one side, or let folds= split afresh. If each split numbers its own, "
             "rename them, or give a groups= pattern that takes in the split's folder. If these are not patients or "
             f"the like, pass {_NO_GROUPS}:\n  {group!r} has {first.id} and {second.id}"
@@ -272,7 +269,7 @@ def _said(listing: Listing, found: Candidate) -> Listing:
 def with_groups(listing: Listing, options: Options, *, keep_splits: bool = True) -> Listing:
     "`listing`, with each example's group. Cross-validation does not `keep_splits`."
     found = given = _given(listing)
-    if options.groups is None:
+    if options.groups is None and listing.examples:
         found = _searched(listing, options, given, keep_splits)
     if found:
         spelled = found._replace(values=_one_spelling(found.values))
@@ -308,7 +305,7 @@ def patients_of(files: list[Path], groups: Groups | None = None, classes: Sequen
         finder = _Finder(examples, "classes")
         lone = [*from_headers(examples), *finder.paths.named(with_home=True)]
         found = finder.find() if all(labels) else None
-        found = found or finder.find(presume=True) or next((each for each in lone if all(each.values)), None)
+        found = found or finder.find(presume=True) or next((each for each in lone if any(each.values)), None)
     if found is None or sum(map(bool, found.values)) < len(files) / 2:
         raise ValueError("per_patient needs to know the patients. Give a pattern that finds them with groups=.")
     return [group or str(file) for file, group in zip(files, _one_spelling(found.values), strict=True)]

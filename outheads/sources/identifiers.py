@@ -62,29 +62,16 @@ def plural(noun: str) -> str:
 CLASS = {"class", "category", "species", "breed"}
 LABEL = {*CLASS, "label", "labels", "diagnosis", "diagnostic", "dx", "grade", "level", "target"}
 MEASURE = r"(bone)?age|years?|months?|weeks?|days?|count|weight|height|length|area|size|bmi|percent|price|mm|cm|kg"
-SETTING = set(
-    [
-        "site",
-        "centre",
-        "center",
-        "hospital",
-        "country",
-        "source",
-        "scanner",
-        "device",
-        "vendor",
-        "manufacturer",
-        "modality",
-    ]
-)
-SETTING |= set(
-    ["sex", "gender", "age", "race", "ethnicity", "side", "laterality", "view", "eye", "stain", "magnification"]
-)
+SETTING = "site centre center hospital country source scanner device vendor manufacturer modality"
+SETTING += " sex gender age race ethnicity side laterality view eye stain magnification"
 
 
-def describes(column: str) -> bool:
+def describes(column: str, n_values: int) -> bool:
     "Whether `column` is called as labels, measurements and the circumstances of an image are."
-    known = "|".join([MEASURE, *LABEL, *SETTING, "fold|split|score|(sub)?type|subclass"])
+    is_identifier = n_values > 10 and {"id", "no", "nr", "number"} & set(words(column))
+    known = "|".join(
+        [MEASURE, *LABEL, "fold|split|score|(sub)?type|subclass", *([] if is_identifier else SETTING.split())]
+    )
     return any(re.fullmatch(known, word) for word in words(column))
 
 # %% ../../nbs/api/sources/03_identifiers.ipynb #95e79140
