@@ -53,7 +53,9 @@ def named_copies(names: Sequence[str], labels: Sequence[str | None]) -> Pairs:
 # %% ../../nbs/api/data/05_copies.ipynb #df4c3172
 def contained_names(names: Sequence[str], labels: Sequence[str | None]) -> tuple[Pairs, Pairs]:
     "Pairs of an original and a file whose name contains the original's: the sure ones, and the others."
-    spelled = [tuple(re.findall(r"[^\W_]+", re.split(r"[/\\]", name)[-1].lower())) for name in names]
+    spelled: list[tuple[str, ...]] = [
+        tuple(re.findall(r"[^\W_]+", re.split(r"[/\\]", name)[-1].lower())) for name in names
+    ]
     owners: dict[Hashable, list[int]] = {}
     for i, (words, label) in enumerate(zip(spelled, labels, strict=True)):
         owners.setdefault((words[:-1], label), []).append(i)

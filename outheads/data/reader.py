@@ -183,7 +183,7 @@ def apply_scale(image: ndarray, scale: Scale) -> ndarray:
 # %% ../../nbs/api/data/02_reader.ipynb #ac099d36
 _LEEWAY = 4
 _BYTES = "torch.uint8"
-_CONVERT = "convert it to that range"
+_CONVERT = "convert it to that range, since it seems to be on another scale"
 
 
 def _depth(values: ndarray | None) -> str:

@@ -74,8 +74,8 @@ def _training_record(learn: Learner) -> TrainingRecord:
     "Of the images that the model's study trained it on, and of those in its loaders."
     stored, ds = vars(learn).get("training_record") or TrainingRecord.of([]), learn.dls.train_ds
     if isinstance(ds, ImageSet):
-        examples = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
-        examples = comparable_groups(examples, ds.task.reading)
+        items = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
+        examples = comparable_groups(items, ds.task.reading)
     else:
         examples = [Example(Path(name), None, name) for name in item_ids(ds, len(ds)) if Path(name).is_file()]
     known = {example.id for example in stored.examples}

@@ -115,7 +115,7 @@ class _Finder:
 
     def _measured(self, found: Candidate | None) -> list[Candidate]:
         columns = [each for each in self.columns if not all(is_number(v) and "." in v for v in each.values if v)]
-        tried, passed = set(), []
+        tried, passed = set(), list[tuple[float, float, int, Candidate]]()
         for candidate in (*columns, *self.paths.candidates()):
             if found and found.noun in PEOPLE and not all(found.values):  # the others may be named in another way
                 pairs = zip(found.values, candidate.values, strict=True)

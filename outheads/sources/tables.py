@@ -267,13 +267,13 @@ def folder_with_table(folder: Path, options: Options) -> Listing | None:
 # %% ../../nbs/api/sources/10_tables.ipynb #84942bf0
 def _rows_in(paths: list[Path], find: Finder) -> dict[Path, dict[str, str]]:
     "The other cells of each image's row in the tables `paths`."
-    found = {}
+    found: dict[Path, dict[str, str]] = {}
     tables = [table for path in paths for table in read_sheets(path, is_header, lambda row: any(map(find, row)))]
     for table in (table for table in tables if not any(map(is_label, table))):
         file = file_column(table, find)
-        rows = zip(table[file], table.drop(columns=file).to_dict("records"), strict=False)
-        found |= {path: row for cell, row in rows for path in find(cell)}
-    return found  # type: ignore[return-value]
+        rows = [dict(zip(table, row, strict=True)) for row in table.to_numpy()]
+        found |= {path: row for row in rows for path in find(row.pop(file))}
+    return found
 
 
 def table_with_metadata(folder: Path, options: Options) -> Listing | None:
