@@ -207,7 +207,7 @@ def test_a_transformer_and_a_middle_grade_have_maps(head):
         assert activation_maps(model, torch.rand(3, 32, 32), 2).maps.std() > 0
 
 
-def test_cropped_copies_stay_together_and_leave_a_given_training_set():
+def test_cropped_copies_stay_together_and_may_leave_a_given_training_set():
     scales = [F.interpolate(torch.randn(48, 1, side, side), 64, mode="bicubic") for side in (3, 10, 28)]
     brightness = 90 + 70 * (torch.arange(48) % 2)[:, None, None]
     pictures = list((brightness + 20 * sum(scales)[:, 0]).clamp(0, 255).byte().numpy())
@@ -225,8 +225,10 @@ def test_cropped_copies_stay_together_and_leave_a_given_training_set():
     pd.testing.assert_frame_equal(chosen(source, out="study", **options).predictions, study.predictions)
 
     source = write("split", pictures, np.arange(56) % 2, split=["train"] * 40 + ["test"] * 16)
+    with pytest.warns(UserWarning, match="[78] test image.* have a look-alike"):
+        assert len(chosen(source, **options).suspects) == 40
     with pytest.warns(UserWarning, match="[78] training image.* were left out"):
-        study = chosen(source, **options)
+        study = chosen(source, copies="drop_lookalikes", **options)
     assert re.search("[78] were left out as copies", study.description) and len(study.suspects) in (32, 33)
 
 

@@ -146,7 +146,7 @@ def test_each_image_is_decoded_once_and_kept_once_for_all_folds_and_heads(recipe
     monkeypatch.setattr(Image, "open", lambda path: opened.update([path]) or open_image(path))
     root, options = folders("data", ["a", "b"], n=15), {"size": 7, "per_class": None, "seeds": 1, "epochs": 1}
     just_enough = 30 * 3 * 2 * 8 * 8 / 2**30  # whole and framed; three folds with a copy each would need more
-    study = quick(root, folds=3, recipe=recipe, memory=just_enough, **options)
+    study = quick(root, folds=3, recipe=recipe, memory=just_enough, groups=False, **options)
     assert len(opened) == 30 and set(opened.values()) == {1}
     assert set(study.runs["status"]) == {"ok"} and "streamed" not in study.description
 

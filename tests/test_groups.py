@@ -11,7 +11,7 @@ from helpers import quick
 from PIL import Image
 
 from outheads import check, head_learner, image_dls, mask_dls, predict
-from outheads.sources.groups import with_groups
+from outheads.sources.groups import patients_of, with_groups
 from outheads.sources.layouts import list_source
 from outheads.sources.listing import Example, as_listing
 from outheads.sources.options import Options
@@ -84,13 +84,12 @@ def test_patients_are_found_when_only_the_ill_have_several_images():
     assert partition(groups_of(names, ["ill" if p < 10 else "well" for p in patients])) == partition(patients)
 
 
-def test_each_split_may_number_its_own_patients_but_may_not_share_them():
+@pytest.mark.parametrize("first", [0, 4])
+def test_a_measured_group_in_two_splits_is_asked_about(first):
     rows = [(split, p, i) for split in ("train", "test") for p, i in np.ndindex(12, 4)]
     labels, splits = ["ab"[p % 2] for _, p, _ in rows], [split for split, *_ in rows]
-    found = groups_of([f"{split}/{p}_{i}.png" for split, p, i in rows], labels, splits)
-    assert partition(found) == partition([f"{split}{p}" for split, p, _ in rows])
-    names = [f"{split}/{p}_{i + 4 * (split == 'test')}.png" for split, p, i in rows]
-    with pytest.raises(ValueError, match="in both train and test.*groups=False"):
+    names = [f"{split}/{p}_{i + first * (split == 'test')}.png" for split, p, i in rows]
+    with pytest.raises(ValueError, match="in both train and test.*numbers its own.*groups=False"):
         groups_of(names, labels, splits)
     assert not any(groups_of(names, labels, splits, groups=False))
 
@@ -170,3 +169,38 @@ def test_groups_are_called_what_they_are(column, words):
 def test_identifiers_are_text():
     ids = np.repeat([f"{site}.{n}" for site in (1, 2) for n in range(1, 13)], 2)
     assert [e.group for e in list_source(table(patient_id=ids)).examples] == ids.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("slide{p}_p{i}.png", {}),
+        ("{n}.png", {"p_idx": "{i}", "slide_id": "{p}"}),
+        ("{n}.png", {"pid": "{n}", "case_id": "{p}"}),
+        ("{n}.png", {"patient_id": "anonymous", "lesion_id": "{p}"}),
+        ("{n}.png", {"source_image": "S{p}"}),
+    ],
+)
+def test_a_weak_name_does_not_overrule_the_measurement(name, columns):
+    rows = [{"p": n // 5, "i": n % 5, "n": n} for n in range(100)]
+    cells = {column: [form.format(**row) for row in rows] for column, form in columns.items()}
+    found = groups_of([name.format(**row) for row in rows], ["ab"[row["p"] % 2] for row in rows], columns=cells)
+    assert partition(found) == partition([row["p"] for row in rows])
+
+
+@pytest.mark.parametrize("name", ["D{p} [x={i},y={j}]", "W{p}_{i}_{j}", "1{p:02}_{i}_t{j}"])
+def test_tiles_with_masks_stay_with_their_slide(name):
+    rng, owners = np.random.default_rng(0), {}
+    for p, i, j in np.ndindex(6, 2, 2):
+        owners[file := f"{name.format(p=p, i=i, j=j)}.png"] = p
+        save(rng.integers(256, size=(8, 8)), f"data/images/{file}")
+        save(np.eye(8), f"data/masks/{file}")
+    train, valid = ({owners[Path(each).name] for each in dl.dataset.ids} for dl in mask_dls("data").loaders)
+    assert len(train | valid) == 6 and not train & valid
+
+
+def test_predict_finds_patients_or_asks():
+    files = [Path(f"site{p % 4}/{p + 51:03}_{i}.png") for p, i in np.ndindex(20, 2)]
+    assert partition(patients_of(files)) == partition(np.arange(40) // 2)
+    with pytest.raises(ValueError, match="groups="):
+        patients_of([Path(f"{p + 51:03}_{side}_{i}.png") for p in range(10) for side in "AB" for i in range(2)])

@@ -184,7 +184,7 @@ def test_many_folders_within_the_classes_are_groups():
     "columns",
     [
         {"age": 40 + PEOPLE, "thickness": PEOPLE / 7, "height": 150 + PEOPLE},
-        {"hospital": NAMES[PEOPLE], "subclass_id": PEOPLE},
+        {"hospital": NAMES[PEOPLE % 8], "subclass_id": PEOPLE},
         {"site_id": ROWS % 3, "fold_id": ROWS % 5},
         {"scan": np.resize(["CT", "MR", "PET"], N), "group": np.resize(["sham", "low", "high"], N)},
         {"plant": np.resize(["tomato", "potato", "corn", "grape", "apple", "pepper", "rice"], N)},

@@ -69,6 +69,9 @@ def test_absent_findings_are_not_learned(marks):
         ("use", "train", "holdout", False),
         ("stage", "dev", "test", False),
         ("partition", 0, 2, False),
+        ("fold", "1", "test", False),
+        ("test", 0, 1, False),
+        ("part", "tr", "te", False),
     ],
 )
 def test_a_tables_own_test_images_are_never_trained_on(column, train, test, understood):
@@ -104,7 +107,9 @@ def test_flags_of_any_two_words_work_or_are_quoted():
 DISC = (255 * (np.hypot(*np.mgrid[-16:16, -16:16]) < 9)).astype(np.uint8)
 
 
-@pytest.mark.parametrize("stray", ["{}.bmp", "{}_roi.png", "outlines/{}.png", "{}_roi.jpg", "small/{}.png"])
+@pytest.mark.parametrize(
+    "stray", ["{}.bmp", "{}_roi.tif", "{}_roi.png", "outlines/{}.png", "{}_roi.jpg", "small/{}.png"]
+)
 def test_files_of_another_kind_are_asked_about(stray):
     photos = set()
     for i in range(16):
@@ -139,7 +144,7 @@ def dicom(pixels, path=None, **tags):
 
 def test_scouts_and_dose_screens_are_left_out():
     kinds = {
-        "slice": {"ImageType": ["ORIGINAL", "PRIMARY", "AXIAL"]},
+        "slice": {"ImageType": ["ORIGINAL", "PRIMARY", "AXIAL", "LOW_DOSE", "SCREENING"]},
         "scout": {"ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]},
         "dose": {"SOPClassUID": pydicom.uid.SecondaryCaptureImageStorage},
     }

@@ -70,7 +70,7 @@ def test_a_square_is_framed_as_a_crop_would_frame_it(interpolation, side):
 
 def test_the_papers_crops_stay():
     expects = Expects((224, 224), interpolation="bicubic")
-    assert Framing.of((224, 224), RECIPES["cub200"], expects) == Framing((224, 224), True, (256, 480), True)
+    assert Framing.of((224, 224), RECIPES["cub200"], expects) == Framing((224, 224), True, (256, 480), True, clip=False)
 
 
 def test_a_strip_is_refused_before_it_fills_the_memory():

@@ -54,6 +54,7 @@ ELSEWHERE = {
     *("classes", "images", "file_col", "label_col", "split_col", "skip_broken", "test", "masks", "per_class", "name"),
     *("arch", "heads", "baseline", "size", "seeds", "trials", "pretrained", "warm_start", "recipe", "epochs", "lr"),
     *("wd", "bs", "flip", "precision", "cbs", "augment", "loss", "memory", "n_jobs", "progress", "greater_is_better"),
+    *("copies", "same_scale"),
 }
 
 

@@ -44,6 +44,13 @@ def test_an_external_set_has_other_patients(name):
     assert len(evaluate(learn, people("new", name, 2, range(20, 26))).predictions) == 18
 
 
+@pytest.mark.parametrize("groups", [None, r"(\d+)_"])
+def test_a_few_shared_patients_are_found_among_many_new_ones(groups):
+    learn = head_learner(image_dls(people("data", "0{p}_{i}.png", 0, range(20)), groups=groups, valid_pct=0.1), "small")
+    with pytest.raises(ValueError, match="[123] of these patients"):
+        evaluate(learn, people("away", "0{p}_{i}.png", 1, range(17, 37)))
+
+
 def test_a_tables_patients_are_compared_in_any_spelling():
     for root, seed, ids in ("data", 0, "P{:03}"), ("away", 1, "p{}"):
         for i in range(24):

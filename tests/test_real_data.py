@@ -86,6 +86,6 @@ def test_organs_and_the_livers_area_are_learned_across_patients(real_data, colum
     root = real_data / "chaos_mr_liver"
     settings = {"heads": ["ensemble"], "size": 48, "epochs": 60, "lr": 0.01, **QUICK}
     study = compare(organ_table(root), images=root / "images", label_col=column, **settings)
-    assert "split by group (2 + 1 + 1)" in study.description
+    assert "split by patient (2 + 1 + 1)" in study.description
     assert "has no images" not in study.verdict
     assert study.runs[metric].min() > least  # a constant scores an AUC of 0.5, and no correlation

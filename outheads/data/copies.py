@@ -51,15 +51,20 @@ def named_copies(names: Sequence[str], labels: Sequence[str | None]) -> Pairs:
     return pairs
 
 # %% ../../nbs/api/data/05_copies.ipynb #df4c3172
+def _words(name: str) -> tuple[str, ...]:
+    "Of a file's name, with its type last."
+    return tuple(re.findall(r"[^\W_]+", re.split(r"[/\\]", name)[-1].lower()))
+
+
 def contained_names(names: Sequence[str], labels: Sequence[str | None]) -> tuple[Pairs, Pairs]:
     "Pairs of an original and a file whose name contains the original's: the sure ones, and the others."
-    spelled: list[tuple[str, ...]] = [
-        tuple(re.findall(r"[^\W_]+", re.split(r"[/\\]", name)[-1].lower())) for name in names
-    ]
+    spelled = list(map(_words, names))
     owners: dict[Hashable, list[int]] = {}
     for i, (words, label) in enumerate(zip(spelled, labels, strict=True)):
         owners.setdefault((words[:-1], label), []).append(i)
-    lengths, sure, others = {len(words) - 1 for words in spelled} - {-1, 0}, Pairs(), Pairs()
+    lengths = {len(words) - 1 for words in spelled if len(words) > 1}
+    sure: Pairs = []
+    others: Pairs = []
     for i, (words, label) in enumerate(zip(spelled, labels, strict=True)):
         runs = [(start, start + n) for n in lengths if n < len(words) - 1 for start in range(len(words) - n)]
         for start, end in runs:
@@ -67,7 +72,8 @@ def contained_names(names: Sequence[str], labels: Sequence[str | None]) -> tuple
                 stem, added = "".join(words[start:end]), {*words[:start], *words[end:-1]}
                 is_typed = end < len(words) - 1 and words[end] == spelled[found[0]][-1]
                 is_sure = is_typed or (re.search(r"\d{5}", stem) and not added & set(SPLITS))
-                (sure if is_sure else others).extend([(found[0], i)] if is_typed or not stem.isalpha() else [])
+                if is_sure or not stem.isalpha():
+                    (sure if is_sure else others).append((found[0], i))
     return sure, others
 
 # %% ../../nbs/api/data/05_copies.ipynb #b4548e8a

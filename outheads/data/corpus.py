@@ -216,8 +216,6 @@ class Corpus:
         "Refuse broken images and sets on another scale, and warn of copies whose labels differ or that `folds` part."
         problems = [each for i in used(folds) if isinstance(each := self.decoded[i], str)]
         report(problems, "images", skip=bool(self.how.options.skip_broken))
-        if not self.how.options.same_scale:
-            check_one_depth([(each.case.id, each.trained.summary) for each in self.at(used(folds))])
         _warn_of_conflicts(self)
         for fold in folds:
             for name, positions in fold._asdict().items():
@@ -225,6 +223,8 @@ class Corpus:
                     raise ValueError(f"No image of the {name} set could be read. Check the files and the image folder.")
             _check_scales(self, fold)
             _warn_of_parted_copies(self, fold)
+        if not self.how.options.same_scale:
+            check_one_depth([(each.case.id, each.trained.summary) for each in self.at(used(folds))])
 
     def keep(self, folds: Sequence[Fold]) -> None:
         "Give the memory to the rows of `folds`: first to those for training, which every epoch reads."
@@ -281,8 +281,7 @@ def _warn_of_parted_copies(corpus: Corpus, fold: Fold) -> None:
         others = "training or validation" if name == "test" else "training"
         found = copies.get(name, found)
         cause = (
-            f"are also in the {others} set, as copies or near-copies, which is data leakage. By default a new study "
-            "leaves out those on the training side"
+            f"seem to be in the {others} set too, as copies or near-copies, which would be data leakage"
             if name in copies
             else f"have a look-alike in the {others} set, which was kept. If those are altered copies, that is data "
             'leakage, and copies="drop_lookalikes" leaves them out'

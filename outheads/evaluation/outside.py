@@ -6,6 +6,7 @@
 __all__ = ['FILES', 'Outside', 'read_outside', 'scored_outside', 'headline', 'write_outside_report', 'check_out']
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #b5063acb
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -29,7 +30,7 @@ from ..sources.options import Options, Recalling, Source
 from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
 from ..training.familiar import known_provenance
-from ..training.overlap import TrainingRecord, check_overlap, comparable_groups
+from ..training.overlap import TrainingRecord, check_overlap
 from ..training.predict import predicted_for, readable, task_of_learner
 from ..utils.checks import check_choice
 from ..utils.files import csv_text, write_text
@@ -74,8 +75,7 @@ def _training_record(learn: Learner) -> TrainingRecord:
     "Of the images that the model's study trained it on, and of those in its loaders."
     stored, ds = vars(learn).get("training_record") or TrainingRecord.of([]), learn.dls.train_ds
     if isinstance(ds, ImageSet):
-        items = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
-        examples = comparable_groups(items, ds.task.reading)
+        examples: list[Example] = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
     else:
         examples = [Example(Path(name), None, name) for name in item_ids(ds, len(ds)) if Path(name).is_file()]
     known = {example.id for example in stored.examples}
@@ -88,6 +88,9 @@ def read_outside(learn: Learner, source: Source, options: Options, split: str | 
         options = replace(options, per_patient=True)  # as its study scored it
     recalling = Recalling(**vars(replace(options, task=task.name)), reading=task.reading)
     listing = list_source(source, recalling, keep_splits=False)
+    if options.groups is None and (pattern := task.reading.get("pattern")):
+        with suppress(ValueError):  # these files are named in another way
+            listing = list_source(source, replace(recalling, groups=pattern), keep_splits=False)
     examples, note = _part(listing, split)
     if options.skip_broken:
         examples = readable(learn, examples)
@@ -95,10 +98,14 @@ def read_outside(learn: Learner, source: Source, options: Options, split: str | 
     examples = _with_names(examples, task, given_classes(options))
     if isinstance(task, MultiLabel):
         task = replace(task, mark=separator([str(example.label) for example in examples]))
-    new = comparable_groups(examples, listing.reading)
     by_group = not new_patients and options.groups is not False
-    overlap = check_overlap(_training_record(learn), new, task.name, images=options.copies != "ignore", groups=by_group)
-    task = replace(task, reading={**task.reading, "noun": listing.reading.get("noun", "group")})
+    overlap = check_overlap(
+        _training_record(learn), examples, task.name, images=options.copies != "ignore", groups=by_group
+    )
+    nouns = {"noun": "group", "units": task.units} | {
+        k: v for k, v in listing.reading.items() if k in ("noun", "units")
+    }
+    task = replace(task, reading={**task.reading, **nouns})
     return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])), overlap)
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #456b4fc4

@@ -61,7 +61,7 @@ def _is_like_alpha(band: ndarray) -> bool:
 
 
 def _is_measurement(band: ndarray, *, textured: bool) -> bool:
-    if _is_like_alpha(band) or not np.ptp(band):
+    if _is_like_alpha(band) or len(np.unique(band)) <= 16:
         return False
     return not textured or (band.shape[1] >= 16 and np.abs(np.diff(band.astype(int), 2)).mean() > np.ptp(band) / 100)
 

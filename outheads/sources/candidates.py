@@ -35,6 +35,14 @@ class Candidate(NamedTuple):
     noun: str = "group"  # what each value stands for
     column: str | None = None
 
+    @property
+    def varies(self) -> bool:
+        return len(set(self.values) - {None}) > 1
+
+    @property
+    def repeats(self) -> bool:
+        return len(set(self.values) - {None}) < sum(map(bool, self.values))
+
 # %% ../../nbs/api/sources/03_candidates.ipynb #bd44185a
 def from_columns(examples: Sequence[Example]) -> Iterator[Candidate]:
     "A candidate for each further column of the examples' table."
@@ -102,6 +110,7 @@ class Paths:
         places = [(each[shared:-1], str(e.label).lower()) for each, e in zip(parts, examples, strict=True)]
         own = {place: self._own_folders(*place) for place in set(places)}
         self.folders = [own[place] for place in places]
+        self.paths = ["/".join([*folders, stem]) for folders, stem in zip(self.folders, self.stems, strict=True)]
 
     @staticmethod
     def _own_folders(folders: Sequence[str], label: str) -> Words:
@@ -153,30 +162,35 @@ class Paths:
         pairs = zip(self.folders, self.words, strict=True)
         return ["/".join(filter(None, [*folders, "_".join(name[:-1])])) or None for folders, name in pairs]
 
-    def numbered_folders(self) -> Candidate:
-        "The first folder whose name is a long number."
-        found = ((name for name in folders if re.fullmatch(r"\D{0,3}\d{5,}", name)) for folders in self.folders)
-        return Candidate([next(each, None) for each in found], "their folders")
+    def doubtful(self) -> Iterator[Candidate]:
+        "A folder that is a long number, and a word such as `p12`, which may as well be a patch or a stain."
+        for pattern, noun in (r"(?:^|/)(\D{0,3}\d{5,})/", "group"), (r"(?<![a-z\d])(p\d+)(?![a-z\d]{3})", "patient"):
+            yield Candidate(
+                [found[1] if (found := re.search(pattern, path)) else None for path in self.paths], noun=noun
+            )
 
     def named(self, *, with_home: bool = False) -> Iterator[Candidate]:
         "An identifier such as `patient12`, and a number with a side. `with_home` reads a folder that all share."
-        paths = ["/".join([*folders, stem]) for folders, stem in zip(self.folders, self.stems, strict=True)]
-        found = list(map(named_in, self.homes if with_home else paths, (str(e.label) for e in self.examples)))
+        found = list(map(named_in, self.homes if with_home else self.paths, (str(e.label) for e in self.examples)))
         nouns = {each[1] for each in found if each}
         yield Candidate([each and each[0] for each in found], noun=nouns.pop() if len(nouns) == 1 else "group")
         sided = (re.match(r"([a-z_-]*\d+)[-_ ]?(left|right|l|r|od|os)(?![a-z\d])", stem) for stem in self.stems)
         yield Candidate([each[1] if each else None for each in sided])
 
-    def presumed(self, *, flat: bool) -> Iterator[Candidate]:
-        "For images that surely have patients: the highest of many folders, and what precedes a slice's number."
-        for values in self._runs(self.folders, "/"):
-            if len(set(values)) >= 4 or all(re.fullmatch(r"(.*/)?\d+", str(each)) for each in values):
-                yield Candidate(values, "their folders")
-        values, endings = self._series(), {name[-1] for name in self.words if name}
-        is_numbered = sum(not re.search(r"\d", ending) for ending in endings) <= 4  # the others are views or sides
-        are_codes = flat and all(re.search(r"\d", each) for each in set(values) if each)
-        if is_numbered and (len(set(values)) >= 5 or are_codes) and not re.search(r"slice_?\d", str(values[0])):
-            yield Candidate(values)
+    def presumed(self, *, flat: bool, finest: bool = False) -> Candidate | None:
+        "For images that surely have patients: the coarsest, or else `finest`, of many folders and starts of names."
+        folders = [Candidate(values, "their folders") for values in self._runs(self.folders, "/")]
+        found = [each for each in folders if len(set(each.values)) >= 4 or self._all(each, r"(^|/)\d+$")]
+        endings = {name[-1] for name in self.words if name}
+        if sum(not re.search(r"\d", ending) for ending in endings) <= 4:  # the others are views or sides
+            starts = map(Candidate, [*self._runs([name[:-1] for name in self.words], "_"), self._series()])
+            found += [each for each in starts if len(set(each.values)) >= 5 or (flat and self._all(each, r"\d"))]
+        found = [each for each in found if each.varies and not self._all(each, r"slice_?\d")]
+        return found[-1 if finest else 0] if found else None
+
+    @staticmethod
+    def _all(candidate: Candidate, pattern: str) -> bool:
+        return all(re.search(pattern, value) for value in set(candidate.values) if value)
 
     @cached_property
     def renumbered(self) -> pd.Series:

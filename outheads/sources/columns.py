@@ -123,9 +123,13 @@ def _looks_like_split(column: pd.Series) -> bool:
     if len(values) > 12 or is_label(str(column.name)):
         return False
     splits = split_values(values)
-    by_name = {"partition", "holdout", "held"} & set(name) or (name in (["set"], ["subset"]) and len(values) <= 3)
-    by_word = len(values) <= 3 and values.str.lower().isin(SPLITS).any()
-    return bool(by_name or by_word or splits.nunique() > 1 or values.str.lower().isin(SPLITS).all())
+    by_name = {"partition", "holdout", "held"} & set(name) or (
+        " ".join(name) in ("set", "subset", *SPLITS) and len(values) <= 3
+    )
+    held_out = values.str.fullmatch("(?i)test|testing|te|val|valid|validation|eval|hold.?out").any()
+    return bool(
+        by_name or held_out or splits.nunique() > 1 or (len(values) <= 2 and values.str.lower().isin(SPLITS).any())
+    )
 
 
 def split_column(table: pd.DataFrame) -> str | None:
@@ -234,6 +238,12 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[st
         roles["group"] = group
     if split and options.split_col is not False:
         roles["split"] = split
+        unknown = table[split][split_values(table[split]).isna() & (table[split] != "")]
+        if len(unknown) > 2:  # fewer are slips, and are named with their rows
+            raise ValueError(
+                f"its column {split} is {sorted(set(unknown))[:5]} in some rows, and not train, valid or test. Write "
+                "those words in it; or if it is not the split, say split_col=False"
+            )
     return roles, names
 
 # %% ../../nbs/api/sources/09_columns.ipynb #d7267695
@@ -313,6 +323,7 @@ def _refuse_boxes(table: pd.DataFrame, roles: dict[str, str], options: Options) 
 def _refuse_absent_findings(table: pd.DataFrame, roles: dict[str, str]) -> None:
     image, label = roles["image"], roles["class"]
     differs = table.drop(columns=label).groupby(image).nunique().max() > 1
+    differs |= table.isin(["absent", "Absent"]).any().drop([image, label])
     for name in differs.index[differs].difference(list(roles.values())):
         if table[name].nunique() <= 4 or pd.to_numeric(table[name], errors="coerce").between(0, 1).all():
             raise ValueError(
@@ -385,6 +396,6 @@ def interpret(table: pd.DataFrame, find: Finder, options: Options) -> Sheet:
     are_flags = len(names) > 1 or (isinstance(options, Recalling) and isinstance(options.label_col, list))
     sheet = _flag_sheet(table, roles, names, options) if are_flags else _column_sheet(table, roles, options)
     _refuse_boxes(sheet.table, roles, options)
-    if options.task == "multilabel" and not folders:
+    if options.task == "multilabel" and not (folders or are_flags):
         _refuse_absent_findings(sheet.table, roles)
     return replace(sheet, warnings=sheet.warnings + warnings, by_folder=bool(folders))

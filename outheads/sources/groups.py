@@ -6,16 +6,17 @@
 __all__ = ['with_groups', 'shared_groups', 'patients_of']
 
 # %% ../../nbs/api/sources/03_groups.ipynb #0c3e2bc2
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from warnings import warn
 
 import numpy as np
 import pandas as pd
 
-from ..formats.base import UNREADABLE, ScanFiles
+from ..formats.base import UNREADABLE
 from ..formats.pictures import miniature
 from ..formats.volumes import is_flat
 from .agreement import agreement, sample
@@ -42,7 +43,8 @@ def _joined(found: Candidate | None, new: Candidate) -> Candidate:
     sizes, *before = (pd.Series(each).value_counts() for each in (roots, _codes(found.values), _codes(new.values)))
     if len(sizes) < min(5, *map(len, before)) or sizes.max() > max(len(roots) / 3, *map(max, before)):
         return found
-    coarse, fine = (found, new) if len(before[0]) <= len(before[1]) else (new, found)
+    is_coarser = (len(before[0]), found.noun == "group") <= (len(before[1]), new.noun == "group")
+    coarse, fine = (found, new) if is_coarser else (new, found)
     names = {root: name for each in (fine, coarse) for root, name in zip(roots, each.values, strict=True) if name}
     is_same_kind = len(sizes) == min(map(len, before)) or coarse.noun == fine.noun
     return coarse._replace(values=list(map(names.get, roots)), noun=coarse.noun if is_same_kind else "group")
@@ -57,46 +59,34 @@ class _Finder:
         classes = self.labels if task in ("classes", "grades") else pd.Series([None] * len(examples))
         self.classes = pd.Series(pd.factorize(classes)[0] + 1)
         self.paths = Paths(examples, classes.tolist())
-        self.columns = [
-            each for each in from_columns(examples) if not describes(str(each.column), len(set(each.values)))
-        ]
+        self.columns = [each for each in from_columns(examples) if not describes(str(each.column), each.values)]
         self.miniatures: dict[int, np.ndarray | None] = {}
 
-    def find(self, given: Candidate | None = None, *, presume: bool = False) -> Candidate | None:
-        for each in [given, *self.columns]:
-            if each and each.noun in PEOPLE and (each is given or all(each.values)):
-                return each
-        found = self._join(given, self._named())
-        if found and found.noun in PEOPLE and all(found.values) and _repeats(found):
+    def find(self, given: Candidate | None = None, presumed: Candidate | None = None) -> Candidate | None:
+        if settled := next(filter(_settles, [given, *self.columns]), None):
+            return settled
+        found = reduce(_joined, self._named(), given if given and given.varies else None)
+        if _settles(found):
             return found
-        if presume and not (found and found.noun in PEOPLE and all(found.values)):
-            flat = all(is_flat(e.image) for e in self.examples if isinstance(e.image, ScanFiles))
-            if presumed := next((each for each in self.paths.presumed(flat=flat) if _varies(each)), None):
-                return _joined(found, presumed)
-        for each in self._measured(found):
+        measured = self._measured(found)
+        if presumed and (not measured or self._agreement(presumed)):
+            found = _joined(found, presumed)
+        for each in measured:
             if found is None or self._agreement(each, among=~_codes(found.values).duplicated()):
                 found = _joined(found, each)
         doubtful = [each for each in self.columns if {"id", "uid", "group"} & set(words(str(each.column)))]
-        return self._join(found, filter(self._is_plausible, [*doubtful, self.paths.numbered_folders()]))
-
-    @staticmethod
-    def _join(found: Candidate | None, candidates: Iterable[Candidate]) -> Candidate | None:
-        for each in candidates:
-            found = _joined(found, each)
-        return found
+        return reduce(_joined, filter(self._is_plausible, [*doubtful, *self.paths.doubtful()]), found) or given
 
     def _named(self) -> Iterator[Candidate]:
-        for each in (*from_headers(self.examples), *self.paths.named()):
-            if (
-                each.noun in PEOPLE
-                and _varies(each)
-                and (all(each.values) or _repeats(each))
-                or each.noun not in PEOPLE
-                and _varies(each)
-                and self._finer(each).any()
-            ):
+        for each in (*from_headers(self.examples), *self.paths.named(), *self.columns):
+            if each.noun in PEOPLE:
+                is_taken = each.varies and (all(each.values) or each.repeats)
+            elif each.column:
+                is_taken = each.noun != "group" and self._is_plausible(each)
+            else:
+                is_taken = each.varies and self._finer(each).any()
+            if is_taken:
                 yield each
-        yield from (each for each in self.columns if each.noun != "group" and self._is_plausible(each))
 
     def _is_plausible(self, column: Candidate) -> bool:
         "Whether what is called as an identifier has the values of one."
@@ -120,13 +110,13 @@ class _Finder:
             if found and found.noun in PEOPLE and not all(found.values):  # the others may be named in another way
                 pairs = zip(found.values, candidate.values, strict=True)
                 candidate = candidate._replace(values=[None if known else value for known, value in pairs])
-            if (key := hash(_codes(candidate.values).to_numpy().tobytes())) not in tried and _repeats(candidate):
+            if (key := hash(_codes(candidate.values).to_numpy().tobytes())) not in tried and candidate.repeats:
                 tried.add(key)
                 if (strength := self._agreement(candidate)) > 0:
                     passed.append(
                         (-round(strength, 1), -round(self._finer(candidate).mean(), 1), len(passed), candidate)
                     )
-        return [self._by_split(each[-1]) for each in sorted(passed)]
+        return [each[-1] for each in sorted(passed)]
 
     def _agreement(self, candidate: Candidate, among: pd.Series | None = None) -> float:
         "Above 1 if the images agree in label, above 0 if in looks. `among` some of them, less evidence will do."
@@ -134,7 +124,7 @@ class _Finder:
         counted = (self._sizes(codes)[1] <= 0.5) & (~self.paths.renumbered if candidate.origin == NAMES else True)
         groups = codes[counted if among is None else counted & among]
         several = groups[groups.duplicated(keep=False)]
-        if several.empty or (among is None and (several.nunique() < 6 or len(several) < len(codes) / 5)):
+        if several.empty or (among is None and (several.nunique() < 6 or len(several) < len(codes) / 10)):
             return 0
         shuffles, rows = 1000 if among is None else 100, sample(groups, 300, 6)
         if self.labels.notna().all() and (found := agreement(self._targets(rows), rows.to_numpy(), shuffles=shuffles)):
@@ -157,22 +147,9 @@ class _Finder:
                 self.miniatures[position] = miniature(file_of(self.examples[position])).ravel()  # type: ignore[arg-type]
         return self.miniatures[position]
 
-    def _by_split(self, candidate: Candidate) -> Candidate:
-        "Where most of a split's names come again in another, each split numbers its own groups."
-        splits = pd.Series([example.split for example in self.examples])
-        if candidate.origin != NAMES or self.paths.renumbered.groupby(splits).mean().max() <= 0.5:
-            return candidate
-        values = [value and f"{split}/{value}" for split, value in zip(splits, candidate.values, strict=True)]
-        return candidate._replace(values=values)
 
-
-def _varies(candidate: Candidate) -> bool:
-    return len(set(candidate.values) - {None}) > 1
-
-
-def _repeats(candidate: Candidate) -> bool:
-    values = list(filter(None, candidate.values))
-    return len(set(values)) < len(values)
+def _settles(found: Candidate | None) -> bool:
+    return bool(found and found.noun in PEOPLE and all(found.values) and found.varies and found.repeats)
 
 # %% ../../nbs/api/sources/03_groups.ipynb #52e94039
 _NO_GROUPS = "groups=False (--no-groups)"
@@ -199,7 +176,7 @@ def _check_splits(examples: Sequence[Example], found: Candidate) -> None:
 def _check_enough(examples: Sequence[Example], found: Candidate) -> None:
     groups = pd.Series([group or example.id for example, group in zip(examples, found.values, strict=True)])
     in_class = groups.groupby([example.label for example in examples]).nunique()
-    if _repeats(found) and (groups.nunique() < 3 or in_class.max() == 1):
+    if found.repeats and (groups.nunique() < 3 or in_class.max() == 1):
         raise ValueError(
             f"By {found.origin}, the {len(in_class)} classes have only {groups.nunique()} {plural(found.noun)}, which "
             f"is too few to test on new ones. Add some, or if these are not patients or the like, pass {_NO_GROUPS}:\n"
@@ -235,8 +212,10 @@ def _task(listing: Listing, options: Options) -> str | None:
 
 def _searched(listing: Listing, options: Options, given: Candidate | None, keep_splits: bool) -> Candidate | None:
     examples, task = listing.examples, _task(listing, options)
-    found = _Finder(examples, task).find(given, presume=task == "masks")
-    if task == "masks" and not (found and (_repeats(found) or found.noun != "group")):
+    finder = _Finder(examples, task)
+    flat = task == "masks" and all(is_flat(example.image) for example in examples)
+    found = finder.find(given, finder.paths.presumed(flat=flat) if task == "masks" else None)
+    if task == "masks" and not (found and (found.repeats or found.noun != "group")):
         _check_folders([example for example in examples if example.split == "train"] or examples)
     if found and found is not given and task in ("classes", "grades"):
         _check_enough(examples, found)
@@ -276,7 +255,9 @@ def with_groups(listing: Listing, options: Options, *, keep_splits: bool = True)
         examples = [replace(e, group=group) for e, group in zip(listing.examples, spelled.values, strict=True)]
         listing = replace(listing, examples=examples) if found is given else _said(listing, spelled)
         noun = "patient" if options.per_patient and found.noun == "group" else found.noun
-        facts = {"noun": noun, "in_names": found.origin == NAMES and found.noun == "group"}
+        facts = {"noun": noun} | ({"units": plural(noun)} if options.per_patient else {})
+        if isinstance(options.groups, str) and not found.column:
+            facts["pattern"] = options.groups
         listing.reading = (
             listing.reading | facts | ({"group": found.column} if found.column and all(found.values) else {})
         )
@@ -293,6 +274,8 @@ def shared_groups(known: Sequence[Example], new: Sequence[Example], task: str) -
     shared = [example.group for example in new if example.group and spelling(example.group) in seen]
     both = [replace(e, split=split, columns={}) for split, part in (("train", known), ("test", new)) for e in part]
     found = None if shared else _Finder(both, task).find()
+    if found and sum(group != example.id for example in new if (group := example.group)) == len(new):
+        found = None  # the new set has its own identifiers, and they have been compared
     return sorted({*shared, *(group for group, *_ in (_parted(both, found) if found else ()))})
 
 # %% ../../nbs/api/sources/03_groups.ipynb #3a276d5c
@@ -303,9 +286,10 @@ def patients_of(files: list[Path], groups: Groups | None = None, classes: Sequen
     found = Candidate([find_group(groups, file.as_posix()) for file in files]) if groups else None
     if groups is None:
         finder = _Finder(examples, "classes")
-        lone = [*from_headers(examples), *finder.paths.named(with_home=True)]
-        found = finder.find() if all(labels) else None
-        found = found or finder.find(presume=True) or next((each for each in lone if any(each.values)), None)
+        lone = [*from_headers(examples), *finder.paths.named(with_home=True), *finder.paths.doubtful()]
+        is_plain = max(map(len, finder.paths.words)) <= 2  # a longer name could be cut in several places
+        presumed = finder.paths.presumed(flat=True, finest=True) if is_plain else None
+        found = finder.find() or presumed or next((each for each in lone if any(each.values)), None)
     if found is None or sum(map(bool, found.values)) < len(files) / 2:
         raise ValueError("per_patient needs to know the patients. Give a pattern that finds them with groups=.")
     return [group or str(file) for file, group in zip(files, _one_spelling(found.values), strict=True)]

@@ -8,7 +8,7 @@ __all__ = ['PEOPLE', 'CLASS', 'LABEL', 'MEASURE', 'SETTING', 'names_column', 'fi
 
 # %% ../../nbs/api/sources/03_identifiers.ipynb #8e13d360
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TypeGuard
 
 from .listing import words
@@ -37,11 +37,11 @@ def find_group(groups: Groups, name: str) -> str:
 # %% ../../nbs/api/sources/03_identifiers.ipynb #c67c6b87
 _ID = "(?:ids?|(?:instance)?u?uid|no|nr|num|number|code|name|key|identifier|idx|index|ref|hash|anon|unique)"
 _NOUNS = {
-    "patient": f"patients?|patienten|pa[cz]iente|mrn|medicalrecord|(?:pat?|pt|p){_ID}",
+    "patient": f"patients?|patienten|pa[cz]iente|mrn|medicalrecord|pid|(?:pat?|pt){_ID}",
     "subject": f"u?subj|subject|sub{_ID}",
     "participant": "participant",
     "person": "person",
-    **{noun: noun for noun in ("case", "slide", "specimen", "video", "accession")},
+    **{noun: noun for noun in ("case", "slide", "specimen", "sample", "video", "accession")},
     **{noun: f"{noun}{_ID}" for noun in ("lesion", "study", "exam", "animal", "donor")},
 }
 PEOPLE = ("patient", "subject", "participant", "person")
@@ -66,18 +66,16 @@ SETTING = "site centre center hospital country source scanner device vendor manu
 SETTING += " sex gender age race ethnicity side laterality view eye stain magnification"
 
 
-def describes(column: str, n_values: int) -> bool:
-    "Whether `column` is called as labels, measurements and the circumstances of an image are."
-    is_identifier = n_values > 10 and {"id", "no", "nr", "number"} & set(words(column))
-    known = "|".join(
-        [MEASURE, *LABEL, "fold|split|score|(sub)?type|subclass", *([] if is_identifier else SETTING.split())]
-    )
+def describes(column: str, values: Sequence[str | None]) -> bool:
+    "Whether `column` is called as labels, measurements and the few settings of a set are."
+    settings = SETTING.split() if len(set(values)) <= max(10, len(values) / 20) else []
+    known = "|".join([MEASURE, *LABEL, "fold|split|score|(sub)?type|subclass", *settings])
     return any(re.fullmatch(known, word) for word in words(column))
 
 # %% ../../nbs/api/sources/03_identifiers.ipynb #95e79140
 _IN_PATH = re.compile(
     r"(?<![a-z\d])(?:(patient|subject|participant|person|case)[-_ ]?(?:id)?[-_ ]?\d+"
-    r"|(?:(?:subj?|pat|pt|pid)[-_ ]?|p)\d+(?![a-z\d]{3}))"
+    r"|(?:subj?|pat|pt|pid)[-_ ]?\d+(?![a-z\d]{3}))"
 )
 
 
@@ -96,7 +94,7 @@ def is_patient_folder(name: str) -> bool:
 
 def may_be_patient_folder(name: str) -> bool:
     "Whether `name` has an identifier or a long number, other than one of ImageNet's classes."
-    return is_patient_folder(name) or bool(named_in(name) or re.search(r"(?<![n\d])\d{4}", name))
+    return is_patient_folder(name) or bool(named_in(name) or re.search(r"(?i)^p\d|(?<![n\d])\d{4}", name))
 
 # %% ../../nbs/api/sources/03_identifiers.ipynb #fa365dd7
 def spelling(group: str) -> tuple[str, ...]:

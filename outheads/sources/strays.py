@@ -8,9 +8,11 @@ __all__ = ['PHOTO', 'named_masks', 'without_strays']
 # %% ../../nbs/api/sources/04_strays.ipynb #133ff9cc
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from random import Random
 from warnings import warn
 
 import numpy as np
@@ -57,7 +59,9 @@ def _scouts(files: Sequence[Path]) -> set[Path]:
     captures = {file for file, each in tags.items() if each["SOPClassUID"].startswith("1.2.840.10008.5.1.4.1.1.7")}
     imaged = {each["StudyInstanceUID"] for file, each in tags.items() if file not in captures} - {""}
     found = {
-        file for file, each in tags.items() if re.search("LOCALIZER|SCOUT|TOPOGRAM|SCREEN|DOSE", each["ImageType"])
+        file
+        for file, each in tags.items()
+        if re.search(r"'(LOCALIZER|SCOUT|TOPOGRAM|SCREEN.SAVE|DOSE.(INFO|REPORT))'", each["ImageType"])
     }
     found |= {file for file in captures if tags[file]["StudyInstanceUID"] in imaged}
     return found if len(found) < len(tags) else set()
@@ -74,33 +78,37 @@ def _other_kind(file: Path, photo: Path) -> str | None:
     if _is_flat(ours) and not _is_flat(theirs) and np.ptp(ours):
         return f"a mask of {photo}"
     is_small = 2 * max(ours.shape[1:]) <= max(theirs.shape[1:]) and np.ptp(ours) and np.ptp(theirs)
-    is_same = is_small and np.corrcoef(miniature(file).ravel(), miniature(photo).ravel())[0, 1] > 0.95
+    is_same = is_small and np.corrcoef(miniature(file).ravel(), miniature(photo).ravel())[0, 1] > 0.9
     return f"a thumbnail of {photo}" if is_same else None
 
 
-def _suspects(examples: Sequence[Example]) -> Iterator[tuple[Path, str]]:
-    namesakes: dict[tuple[object, ...], list[Path]] = {}
+def _suspects(examples: Sequence[Example]) -> dict[Path, str]:
+    namesakes: dict[tuple[str | None, ...], dict[str, Path]] = {}
+    keys = {}
     for e in examples:
-        number = re.findall(r"\d+", e.image.stem)[:1] or re.findall(r"[^\W_]+", e.image.stem.lower())[:1]
-        namesakes.setdefault((e.label, e.split, *number), []).append(e.image)
-    families = {file: files for files in namesakes.values() if len(files) > 1 for file in files if file.is_file()}
-    sizes, misses = {file: file.stat().st_size for file in families}, 0
-    for file in sorted(families, key=sizes.__getitem__):
-        larger = [other for other in families[file] if sizes.get(other, 0) > sizes[file]]
-        photo = max(larger, key=lambda other: (len(os.path.commonprefix([file, other])), sizes[other]), default=file)
+        names = [*re.findall(r"\d+", e.image.stem)[:1], *re.findall(r"^[^\W\d_]+(?![^\W_])", e.image.stem)]
+        keys[e.image] = [(e.label, e.split, name) for name in names]
+        for key in keys[e.image]:
+            namesakes.setdefault(key, {}).setdefault(re.sub(r"\d+", "", str(e.image)), e.image)
+
+    def kind(file: Path) -> str | None:
+        others = [other for key in keys[file] for other in islice(namesakes[key].values(), 50) if other != file]
         with suppress(*UNREADABLE):  # it is reported later, with all the others
-            if kind := _other_kind(file, photo):
-                yield file, kind
-            misses = 0 if kind else misses + bool(np.ptp(load_image(file).numpy()))
-        if misses == 8 or not sizes[file]:
-            return
+            nearest = sorted(others, key=lambda other: -len(os.path.commonprefix([file, other])))[:3]
+            return next(filter(None, (_other_kind(file, other) for other in nearest)), None)
+        return None
+
+    files = [file for file in keys if any(len(namesakes[key]) > 1 for key in keys[file])]
+    if not any(map(kind, Random(0).sample(files, min(len(files), 24)))):
+        return {}
+    return {file: found for file in files if (found := kind(file))}
 
 
 def without_strays(examples: Sequence[Example], options: Options) -> list[Example]:
     "`examples`, which folders have labelled, without DICOM's scouts. Files of another kind are refused, or skipped."
     if strays := _scouts([example.image for example in examples]):
         warn(f"Left out {len(strays)} DICOM localizer(s) or screen capture(s), such as {min(strays)}.", stacklevel=2)
-    suspects = dict(_suspects(examples))
+    suspects = _suspects(examples)
     if len(suspects) > 2:
         lines = "".join(f"\n  {file} seems to be {kind}" for file, kind in list(suspects.items())[:5])
         cause = f"{len(suspects)} file(s) seem to be masks or thumbnails of other images"

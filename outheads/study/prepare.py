@@ -57,7 +57,7 @@ from ..tasks.classification import Classes, Grades, needs_order
 from ..tasks.metrics import Metric, own_metric
 from ..tasks.weights import plain_weights
 from ..training.embedding import Embedding
-from ..training.overlap import TrainingRecord, comparable_groups
+from ..training.overlap import TrainingRecord
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
 from ..utils.arguments import tagged
 from ..utils.links import Pairs
@@ -312,8 +312,7 @@ class Prepared:
     def training_record(self) -> TrainingRecord:
         "Of all that any model of the study is fitted to, or tuned on."
         read = [i for i in used([fold._replace(test=[]) for fold in self.splits]) if self.corpus.at([i])]
-        examples = comparable_groups([self.corpus.examples[i] for i in read], self.corpus.task.reading)
-        return TrainingRecord(examples, [each.original for each in self.corpus.at(read)])
+        return TrainingRecord([self.corpus.examples[i] for i in read], [each.original for each in self.corpus.at(read)])
 
     @property
     def data_gib(self) -> float:

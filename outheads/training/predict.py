@@ -7,6 +7,7 @@ __all__ = ['readable', 'check_predicts', 'task_of_learner', 'Predicted', 'predic
 
 # %% ../../nbs/api/training/08_predict.ipynb #2cbc4856
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -139,6 +140,9 @@ def predict(
         examples = readable(learn, examples)
     if (per_patient or groups) and not all(isinstance(each.image, Path) for each in examples):
         raise ValueError("Patients are found in the names of files, and these images have none. Give files.")
+    pattern = task.reading.get("pattern")
+    if per_patient and groups is None and pattern and all(re.search(pattern, e.image.as_posix()) for e in examples):
+        groups = pattern
     patients = patients_of([each.image for each in examples], groups, task.names) if per_patient or groups else None
 
     predicted, unfamiliar, _ = predicted_for(learn, examples)
