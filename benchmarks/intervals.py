@@ -2,8 +2,9 @@
 
 python benchmarks/intervals.py > benchmarks/results/intervals.csv
 
-`covered` is the percentage of intervals that hold the truth, and `width` their median width. `needed` is the width of
-the range into which 95% of the scores fall: about what an interval would be if the truth were known.
+`given` is the percentage of sets for which the score is printed, `covered` that of their intervals that hold the truth,
+and `width` their median width. `needed` is the width of the range into which 95% of the scores fall: about what an
+interval would be if the truth were known.
 """
 
 from dataclasses import dataclass
@@ -92,10 +93,12 @@ def coverage(design: Design, metrics: list[str] | None = None, sets: int = 500) 
     values, lows, highs = np.transpose([[each.score(name) for name in metrics] for each in evaluations], (2, 0, 1))
     columns = {
         "truth": truth,
-        "covered": 100 * ((lows <= truth) & (truth <= highs)).mean(0),
+        "given": 100 * (~np.isnan(values)).mean(0),
+        "covered": 100 * np.where(np.isnan(values), np.nan, (lows <= truth) & (truth <= highs)).T,
         "width": np.nanmedian(highs - lows, axis=0),
         "needed": np.subtract(*np.nanquantile(values, [0.975, 0.025], axis=0)),
     }
+    columns["covered"] = pd.DataFrame(columns["covered"]).mean(axis=1).to_numpy()
     return pd.DataFrame(columns, pd.Index(metrics, name="metric"))
 
 

@@ -159,6 +159,7 @@ def _evaluate(model: str, source: str, head: str | None = None, out: str | None 
 
 # %% ../nbs/api/90_cli.ipynb #21c3b26a
 def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = False) -> int:
+    from outheads.training.covariates import covariates_of
     from outheads.training.onnx import to_onnx
     from outheads.utils.files import check_new_file
 
@@ -169,6 +170,8 @@ def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = Fals
     bands = learn.dls.valid_ds.reader.channels
     colours = "1 band for grey, or 3 for RGB" if bands == 3 else f"{bands} band(s)"
     print(f"Wrote {path}. Its input, 'image', is uint8 of any height and width, with {colours}.")
+    if covariates := covariates_of(learn):
+        print(f"It also takes {', '.join(map(repr, covariates.names))}, as its metadata 'covariates' says.")
     return 0
 
 # %% ../nbs/api/90_cli.ipynb #d6a51f76
@@ -250,10 +253,16 @@ def _model_flags(parser: ArgumentParser) -> None:
 def _predict_flags(parser: ArgumentParser) -> None:
     _model_flags(parser)
     add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGES", help="files or folders")
+    add("images", nargs="+", metavar="IMAGES", help="files or folders, or a table of files with any covariates")
+    add("--folder", metavar="DIR", help="where a table's images are (default: beside it)")
+    add("--file-col", metavar="NAME", help="a table's column of file names (default: found)")
     add("--out", metavar="PATH", help="the CSV file (default: standard output), or a new folder for masks")
     add("--per-patient", action="store_true", help="a row for each patient, and not for each image")
-    add("--groups", metavar="REGEX", help="a pattern that finds the patient in each path (default: found)")
+    add(
+        "--groups",
+        metavar="NAME|REGEX",
+        help="the patients' column, or a pattern that finds the patient in each path (default: found)",
+    )
     add("--prevalence", type=float, metavar="SHARE", help="give the probabilities for this share of positives")
     add("--skip-broken", action="store_true", help="leave out unreadable images")
 

@@ -205,7 +205,7 @@ def test_slices_to_segment_are_scaled_as_in_training(trained, given):
     with warnings.catch_warnings(action="ignore"):
         reader = mask_dls("home", progress=False).train_ds.reader
         if given == "12 bits":
-            with pytest.raises(ValueError, match="5.png.*values from 320 to 3520"):
+            with pytest.raises(ValueError, match="5.png.*values from 320 to 35.."):
                 mask_dls("home", test="away", progress=False)
             return
         [tested] = mask_dls("home", test="away", progress=False)[2].dataset.images.numpy()

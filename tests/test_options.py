@@ -35,7 +35,7 @@ METRICS = {
     "multilabel": ["auc", "macro_f1", "exact_match"],
     "regression": ["mae", "rmse", "r2"],
 }
-POSITIVES = {"binary": "healthy", "grades": "1 or above"}
+POSITIVES = {"binary": "healthy", "classes": "fox", "grades": "1 or above"}
 
 # `metric` and `positive` stand for one that suits the task.
 VALUES = {
@@ -48,6 +48,7 @@ VALUES = {
     "out": [None, "study"],
     "class_weights": [None, "balanced"],
     "frozen": [None, True],
+    "covariates": [None, ("age", "eye")],
 }
 # These change how images are found or a network is trained, and not how predictions become numbers.
 ELSEWHERE = {
@@ -73,7 +74,7 @@ def is_valid(case):
         any(case.get(name) for name in not_for(case["command"]))
         or (case["per_patient"] and case["groups"] is False)
         or ((case["sensitivity"] or case["positive"]) and task not in POSITIVES)
-        or (case["sensitivity"] and task == "grades" and not case["positive"])
+        or (case["sensitivity"] and task != "binary" and not case["positive"])
         or (case["class_weights"] and task in ("multilabel", "regression"))
     )
 
@@ -101,7 +102,8 @@ def write_table(task, n_patients=66, first=0, folder="data"):
         strength = (label == "ill") * 2 if task == "binary" else level
         pixels = rng.normal(110, 25, (8, 8)) + 3 * strength * (-1) ** np.arange(8)[:, None]
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(f"{folder}/{len(rows)}.png")
-        rows.append({"image": f"{len(rows)}.png", "label": label, "patient_id": f"p{patient}", "eye": i})
+        about = {"patient_id": f"p{patient}", "eye": "LR"[i], "age": 40 + 5 * level + 7 * patient % 23}
+        rows.append({"image": f"{len(rows)}.png", "label": label} | about)
     table = pd.DataFrame(rows).assign(split=np.where(np.arange(len(rows)) < 90, "train", "test"))
     table.drop(columns=["split"] * bool(first)).to_csv(f"{folder}/labels.csv", index=False)
     return f"{folder}/labels.csv"
@@ -161,6 +163,8 @@ def check_the_score(study, case):
     sentence = f"{metric.title} is {metric.show(score.value)}"
     assert sentence in study.verdict
     assert ("87.5%" in study.verdict) == bool(case["sensitivity"])
+    if case["covariates"]:
+        assert tuple(study.added_value.loc["both"])[:3] == score
     if case["out"]:
         assert sentence in html.unescape(Path("study/report.html").read_text(encoding="utf-8"))
         stored = pd.read_csv(
@@ -179,20 +183,21 @@ def check_the_model(study, case):
         pd.testing.assert_frame_equal(again.table, study.evaluate().table, rtol=1e-3, atol=1e-3)
 
     outside = evaluate(learn, write_table(case["task"], 6, first=100, folder="new"), per_patient=False, **groups)
-    rows = predict(learn, list(outside.predictions["id"]))
+    rows, table = predict(learn, "new/labels.csv"), pd.read_csv("new/labels.csv")
     numbers = rows.filter(regex=r"^p\(|^value").to_numpy()
     assert numbers == pytest.approx(outside.scored.evidence, abs=1e-5)
 
     session = onnxruntime.InferenceSession(to_onnx(learn, "model.onnx"))
-    outputs = [session.run(None, {"image": np.array(Image.open(file))[..., None]}) for file in rows["file"]]
+    outputs = []
+    for file, age, eye in zip(rows["file"], table["age"], table["eye"], strict=True):
+        others = {"age": np.float32([age]), "eye": [eye]} if case["covariates"] else {}
+        outputs.append(session.run(None, {"image": np.array(Image.open(file))[..., None]} | others))
     assert np.stack([each[0] for each in outputs]) == pytest.approx(numbers, abs=1e-4)
     if LABELS[case["task"]]:
         assert rows["predicted"].tolist() == outside.predictions["predicted"].tolist()
         assert np.array_equal(np.stack([each[1] for each in outputs]), outside.scored.given)
     if case["sensitivity"]:
-        assert float(re.search(r"probability of (\S+) or more", study.verdict)[1]) == pytest.approx(
-            outside.threshold, 1e-4
-        )
+        assert float(re.search(r"threshold of (\S+) for", study.verdict)[1]) == pytest.approx(outside.threshold, 1e-4)
 
 
 def name_of(case):

@@ -185,7 +185,7 @@ def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
 )
 def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name, call, arch):
     then, stored = expected(name), Study.open(STORED / name)
-    assert stored.verdict.startswith(then["verdict"].partition(" (95% interval")[0])  # intervals are computed anew
+    assert stored.verdict.startswith(then["verdict"].partition(" (95% CI")[0])  # intervals are computed anew
     assert stored.methods.startswith(
         then["methods"].partition(" Tuning and the comparison")[0].partition(" The 95% i")[0]
     )

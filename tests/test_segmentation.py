@@ -205,7 +205,7 @@ def test_a_studys_scores_equal_scikit_learns_at_the_masks_own_size():
 def test_a_resumed_study_gives_the_same_numbers():
     write_shapes("data")
     whole = study_of(trials=2, epochs=2, heads=["trained", "random"])
-    assert "test Dice, 95% intervals" in whole.verdict
+    assert "test Dice, 95% CIs" in whole.verdict
     assert_same_numbers(whole, killed_at_every_checkpoint(study_of, trials=2, epochs=2, heads=["trained", "random"]))
 
 

@@ -21,6 +21,7 @@ from torch import Tensor
 from .features import Batches, Subject, cache
 from ..plots import GREY, add_legend, by_name, panel_row
 from ..tasks.classification import Classes
+from ..training.covariates import covariates_of
 from ..training.predictor import set_temperature
 
 # %% ../../nbs/api/analysis/04_calibration.ipynb #c6505c64
@@ -66,6 +67,8 @@ def calibrate(
     split: str = "valid",  # The data to score on. The fit is always on validation data, so `"test"` is the fair check
 ) -> Calibration:
     "Fit a temperature, and measure what it does. `subject` is not changed."
+    if isinstance(subject, Learner) and covariates_of(subject):
+        raise ValueError("A model with covariates was calibrated as it was fitted. For its calibration, use evaluate.")
     valid = scored = cache(subject, batches)
     if batches is None and split != "valid":
         scored = cache(subject, split=split)

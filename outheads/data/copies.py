@@ -68,7 +68,7 @@ def contained_names(names: Sequence[str], labels: Sequence[str | None]) -> tuple
     for i, (words, label) in enumerate(zip(spelled, labels, strict=True)):
         runs = [(start, start + n) for n in lengths if n < len(words) - 1 for start in range(len(words) - n)]
         for start, end in runs:
-            if len(found := owners.get((words[start:end], label), ())) == 1:
+            if len(found := owners.get((words[start:end], label), [])) == 1:
                 stem, added = "".join(words[start:end]), {*words[:start], *words[end:-1]}
                 is_typed = end < len(words) - 1 and words[end] == spelled[found[0]][-1]
                 is_sure = is_typed or (re.search(r"\d{5}", stem) and not added & set(SPLITS))

@@ -171,7 +171,8 @@ class Corpus:
         "A hash of all labels, groups and given splits, and of the pixels that `folds` use, but not of files' names."
         contents = [(each.pixel_digest, each.truth_digest) for each in self.at(used(folds))]
         listed = [(example.label, example.group, example.split) for example in self.examples]
-        return hashlib.sha256(json.dumps([self.task.names, contents, listed]).encode()).hexdigest()
+        inputs = [[e.columns.get(name) for e in self.examples] for name in self.task.reading.get("covariates", [])]
+        return hashlib.sha256(json.dumps([self.task.names, contents, listed, *inputs]).encode()).hexdigest()
 
     @cached_property
     def _links(self) -> tuple[Pairs, Pairs]:

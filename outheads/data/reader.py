@@ -419,7 +419,7 @@ class Reader(Framing):
 def check_scales(reader: Reader, summaries: Sequence[tuple[str, ndarray | None]], total: int, what: str) -> None:
     "Refuse a set of `total` images if most are not on the scale of `reader`, going by `summaries` with their ids."
     foreign = [each for each in summaries if reader.is_foreign(each[1])]
-    dim = [each for each in summaries if reader.is_dim(each[1])]
+    dim = [each for each in summaries if reader.is_dim(each[1]) and not reader.is_foreign(each[1])]
     if not (odd := foreign + dim):
         return
     name, summary = odd[0]

@@ -171,7 +171,8 @@ class ImageSet:
         items = []
         for (case, i), row, target in zip(slices, self.rows, targets, strict=True):
             image, name = _as_image(row, self.reader), f"{case.id}[{i}]" if case.shape[0] > 1 else case.id
-            items.append(Served(image, case.label, name, case.group, row=row, target=target, reader=self.reader))
+            served = {"row": row, "target": target, "reader": self.reader, "columns": case.columns}
+            items.append(Served(image, case.label, name, case.group, **served))  # type: ignore[arg-type]
         return items
 
     def decode(self, sample: Sequence[Tensor], full: bool = True) -> tuple[Any, ...]:
@@ -185,7 +186,7 @@ class ImageSet:
         files = [Path(item) for item in items if isinstance(item, str | PathLike)]
         labels = dict(zip(files, _folder_labels(files, self.task.names, self.cases), strict=True))
         examples = [_example(item, i, labels) for i, item in enumerate(items)]
-        cases = [Case(example.id, label=example.label if with_labels else None) for example in examples]
+        cases = [Case(e.id, label=e.label if with_labels else None, columns=e.columns) for e in examples]
         own = [item for item in items if isinstance(item, Served) and item.reader == self.reader]
         if len(own) == len(items):
             rows, targets = [item.row for item in own], [item.target for item in own if item.target is not None]

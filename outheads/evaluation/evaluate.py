@@ -200,7 +200,7 @@ def evaluate(
     out: str | os.PathLike[str] | None = None,  # A new folder for the report on a `source`
     **options: Any,  # How to read the source
 ) -> Evaluation:
-    "Scores with 95% intervals, and the figures that explain them. `learn` is not changed."
+    "Scores with 95% CIs, and the figures that explain them. `learn` is not changed."
     if not isinstance(learn, Learner):
         raise TypeError(f"evaluate takes a Learner, got a {type(learn).__name__}. For a study, give study.learner().")
     if sensitivity is not None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNDEFINED', 'Bounds', 'P', 'Score', 'leave_outs', 'pulls', 'degrees_of_freedom', 'Estimate', 'clopper_pearson',
-           'estimate', 'auc_trials', 'mean_trials', 'Sample', 'describe_intervals']
+           'estimate', 'auc_trials', 'mean_trials', 'Sample', 'independent_difference', 'describe_intervals']
 
 # %% ../../nbs/api/evaluation/00_intervals.ipynb #af9020e2
 import math
@@ -265,6 +265,14 @@ class Sample:
             highs.append(values[-1] + stretch * max(1.96 * np.linalg.norm(abs(gaps).sum(1)), 3 / self.count()))
         value, by_chance = float(max(values)), stretch * float(np.quantile(np.max(chances, axis=0), 0.975))
         return Estimate(value, max(value - by_chance, 0.0), min(float(max(highs)), 1.0))
+
+# %% ../../nbs/api/evaluation/00_intervals.ipynb #1de3eddd
+def independent_difference(first: Estimate, second: Estimate) -> Estimate:
+    "`first` less `second`."
+    value = first.value - second.value
+    below = math.hypot(first.value - first.low, second.high - second.value)
+    above = math.hypot(first.high - first.value, second.value - second.low)
+    return Estimate(value, value - below, value + above)
 
 # %% ../../nbs/api/evaluation/00_intervals.ipynb #d0a46715
 def describe_intervals(units: str, folds: int = 1) -> str:

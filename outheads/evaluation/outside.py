@@ -18,9 +18,21 @@ from fastai.learner import Learner
 
 from ..data.sets import ImageSet, target_of
 from .intervals import Estimate, describe_intervals
-from .page import Section, cohort, private_page, private_section, render, shared_section
+from outheads.evaluation.page import (
+    Section,
+    by_outcome,
+    cohort,
+    pooling_in_words,
+    private_page,
+    private_section,
+    render,
+    shared_section,
+    subgroup_section,
+    target_in_words,
+    write_figures,
+)
 from .privacy import breakdowns, redacted
-from .scored import Scored, cell, item_ids, scored_set
+from .scored import AUC, SENSITIVITY, SPECIFICITY, Scored, cell, item_ids, scored_set
 from .summary import Evaluation
 from ..sources.identifiers import plural
 from ..sources.labels import given_classes
@@ -128,26 +140,37 @@ def scored_outside(learn: Learner, outside: Outside) -> Scored:
     return replace(scored.without(outside.lacking), internal={}) if outside.lacking else scored
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #0ca0ce44
-_PAGE = """<h1>Outside validation</h1>
+_PAGE = """<h1>External validation</h1>
 <p>{{ subtitle }}</p>
-<div class="decision">{% for line in summary %}<p>{{ line }}</p>{% endfor %}</div>
-<h2>How good it is</h2>{{ show(*model) }}
-<h2>The data, and warnings</h2>{{ show(*data) }}{{ warned(description, warnings) }}
-<p>This page names no file and no patient. Those, and the worst errors, are in private.html beside it.</p>
+<div class="decision">
+  <p>{{ target }}</p>
+  {% for line in summary %}<p>{{ line }}</p>{% endfor %}
+</div>
+<h2>Participants</h2>{{ show(*data) }}
+<h2>Performance</h2>{{ show(*model) }}
+{% if subgroups.tables %}<h2>Subgroups</h2>{{ show(*subgroups) }}{% endif %}
 <h2>Methods</h2><p>{{ methods }}</p>
+<h2>The data, and warnings</h2>{{ warned(description, warnings) }}
+<p>This page names no file and no patient. Those, and the worst errors, are in private.html beside it.</p>
+{{ checklist() }}
 {% if card %}<h2>Model card</h2>{% for line in card.splitlines() %}<p>{{ line }}</p>{% endfor %}{% endif %}
 """
 _METHODS = (
     "The model was locked: its weights, its preparation of images and its decision rule were as they had been fixed "
     "before, and nothing was fitted to these data. Classes were matched by name."
 )
-FILES = ("report.html", "private.html", "scores.csv", "predictions.csv")
+FILES = ("report.html", "private.html", "scores.csv", "predictions.csv", "methods.txt", "figures")
 
 
 def headline(evaluation: Evaluation) -> list[str]:
     scored = evaluation.scored
     metric = scored.task.titled(scored.deciding) if scored.deciding else evaluation.metrics[0]
-    first = f"On {len(scored):,} outside examples its {metric.title} is {cell(metric, evaluation.score(metric))}."
+    first = f"On {len(scored):,} external {scored.task.scored_units} its "
+    if scored.threshold is not None:
+        reached = [cell(each, evaluation.score(each.name)) for each in (SENSITIVITY, SPECIFICITY)]
+        first += "sensitivity is {} and its specificity {}, at the study's decision threshold. Its ".format(*reached)
+        metric = scored.task.titled(AUC) if metric.decided or metric in (SENSITIVITY, SPECIFICITY) else metric
+    first += f"{metric.title} is {cell(metric, evaluation.score(metric))}."
     if internal := scored.internal.get(metric.name):
         first += f" Its own study found {cell(metric, Estimate(*internal))}."
     flags = scored.unfamiliar
@@ -161,29 +184,35 @@ def headline(evaluation: Evaluation) -> list[str]:
 def write_outside_report(
     evaluation: Evaluation, outside: Outside, card: str, name: str, warnings: list[str], out: Path
 ) -> None:
-    levels, scored = breakdowns(outside.examples), evaluation.scored
+    levels, scored = breakdowns(outside.examples, outside.task.reading.get("bands")), evaluation.scored
     coarse = {name: scored.columns[name].map(own).fillna("mixed") for name, own in levels.items()}
     shown = Evaluation(replace(scored, columns=pd.DataFrame(coarse)))
     ids = {str(each) for each in [*scored.ids, *scored.groups]} - set(scored.task.names)
     units = plural(scored.task.group_noun) if any(scored.groups) else "images"
+    pooling = pooling_in_words(scored.task) if outside.examples[0].unit else ""
+    methods = " ".join(filter(None, [_METHODS, pooling, scored.overlap, describe_intervals(units)]))
+    performance, everyone = shared_section(shown), cohort({"external": outside.examples}, outside.task, levels)
     page = render(
         _PAGE,
-        title="Outside validation",
+        title="External validation",
+        target=target_in_words(scored.task),
+        subgroups=subgroup_section(shown),
         subtitle=", ".join(filter(None, [name, date.today().isoformat()])),
         summary=list(filter(None, headline(evaluation))),
-        model=shared_section(shown),
-        data=Section({"Who was in it": cohort({"outside": outside.examples}, outside.task, levels)}, {}),
+        model=performance,
+        data=Section({"Who was in it": everyone} | by_outcome(shown.scored), {}),
         description=redacted(outside.description, ids),
         warnings=[redacted(each, ids) for each in warnings],
-        methods=f"{_METHODS} {describe_intervals(units)}",
+        methods=methods,
         card=card,
     )
     private = private_page(private_section(shown), outside.description, warnings)
     scores = evaluation.table.assign(title=[metric.title for metric in evaluation.metrics])
     tables = csv_text(scores.reset_index()), csv_text(evaluation.predictions)
     out.mkdir(parents=True, exist_ok=True)
-    for file, text in zip(FILES, [page, private, *tables], strict=True):
+    for file, text in zip(FILES, [page, private, *tables, f"{methods}\n"], strict=False):
         write_text(out / file, text)
+    write_figures([performance], out / "figures")
 
 
 def check_out(out: Path) -> None:

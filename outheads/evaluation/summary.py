@@ -18,8 +18,8 @@ from fastai.learner import Learner
 from matplotlib.figure import Figure
 
 from .figures import Subplot, alone, estimates_panel, together
-from .intervals import UNDEFINED, Estimate
-from .scored import Scored, cell
+from .intervals import UNDEFINED, Estimate, independent_difference
+from .scored import Scored, cell, main_question
 from .views import view_of
 from ..plots import html_figure, html_table, html_text
 from ..sources.cells import plain_value
@@ -78,7 +78,7 @@ class Evaluation:
         self,
         metric: Metric | str,  # One of the task's or of `table`, or the one that a study decided by
     ) -> Estimate:
-        "`(value, low, high)`: a score with its 95% interval."
+        "`(value, low, high)`: a score with its 95% CI."
         if isinstance(metric, str):
             known = {each.name: each for each in (*self.scored.task.metrics, *self.metrics)}
             metric = known[check_choice("metric", metric, known)]
@@ -86,7 +86,7 @@ class Evaluation:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        "Each metric's `value`, and the `low` and `high` ends of its 95% interval."
+        "Each metric's `value`, and the `low` and `high` ends of its 95% CI."
         index = pd.Index([metric.name for metric in self.metrics], name="metric")
         return pd.DataFrame([self.score(metric) for metric in self.metrics], index)
 
@@ -99,6 +99,8 @@ class Evaluation:
         for level, members in _levels(values).items():
             part = Evaluation(self.scored.subset(members))
             counts = {"count": len(members), "patients": part.scored.n_patients}
+            if question := main_question(part.scored):
+                counts["events"] = int(question.true.sum())
             for metric in self.view.main_metrics():
                 rows[level, metric.name] = part.score(metric)._asdict() | counts
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis([values.name or "group", "metric"])
@@ -113,12 +115,16 @@ class Evaluation:
 
     def notes(self) -> list[str]:
         "Sentences that say what was scored, and how decisions were made."
-        split = {"train": "training", "valid": "validation"}.get(self.scored.split, self.scored.split)
+        split = {"train": "training", "valid": "validation", "outside": "external"}.get(
+            self.scored.split, self.scored.split
+        )
         count, patients = len(self.scored), self.scored.n_patients
         noun = self.scored.task.group_noun
-        first = f"{count:,} {split} examples of {patients:,} {plural(noun)}, with 95% intervals."
-        if all(group is None for group in self.scored.groups):
-            first = f"{count:,} {split} examples, with 95% intervals that take them to be independent."
+        first = f"{count:,} {split} examples of {patients:,} {plural(noun)}, with 95% CIs."
+        if self.scored.task.scored_units != self.scored.task.units:
+            first = f"{count:,} {split} {self.scored.task.scored_units}, with 95% CIs."
+        elif all(group is None for group in self.scored.groups):
+            first = f"{count:,} {split} examples, with 95% CIs that take them to be independent."
         notes = [first, *filter(None, [self.scored.overlap]), *self.view.notes()]
         if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
             notes.append(
@@ -142,9 +148,9 @@ class Evaluation:
     ) -> dict[str, pd.DataFrame]:
         "Tables of text by their titles, to be printed without their index."
         rows = [(metric.title, cell(metric, Estimate(*self.table.loc[metric.name]))) for metric in self.metrics]
-        scores = pd.DataFrame(rows, columns=["metric", "value (95% interval)"])
+        scores = pd.DataFrame(rows, columns=["metric", "value (95% CI)"])
         if internal := self.scored.internal:
-            scores.columns = pd.Index(["metric", "outside (95% interval)"])
+            scores.columns = pd.Index(["metric", "external (95% CI)"])
             scores["internal"] = [cell(each, Estimate(*internal.get(each.name, UNDEFINED))) for each in self.metrics]
         tables = {"Scores": scores} | self.view.tables()
         return tables | self.private_tables() if private else tables
@@ -162,15 +168,22 @@ class Evaluation:
         self,
         column: Values,  # As in `by`
     ) -> pd.DataFrame:
-        "`by(column)` as text, with a row for each value."
-        found, rows = self.by(column), []
+        "`by(column)` as text, with each value's difference from the commonest. Under ten examples get no scores."
+        found, metrics, rows = self.by(column), self.view.main_metrics(), []
+        compared = next((metric for metric in metrics if metric.name == "auc"), metrics[0])
+        commonest = found["count"].idxmax()[0]  # type: ignore[index]
+
+        def score(level: object, metric: Metric) -> Estimate:
+            row = found.loc[level, metric.name]  # type: ignore[index]
+            return Estimate(*row[list(Estimate._fields)]) if row["count"] >= 10 else UNDEFINED
+
         for level, part in found.groupby(level=0, sort=False):
-            estimates = [Estimate(*each) for each in part[list(Estimate._fields)].to_numpy()]
-            cells = map(cell, self.view.main_metrics(), estimates)
-            rows.append([level, str(part["count"].iloc[0]), str(part["patients"].iloc[0]), *cells])
-        titles = [metric.title for metric in self.view.main_metrics()]
-        groups = plural(self.scored.task.group_noun) if any(self.scored.groups) else "independent"
-        return pd.DataFrame(rows, columns=[found.index.names[0], "count", groups, *titles])
+            counts = {self.scored.task.scored_units: part["count"]} | part.filter(["events"]).to_dict("series")
+            row = {found.index.names[0]: level} | {name: f"{each.iloc[0]:,}" for name, each in counts.items()}
+            row |= {metric.title: cell(metric, score(level, metric)) for metric in metrics}
+            gap = cell(compared, independent_difference(score(level, compared), score(commonest, compared)))
+            rows.append(row | {f"difference in {compared.title}": "reference" if level == commonest else gap})
+        return pd.DataFrame(rows)
 
     def _panels(self, private: bool) -> dict[str, Subplot]:
         scores = [(name, Estimate(*row)) for name, row in self.table.iterrows()]

@@ -8,6 +8,8 @@ __all__ = ['WORST', 'AGREEMENT', 'VIEWS', 'View', 'LabelsView', 'confusion', 'mo
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #209b2d92
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import PurePath
 
@@ -18,6 +20,7 @@ from scipy import special
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from . import figures
+from .calibration import CALIBRATION, calibration
 from .figures import Curve, Subplot
 from .intervals import UNDEFINED, Estimate, Sample
 from outheads.evaluation.scored import (
@@ -33,9 +36,8 @@ from outheads.evaluation.scored import (
     cell,
     main_question,
     question_of,
-    questions,
 )
-from ..plots import short
+from ..plots import GREY, short
 from ..tasks.classification import Grades
 from ..tasks.metrics import SHARE, Metric
 from ..tasks.segmentation import foreground_mean, overlaps
@@ -96,8 +98,9 @@ class View:
         return {self.worst_title: figures.pictures_panel(found)} if found else {}
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #0c608e0f
-def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str, Subplot]:
+def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]], names: Sequence[str]) -> dict[str, Subplot]:
     "Both curves for each question that has an AUC among its figures, the worst first."
+    colours = defaultdict(lambda: GREY, {name: figures.colour_of(k) for k, name in enumerate(names)})
     asked = [(question, found) for question, found in asked if not math.isnan(found["auc"].value)]
     if not asked:
         return {}
@@ -106,10 +109,10 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
         name, sensitivity = short(question.yes), found["sensitivity"].value
         alarms, hits, _ = roc_curve(question.true, question.scores)
         label = f"{name}: {cell(AUC, found['auc'])}"
-        rocs.append(Curve(label, alarms, hits, (1 - found["specificity"].value, sensitivity)))
+        rocs.append(Curve(label, alarms, hits, (1 - found["specificity"].value, sensitivity), colours[question.yes]))
         precision, recall, _ = precision_recall_curve(question.true, question.scores)
         label = f"{name}: {cell(AVERAGE_PRECISION, found['average_precision'])}"
-        precisions.append(Curve(label, recall, precision, (sensitivity, found["ppv"].value)))
+        precisions.append(Curve(label, recall, precision, (sensitivity, found["ppv"].value), colours[question.yes]))
     height = 3.4 + 0.2 * min(len(asked), figures.NAMED)
     draw_rocs = partial(figures.draw_curves, rocs, "1 − specificity", "sensitivity", "default")
     draw_precisions = partial(figures.draw_curves, precisions, "sensitivity (recall)", "PPV (precision)", "steps-post")
@@ -119,10 +122,12 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]]) -> dict[str
 def _misses(question: Question, units: str) -> str:
     true, given = question.true, question.given
     if not true.any():
-        return f"None of these {units} is {question.yes!r}, and it takes {given.sum():,} of the {len(true):,} for that."
+        return (
+            f"None of these {units} is {question.yes!r}, and there are {given.sum():,}/{len(true):,} false positives."
+        )
     return (
-        f"It misses {(true & ~given).sum():,} of the {true.sum():,} {units} that are {question.yes!r}, and takes "
-        f"{(given & ~true).sum():,} of the {(~true).sum():,} others for that."
+        f"For {question.yes!r} there are {(true & ~given).sum():,}/{true.sum():,} false negatives and "
+        f"{(given & ~true).sum():,}/{(~true).sum():,} false positives, counted in {units}."
     )
 
 
@@ -144,10 +149,19 @@ class LabelsView(View):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         table = pd.DataFrame({self.kind: self.task.names, "count": self.true.sum(0).astype(str)})
-        table["sum of probabilities"] = [f"{each:.1f}" for each in self.scored.evidence.sum(0)]
         for metric in YES_OR_NO:
             table[metric.title] = [cell(metric, found[metric.name]) for found in self.each]
-        return {f"Each {self.kind}": table}
+        return {f"Each {self.kind}": table} | self._calibration_table()
+
+    def _calibration_table(self) -> dict[str, pd.DataFrame]:
+        if len(self.questions) > 20 or (self.kind == "class" and len(self.questions) == 2):
+            return {}
+        counts = zip(self.true.sum(0), self.scored.evidence.sum(0), strict=True)
+        table = pd.DataFrame({self.kind: self.task.names, "observed/expected": [f"{o}/{e:.1f}" for o, e in counts]})
+        each = [calibration(question, self.scored.sample) for question in self.questions]
+        for metric in CALIBRATION:
+            table[metric.title] = [cell(metric, found[metric.name]) for found in each]
+        return {f"Calibration by {self.kind}": table}
 
     def misstated(self) -> dict[str, float]:
         "The outputs whose probabilities add up to over 1.5 times their count, or under 2/3 of it, beyond chance."
@@ -160,13 +174,13 @@ class LabelsView(View):
         return {self.task.names[k]: sums[k] / counts[k] for k in np.flatnonzero(clear & large & (counts > 0))}
 
     def notes(self) -> list[str]:
-        found = ", ".join(f"{name!r} {ratio:.2g} times" for name, ratio in list(self.misstated().items())[:5])
-        return [f"The probabilities expect {found} as often as it occurs here."] if found else []
+        found = ", ".join(f"{1 / ratio:.2g} for {name!r}" for name, ratio in list(self.misstated().items())[:5])
+        return [f"The probabilities are miscalibrated here: the observed/expected ratio is {found}."] if found else []
 
     def weakness(self) -> str:
         missed, counts = (self.true & ~self.given).sum(0), self.true.sum(0)
         k = int((missed / (counts + 2)).argmax())  # a class of one or two says little
-        return _misses(self.questions[k], self.task.units) if missed[k] else ""
+        return _misses(self.questions[k], self.task.scored_units) if missed[k] else ""
 
     def drawn(self) -> list[tuple[Question, dict[str, Estimate]]]:
         "The questions that get a curve, with their figures."
@@ -174,7 +188,7 @@ class LabelsView(View):
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         "Probabilities `(n, M)`, whether each came true, and what to call the two."
-        return self.scored.evidence, self.true, "probability of a label", "share that have it"
+        return self.scored.evidence, self.true, "probability of a label", "observed proportion"
 
     def bins(self) -> pd.DataFrame:
         "For each bin of claims, their mean `probability` and `count`, and the share that came true."
@@ -188,7 +202,7 @@ class LabelsView(View):
 
     def panels(self) -> dict[str, Subplot]:
         *_, x, y = self.claimed()
-        panels = _curve_panels(self.drawn()) | {
+        panels = _curve_panels(self.drawn(), self.task.names) | {
             "Calibration": Subplot(partial(figures.draw_reliability, self.bins(), x, y))
         }
         if len(self.questions) > (2 if self.kind == "class" else 1):
@@ -241,19 +255,28 @@ class ClassesView(LabelsView):
     def of_positive(self) -> dict[str, Estimate]:
         return self.positive.figures(self.scored.sample, self.scored.prevalence) if self.positive else {}
 
+    @cached_property
+    def calibration(self) -> dict[str, Estimate]:
+        return calibration(self.positive, self.scored.sample) if self.positive else {}
+
     @property
     def _of_positive(self) -> list[Metric]:
         return [self.task.titled(each) for each in (SENSITIVITY, SPECIFICITY, PPV, NPV) if self.positive]
 
     def metrics(self) -> list[Metric]:
-        return super().metrics() + self._of_positive
+        usual, calibrated = super().metrics(), list(CALIBRATION) if self.positive else []
+        if self.scored.threshold is not None:
+            return self._of_positive + usual + calibrated
+        return usual + self._of_positive + calibrated
 
     def main_metrics(self) -> list[Metric]:
         if self.positive is not None:
-            return list(dict.fromkeys([self.metrics()[0], self.task.titled(AUC), *self._of_positive[:2]]))
+            return list(dict.fromkeys([super().metrics()[0], self.task.titled(AUC), *self._of_positive[:2]]))
         return [each for i, each in enumerate(self.metrics()) if i < 2 or each.name == "auc"]
 
     def score(self, metric: Metric) -> Estimate:
+        if metric in CALIBRATION:
+            return self.calibration[metric.name]
         return self.of_positive[metric.name] if metric in self._of_positive else super().score(metric)
 
     def notes(self) -> list[str]:
@@ -262,24 +285,38 @@ class ClassesView(LabelsView):
             return notes
         notes.append(f"The positive class is {self.positive.yes!r}.")
         if len(self.questions) > 2:
-            notes.append("AUC and average precision are for that cut-off too.")
+            notes.append("AUC, average precision and calibration are for that against the rest.")
         if self.scored.prevalence is not None:
             notes.append(f"Its PPV and NPV under Scores are for a prevalence of {100 * self.scored.prevalence:g}%.")
         if self.scored.threshold is not None and self.scored.decisions is None:
-            notes.append(
-                f"It is given at a probability of {self.scored.threshold:.4g} or more, as chosen on validation data."
-            )
+            notes.append(f"The decision threshold is {self.scored.threshold:.4g}, as chosen on validation data.")
             if self.scored.split == "valid":
                 notes.append("These are the same data, so only a test set can confirm the sensitivity.")
         return notes
 
     def weakness(self) -> str:
-        if not self.ordered:
-            return _misses(self.positive, self.task.units) if self.positive else super().weakness()
-        cut_offs = questions(self.scored, ordered=True)
-        worst = self.positive or max(cut_offs, key=lambda each: (each.true & ~each.given).sum())
-        far = (self.distance() > 1).sum()
-        return f"{_misses(worst, self.task.units)} {far:,} of all {len(self.scored):,} are two or more grades off."
+        asked = [_misses(self.positive, self.task.scored_units)] if self.positive else []
+        if len(self.questions) == 2:
+            return asked[0]
+        return " ".join(
+            dict.fromkeys(filter(None, [self._worst_grades() if self.ordered else super().weakness(), *asked]))
+        )
+
+    def _worst_grades(self) -> str:
+        "The end of the scale that is most often called wrongly in one direction."
+        answers, given, names, ends = self.scored.answers, self.scored.given, self.task.names, []
+        for k in range(1, len(names)):
+            ends.append((answers >= k, given < answers, f"{names[k]!r}{' or above' * (k < len(names) - 1)}", "lower"))
+            ends.append((answers < k, given > answers, f"{names[k - 1]!r}{' or below' * (k > 1)}", "higher"))
+        worst = [max(ends[way::2], key=lambda end: (end[0] & end[1]).sum() / (end[0].sum() + 5)) for way in (0, 1)]
+        units, sentences = self.task.scored_units, []
+        for among, wrong, grades, way in worst:
+            if count := (among & wrong).sum():
+                which = f"{count:,}/{among.sum():,} {units} of grade {grades} ({count / among.sum():.0%})"
+                sentences.append(f"{which} are called {way} than they are.")
+        return " ".join(
+            [*sentences, f"{(self.distance() > 1).sum():,} of all {len(answers):,} are two or more grades off."]
+        )
 
     def distance(self) -> ndarray:
         return abs(self.scored.given - self.scored.answers) if self.ordered else super().distance()
@@ -292,9 +329,14 @@ class ClassesView(LabelsView):
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         evidence = self.scored.evidence
         if asked := self.positive:
-            return asked.scores[:, None], asked.true[:, None], f"probability of {short(asked.yes)}", "observed share"
+            return (
+                asked.scores[:, None],
+                asked.true[:, None],
+                f"probability of {short(asked.yes)}",
+                "observed proportion",
+            )
         right = evidence.argmax(1) == self.scored.answers
-        return evidence.max(1)[:, None], right[:, None], "probability of the likeliest class", "share right"
+        return evidence.max(1)[:, None], right[:, None], "probability of the likeliest class", "proportion right"
 
     def confidence(self) -> ndarray:
         return self.scored.evidence[self.given]

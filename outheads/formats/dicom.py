@@ -55,12 +55,13 @@ def dicom_header(path: Path) -> "Dataset":
 @lru_cache(maxsize=2**17)
 def _tags(path: Path, version: tuple[int, int]) -> dict[str, str]:
     header = dicom_header(path)
-    names = "PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "ImageType"
-    return {name: str(header.get(name) or "").strip() for name in names}
+    names = "PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "ImageType", "BitsStored"
+    places = "Manufacturer", "ManufacturerModelName", "StationName", "InstitutionName"
+    return {name: str(header.get(name) or "").strip() for name in (*names, *places)}
 
 
 def dicom_tags(path: Path) -> dict[str, str]:
-    "The identifiers and the kind of a DICOM file, as text. Any other file has none, and nor has a broken one."
+    "The identifiers, the kind and the origin of a DICOM file, as text. Other and broken files have none."
     with suppress(OSError, ValueError):
         if is_dicom(path):
             return _tags(path.absolute(), (path.stat().st_mtime_ns, path.stat().st_size))

@@ -44,7 +44,7 @@ class Rule:
 # %% ../../nbs/api/heads/03_decisions.ipynb #460a071e
 @dataclass(frozen=True)
 class ByThreshold(Rule):
-    "Decides for the class with the index `positive` where its probability is at least `threshold`."
+    "Decides for the class with the index `positive` from `threshold` up, and else for the likeliest other."
 
     threshold: float
     positive: int
@@ -53,7 +53,8 @@ class ByThreshold(Rule):
 
     def decide(self, probabilities: Tensor) -> Tensor:
         found = probabilities[:, self.positive].double() >= torch.tensor(self.threshold, dtype=torch.float64)
-        return torch.where(found, self.positive, 1 - self.positive)
+        others = probabilities.index_fill(1, torch.tensor([self.positive], device=probabilities.device), -1)
+        return torch.where(found, self.positive, others.argmax(1))
 
 # %% ../../nbs/api/heads/03_decisions.ipynb #2da60d94
 @dataclass(frozen=True)

@@ -228,7 +228,7 @@ def _roles(table: pd.DataFrame, find: Finder, options: Options) -> tuple[dict[st
     group = next((name for name, noun in nouns.items() if noun in PEOPLE), None)
     if names_column(options.groups):
         group = named_column(table, options.groups, "groups column")
-    taken = [file, group, split, *nouns]
+    taken = [file, group, split, *nouns, *(named_column(table, name, "covariates") for name in options.inputs)]
     if not names:
         rest = rest.drop(columns=taken, errors="ignore")
         _check_not_empty(rest)

@@ -279,14 +279,23 @@ def shared_groups(known: Sequence[Example], new: Sequence[Example], task: str) -
     return sorted({*shared, *(group for group, *_ in (_parted(both, found) if found else ()))})
 
 # %% ../../nbs/api/sources/03_groups.ipynb #3a276d5c
-def patients_of(files: list[Path], groups: Groups | None = None, classes: Sequence[str] = ()) -> list[str]:
-    "The patient of each of `files`, by `groups` or else as in training."
+def patients_of(
+    files: list[Path], groups: Groups | None = None, classes: Sequence[str] = (), rows: Sequence[dict[str, str]] = ()
+) -> list[str]:
+    "The patient of each of `files`, which may have `rows` of a table, by `groups` or else as in training."
     labels = [next((name for name in file.parts[-2::-1] if name in classes), None) for file in files]
-    examples = [Example(file, label, str(file)) for file, label in zip(files, labels, strict=True)]
-    found = Candidate([find_group(groups, file.as_posix()) for file in files]) if groups else None
+    examples = [Example(file, labels[i], str(file), columns=rows[i] if rows else {}) for i, file in enumerate(files)]
+    found = next((each for each in from_columns(examples) if each.column == groups), None)
+    if groups and not found:
+        found = Candidate([find_group(groups, file.as_posix()) for file in files])
     if groups is None:
         finder = _Finder(examples, "classes")
-        lone = [*from_headers(examples), *finder.paths.named(with_home=True), *finder.paths.doubtful()]
+        lone = [
+            *(each for each in finder.columns if each.noun in PEOPLE),
+            *from_headers(examples),
+            *finder.paths.named(with_home=True),
+            *finder.paths.doubtful(),
+        ]
         is_plain = max(map(len, finder.paths.words)) <= 2  # a longer name could be cut in several places
         presumed = finder.paths.presumed(flat=True, finest=True) if is_plain else None
         found = finder.find() or presumed or next((each for each in lone if any(each.values)), None)

@@ -60,6 +60,11 @@ class Options:
     )
     skip_broken: bool | None = option("Leave out unreadable images and rows with a warning", SWITCH)
 
+    @property
+    def inputs(self) -> list[str]:
+        "The columns that a model is given, and that are therefore no labels."
+        return []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recalling(Options):

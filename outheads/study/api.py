@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..sources.options import Source
-from .decide import decide
-from .learning import fit_learning_curve
+from .added_value import jobs_by_inputs
+from .decide import decide, stored_predictions
+from .learning import fit_learning_curve, run_further
 from .manifest import Manifest, begin, write_manifest
 from .pool import run_plan
 from .prepare import Prepared, manifest_of, prepare, with_lookalikes
@@ -27,6 +28,7 @@ from .report import write_report
 from .results import Results
 from .runs import Job
 from .settings import Settings, not_for
+from .shortcuts import find_shortcuts
 from .store import Store, locked
 from .study import Study
 from .trained import TrainedArm
@@ -37,7 +39,7 @@ from ..tasks.metrics import Metric
 from ..training.embedding import temporary_cache
 from ..utils.arguments import takes
 from ..utils.checks import check_int
-from ..utils.files import check_new_file, check_outside, read_tensors, write_tensors
+from ..utils.files import check_new_file, check_outside, read_tensors, write_tensors, write_text
 from ..utils.notices import announce, notebook_warnings, progress_bar
 
 # %% ../../nbs/api/study/24_api.ipynb #4930d83a
@@ -75,9 +77,22 @@ def run_study(given: Settings) -> Study:
 
         results = Results(store, manifest, prepared.found.metric)
         study = Study(results, prepared.folds, temporary, prepared.found.listing.examples)
+        if study.is_scored and prepared.corpus.task.writes == "table":
+            _examine(study, prepared)
         if not temporary:
             _publish(study)
     return study
+
+
+def _examine(study: Study, prepared: Prepared) -> None:
+    "Store what needs the data at hand: the runs on one kind of input, and the shortcuts."
+    results, jobs = study.results, study.findings.nested
+    if results.manifest.settings.covariates:
+        by_inputs = jobs_by_inputs(jobs)
+        run_further(results, [job for each in by_inputs.values() for job in each if job.key not in results.runs])
+        jobs = by_inputs["images"]
+    table = find_shortcuts(prepared, stored_predictions(results, jobs))
+    write_text(results.store.home / "shortcuts.json", table.to_json(orient="split"))
 
 
 def _publish(study: Study) -> None:

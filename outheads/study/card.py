@@ -9,9 +9,10 @@ __all__ = ['card_of', 'about']
 import math
 from typing import Any
 
+from ..evaluation.shortcuts import shortcuts_in_words
 from .findings import Findings
 from .methods import weights_in_words
-from .verdict import how_good
+from .verdict import at_threshold, how_good
 
 # %% ../../nbs/api/study/30_card.ipynb #5ce1e915
 def card_of(study: Findings) -> dict[str, str]:
@@ -20,17 +21,20 @@ def card_of(study: Findings) -> dict[str, str]:
     manifest, job = study.results.manifest, study.decision.given
     arm = study.results.plan.arm(job.arm)
     made = ", ".join(filter(None, [f"outheads {manifest.versions['outheads']}", manifest.date]))
+    size = " × ".join(map(str, arm.framing["size"]))
+    inputs = "".join(f" and from {name!r}" for name in manifest.task.reading.get("covariates", []))
     card = {
         "Model": f"This is {arm.describe(job)} ({made}). {weights_in_words(manifest, arm)}",
-        "Task": f"{manifest.task.describe()}, from images resized to {' × '.join(map(str, arm.framing['size']))}.",
+        "Task": f"{manifest.task.describe()}, from images resized to {size}{inputs}.",
         "Data": f"{manifest.examples:,} labelled examples" + (f" of {manifest.name}." if manifest.name else "."),
-        "Score": how_good(study),
+        "Score": f"{at_threshold(study)} {how_good(study)}",
+        "Shortcuts": " ".join(shortcuts_in_words(study.shortcuts)),
         "Earlier analyses": "These test images had been scored before." * bool(manifest.earlier),
         "Where it fails": study.evaluation.view.weakness(),
         "Limits": "That score is internal: it holds for images like these, from the same source and in the same "
         "proportions. Validate it before any use elsewhere, and do not trust its answer for an unfamiliar image.",
     }
-    return {topic: text.strip() for topic, text in card.items() if text}
+    return {topic: text.strip() for topic, text in card.items() if text.strip()}
 
 
 def about(study: Findings) -> dict[str, Any]:

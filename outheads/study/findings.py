@@ -18,9 +18,11 @@ from matplotlib.axes import Axes
 
 from ..evaluation.intervals import Estimate
 from ..evaluation.scored import Scored
+from ..evaluation.shortcuts import COLUMNS
 from ..evaluation.summary import Evaluation
 from ..plots import plot_ablation, plot_curves, plot_intervals
 from ..sources.listing import Example
+from .added_value import added_value, jobs_by_inputs
 from .arms import Arm, spoken
 from .decide import Decision, Folds, decide, stored_predictions
 from .results import Results
@@ -36,6 +38,7 @@ from outheads.study.summaries import (
     with_arms,
 )
 from .suspects import held_out, suspects
+from ..utils.files import read_json
 
 # %% ../../nbs/api/study/19_findings.ipynb #bfa5cb82
 @dataclass(eq=False, repr=False)
@@ -96,6 +99,26 @@ class Findings:
         return suspects(self.held_out()).reset_index(drop=True)
 
     @cached_property
+    def shortcuts(self) -> pd.DataFrame:
+        "Without rows for masks, and for a study that has stored none."
+        path = self.results.store.home / "shortcuts.json"
+        stored = read_json(path) if path.exists() else {"columns": COLUMNS}
+        kinds = {name: float for name in COLUMNS if name not in ("outcome", "note")} | {"flagged": bool}
+        return pd.DataFrame(**stored).astype(kinds).rename_axis("column")
+
+    @cached_property
+    def added_value(self) -> pd.DataFrame:
+        return added_value(self.results, self.nested, self.results.ranking)
+
+    @property
+    def has_added_value(self) -> bool:
+        "Whether there are covariates, and the runs without them are done."
+        jobs = (
+            jobs_by_inputs(self.nested).values() if self.is_scored and self.results.manifest.settings.covariates else []
+        )
+        return bool(jobs) and all(job.key in self.results.runs for each in jobs for job in each)
+
+    @cached_property
     def table(self) -> pd.DataFrame:
         return arm_table(self.results, self.runs)
 
@@ -127,7 +150,7 @@ class Findings:
         metric, rivals = self.results.metric, self.table[self.table["arm"] != self.baseline]
         rivals = rivals.assign(head=rivals["arm"].map(self._short_names)).set_index(["head", "setting"])
         name = f"{metric.title}, points" if metric.percent else metric.title
-        label = f"test {name}\nagainst {spoken(self.baseline)} (95% interval)"
+        label = f"test {name}\nagainst {spoken(self.baseline)} (95% CI)"
         return plot_intervals(metric.unit * rivals[["difference", "low", "high"]], label=label, ax=ax)
 
     def plot_curves(self, axes: Sequence[Axes] | None = None) -> Sequence[Axes]:

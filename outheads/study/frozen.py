@@ -9,11 +9,13 @@ __all__ = ['FrozenData', 'FittedHead', 'FrozenArm', 'ProbeArm', 'CommitteeArm']
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
+from warnings import catch_warnings
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.learner import Learner
 from torch import Tensor
@@ -34,8 +36,10 @@ from .search import PENALTIES, Search
 from .store import Store
 from .workers import Work
 from ..tasks.base import Task
+from ..tasks.classification import Grades
 from ..tasks.kinds import task_as_json
 from ..training.committee import Member, out_of_fold, training_rows
+from ..training.covariates import Covariates, fit_covariates
 from ..training.embedding import Embedding
 from ..training.estimators import fit_for_task, loss_of_logits
 from ..training.familiar import Familiar, class_shares
@@ -57,6 +61,7 @@ class FrozenData:
     judging: Judging
     pipeline: Pipeline
     progress: bool
+    covariates: pd.DataFrame | None = None  # with a row for each image
 
     def fold(self, number: int, share: float | None = None) -> FrozenFold:
         return (thinned_folds(self.folds, share) if share else self.folds)[number]
@@ -68,6 +73,7 @@ class FittedHead(NamedTuple):
     state: dict[str, Tensor]
     rule: Rule | None = None  # if it has one of its own
     members: Sequence[dict[str, Any]] = ()
+    covariates: Covariates | None = None
 
 # %% ../../nbs/api/study/10_frozen.ipynb #c4442147
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,6 +82,7 @@ class FrozenArm(Arm):
 
     pools: Sequence[str]  # the poolings to try; only studies before format 4 have more than one
     data: FrozenData | None = field(default=None, repr=False)
+    _heads: dict[str, FittedHead] = field(default_factory=dict, init=False, repr=False)  # of the images alone, by key
 
     frozen = True
     held_out = "inner"
@@ -93,11 +100,34 @@ class FrozenArm(Arm):
         "Of every image."
         return self.embeddings(job)[0].features
 
+    def with_covariates(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
+        "The head of `job` on the `features`, stacked with the covariates; or either alone, as its `inputs` say."
+        key, (ds, rows), table = replace(job, inputs="").key, fold.fit, self.given.covariates
+        assert table is not None
+        head = self._heads[key] = self._heads.get(key) or self.fit(job, fold, features)
+        if job.inputs == "images":
+            return head
+        y, images = torch.as_tensor(ds.labels), head.held_out * (job.inputs != "covariates")
+        loss = loss_of_logits(ds.task, y, self.given.pipeline.loss_for(ds))
+        fitted = fit_covariates(table.iloc[rows], images, y, loss, fold.inner, ordinal=isinstance(ds.task, Grades))
+        cases = self.embeddings(job)[0].everything.cases
+
+        def predict(others: Features) -> Tensor:
+            with catch_warnings(action="ignore"):  # that a category was rare in this fold
+                offsets = fitted.model.offsets([cases[row].columns for row in others.rows])
+            return fitted.model.scale * head.predict(others) + offsets
+
+        members = [each | {"weight": each["weight"] * (1 - fitted.influence)} for each in head.members]
+        if members:
+            own = {"member": "covariates", "evidence": ", ".join(table), "weight": fitted.influence}
+            members.append(members[0] | own | self.judged(job, fold, fitted.alone).scores)
+        return head._replace(held_out=fitted.logits, predict=predict, members=members, covariates=fitted.model)
+
     def outcome(self, job: Job) -> Outcome:
         "Fit and judge the head of `job`."
         began, fold, features = time.perf_counter(), self.given.fold(job.fold, job.share), self.features(job)
         ds, rows = fold.fit
-        head = self.fit(job, fold, features[rows])
+        head = (self.fit if self.given.covariates is None else self.with_covariates)(job, fold, features[rows])
         scores, rule, threshold, _ = self.judged(job, fold, head.held_out, head.rule)
         own = sum(value.numel() for name, value in head.state.items() if name.endswith(("weight", "weights", "bias")))
         parameters = own + sum(each.notes["parameters"] for each in self.embeddings(job))
@@ -112,7 +142,8 @@ class FrozenArm(Arm):
             for name, part in {"inner": fold.fit, "valid": fold.valid, "test": fold.test}.items():
                 if part:
                     tensors[name] = ds.task.evidence_from([logits[part.rows]], part.ds.cases)
-            tensors |= {} if job.share else {f"head.{name}": value for name, value in head.state.items()}
+            tensors |= {} if job.share or job.inputs else {f"head.{name}": value for name, value in head.state.items()}
+        run.covariates = asdict(head.covariates) if head.covariates and job.final else None
         run.members, run.images, run.seconds = list(head.members), len(rows), time.perf_counter() - began
         return Outcome(run, tensors)
 
@@ -154,6 +185,7 @@ class FrozenArm(Arm):
         of_head = rule_from_json(store.runs()[job.key].rule) if has_own_rule else None
         judged = self.given.judging.judge(job.rule, ds, tensors["inner"], ds.cases, of_head)
         card |= {"task": task_as_json(judged.task), "shares": class_shares(ds)}
+        card["covariates"] = store.runs()[job.key].covariates
         write_tensors(store.path("models", job), weights, card)
 
     def learner(self, job: Job, path: Path, recipe: Recipe) -> Learner:
@@ -251,8 +283,8 @@ class ProbeArm(FrozenArm):
 def _evidence(layer: str, layers: Sequence[str]) -> str:
     blocks = [each for each in layers if each.startswith("block")]
     if layer in blocks[: len(blocks) // 2]:
-        return "texture"
-    return "shape" if layer in ("own", *blocks) else "spots"
+        return "early layers"
+    return "late layers" if layer in ("own", *blocks) else "strongest patch"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

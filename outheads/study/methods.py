@@ -7,6 +7,7 @@ __all__ = ['weights_in_words', 'methods_of', 'methods']
 
 # %% ../../nbs/api/study/21_methods.ipynb #8a3e883d
 from ..evaluation.intervals import describe_intervals
+from ..evaluation.page import pooling_in_words
 from ..recipes import Recipe
 from ..sources.identifiers import plural
 from .arms import Arm, spoken, without_hash
@@ -15,6 +16,7 @@ from .frozen import CommitteeArm, ProbeArm
 from .manifest import Manifest
 from .runs import Job
 from .settings import Own, Settings
+from ..tasks.classification import needs_order
 from ..training.pipeline import in_words, recipe_in_words
 
 # %% ../../nbs/api/study/21_methods.ipynb #7e09b522
@@ -46,9 +48,22 @@ def _data(manifest: Manifest) -> str:
         f"{height} × {width}" for height, width in dict.fromkeys(tuple(arm.framing["size"]) for arm in manifest.arms)
     ]
     whole = ", whole and without keeping their proportions" * all(arm.framing.get("squash", 0) for arm in manifest.arms)
+    if manifest.settings.per_patient:
+        text += f" {pooling_in_words(manifest.task)}"
     return f"{text} Images were resized to {' or '.join(sizes)} pixels{whole}."
 
 # %% ../../nbs/api/study/21_methods.ipynb #1a104f32
+def _covariates(manifest: Manifest) -> str:
+    if not (names := manifest.task.reading.get("covariates")):
+        return ""
+    return (
+        f"The covariates ({_listed(names)}) entered a linear model with an L2 penalty, whose logits were stacked with "
+        "those of the images. Within each training set, a missing number got the median and an indicator, a missing "
+        "category was one of its own, and categories of under five examples were pooled. The covariates alone, the "
+        "images alone and both were compared on the same test examples, with paired intervals."
+    )
+
+
 def _pipeline(settings: Settings) -> dict[str, str]:
     "The user's loss and augmentation, in words."
     return {name: value.text for name in ("loss", "augment") if (value := getattr(settings, name))}
@@ -131,16 +146,17 @@ _RULES = {
 
 def _committee(arm: CommitteeArm) -> str:
     peaks = (
-        "linear layer at every place of each of the last two, pooled by log-sum-exp (Pinheiro and Collobert) and "
+        "linear layer at every patch of each of the last two, pooled by log-sum-exp (Pinheiro and Collobert) and "
         "fitted with Adam"
     )
     if arm.head == "peak":
         return f"The peak head on {arm.label} read up to six evenly spaced blocks, with a {peaks}."
     return (
-        f"The committee on {arm.label} read up to six evenly spaced blocks. Its members were linear layers on the "
-        "network's own features, on the mean and spread of the places and any class token at each block, and on the "
-        f"places' maxima at the last three; and a {peaks}. Each had its own loss and an L2 penalty. Their logits were "
-        "added, with non-negative weights and a bias that were fitted to their held-out logits."
+        f"The committee, a stacked ensemble on {arm.label}, read up to six evenly spaced blocks. Its members were "
+        "linear layers on the network's own features, on the mean and standard deviation of the patches and any class "
+        f"token at each block, and on the patches' maxima at the last three; and a {peaks}. Each had its own loss and "
+        "an L2 penalty. Their logits were added, with non-negative weights and a bias that were fitted to their "
+        "out-of-fold logits."
     )
 
 
@@ -169,10 +185,11 @@ def _frozen(manifest: Manifest) -> str:
     tuned = f"The penalty ({len(penalties)} values from {min(penalties):g} to {max(penalties):g})"
     if any(len(arm.pools) > 1 for arm in arms):
         tuned += ", and whether to add the mean and spread of the patches at two depths,"
-    tuned += (
-        f" was chosen for each on {plan.metric.title}, by cross-validation within the training data, "
-        "whose held-out predictions also set any cuts between grades and the temperature of class probabilities."
-    )
+    tuned += f" was chosen for each on {plan.metric.title}, by cross-validation within the training data"
+    if manifest.task.view == "classes":
+        cuts = " and the cuts between grades" * (plan.arms[0].rule == "cuts" or needs_order(None, heads))
+        tuned += f", whose held-out predictions also set the temperature of class probabilities{cuts}"
+    tuned += "."
     untuned = f"The penalty was {penalties[0]:g}, untuned."
     sentences = [linear, tuned if manifest.search.settings else untuned] if arms else []
     sentences += map(_committee, committees)
@@ -251,12 +268,17 @@ def _winner(manifest: Manifest, job: Job | None) -> str:
 
 
 def methods_of(study: Findings) -> str:
-    return methods(study.results.manifest, study.decision and study.decision.given)
+    text = methods(study.results.manifest, study.decision and study.decision.given)
+    shortcuts = (
+        " To look for shortcut learning, the AUC was also taken within the levels of each other recorded variable "
+        "(Janes and Pepe, 2008)."
+    )
+    return text + shortcuts * bool(len(study.shortcuts))
 
 
 def methods(manifest: Manifest, winner: Job | None = None) -> str:
     plan = manifest.plan
-    sentences = [_data(manifest), _frozen(manifest) if plan.frozen else ""]
+    sentences = [_data(manifest), _frozen(manifest) if plan.frozen else "", _covariates(manifest)]
     if any(arm.head != "committee" for arm in plan.trained):
         sentences += [_training(manifest), _tuning(manifest)]
     if any(arm.head == "committee" for arm in plan.trained):

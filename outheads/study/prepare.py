@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import pandas as pd
 import torch
 from fastcore.foundation import L
 
@@ -27,12 +28,16 @@ from ..data.rows import load
 from ..data.sets import ImageSet
 from ..data.splits import Fold, Splitting, draw_folds, used
 from ..evaluation.page import cohort, data_name
-from ..evaluation.privacy import breakdowns
+from ..evaluation.privacy import band_edges, breakdowns
+from ..evaluation.scored import scored_set
+from ..evaluation.shortcuts import levels_of, restates_label
 from ..heads.table import Spec
 from ..models.backbone import Backbone, is_known
 from ..recipes import Recipe, choose_recipe
+from ..sources.columns import named_column
 from ..sources.layouts import list_source
 from ..sources.listing import Example, Listing
+from ..sources.paths import folded
 from .arms import Arm, without_hash
 from .folds import frozen_folds, whole_fold
 from .frozen import CommitteeArm, FrozenArm, FrozenData
@@ -53,9 +58,10 @@ from outheads.study.settings import (
 from .trained import TrainedArm
 from .trainer import Trainee, is_built_in
 from .workers import study_precision
-from ..tasks.classification import Classes, Grades, needs_order
+from ..tasks.classification import Classes, Grades, is_ruled, needs_order
 from ..tasks.metrics import Metric, own_metric
 from ..tasks.weights import plain_weights
+from ..training.covariates import covariate_table
 from ..training.embedding import Embedding
 from ..training.overlap import TrainingRecord
 from ..training.pipeline import Pipeline, in_words, warn_of_what_is_left
@@ -76,6 +82,19 @@ class Ingredients:
     pipeline: Pipeline
     arms: list[Arm]
     is_demo: bool
+
+
+def _about_columns(listing: Listing, covariates: Sequence[str]) -> dict[str, Any]:
+    "What a model remembers of its table: the `covariates` as that spells them, and the bands of its numbers."
+    columns = pd.DataFrame(columns=list(dict.fromkeys(name for e in listing.examples for name in e.columns)))
+    if labels := [name for name in listing.reading.get("labels", []) if folded(name) in map(folded, covariates)]:
+        raise ValueError(f"The covariate {labels[0]!r} is the label. Leave it out of covariates.")
+    if covariates and not len(columns.columns):
+        raise ValueError(
+            f"The covariates {list(covariates)} must be columns of a table, and the source has none. Give one."
+        )
+    names = [named_column(columns, name, "covariates") for name in covariates]
+    return {"covariates": names, "bands": band_edges(listing.examples)}
 
 
 def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = False) -> Ingredients:
@@ -99,6 +118,11 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
 
     sources = {"masks": settings.masks, "test": settings.test}
     listing = list_source(settings.source, settings, **sources, keep_splits=settings.folds is None)
+    listing.reading = listing.reading | _about_columns(listing, settings.inputs)
+    if settings.covariates and (ruled := [name for name in heads if is_ruled(name)]):
+        raise ValueError(
+            f"The head {ruled[0]!r} decides by the images alone. Leave it out of heads, or leave out covariates."
+        )
     if settings.choosing and set(listing.splits) == {"train"}:
         settings = settings.filled(folds=5)
     task = choose_task(listing, settings.task)
@@ -258,6 +282,22 @@ def _try_scoring(valid: ImageSet, judging: Judging) -> float:
     return value
 
 # %% ../../nbs/api/study/15_prepare.ipynb #9d303058
+def _covariates(corpus: Corpus, splits: list[Fold]) -> pd.DataFrame | None:
+    "With a row for each image. They are checked on those outside any test set."
+    if not (names := corpus.task.reading.get("covariates")):
+        return None
+    cases = [replace(each.case, unit=None) for each in corpus.at(whole_fold(splits).train)]
+    scored = scored_set(corpus.task, torch.zeros(len(cases), len(corpus.task.names)), cases, None, "train")
+    for name in names:
+        if not levels_of(scored.columns[name], scored.patients).any():
+            raise ValueError(f"The covariate {name!r} is constant, or an identifier. Leave it out of covariates.")
+        if restates_label(scored.columns[name], scored):
+            raise ValueError(
+                f"The covariate {name!r} gives the label away, which is data leakage. Leave it out of covariates."
+            )
+    return covariate_table([each.case.columns for each in corpus.at(used(splits))], names)
+
+
 def _frozen_data(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> FrozenData:
     settings, embeddings = found.settings, {}
     training, everything = whole_fold(splits).train, used(splits)
@@ -269,8 +309,9 @@ def _frozen_data(found: Ingredients, corpora: Corpora, splits: list[Fold], judgi
                 backbone.pooled(pool), corpora[_framing(arms[0])], training, everything, **how
             )
         embeddings[arch, ""] = embeddings[arch, backbone.pool]  # a committee names no pooling
-    folds = frozen_folds(next(iter(corpora.values())), splits, settings.per_class is not None)
-    return FrozenData(embeddings, folds, judging, found.pipeline, bool(settings.progress))
+    corpus = next(iter(corpora.values()))
+    folds = frozen_folds(corpus, splits, settings.per_class is not None)
+    return FrozenData(embeddings, folds, judging, found.pipeline, bool(settings.progress), _covariates(corpus, splits))
 
 
 def _equipped(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> list[Arm]:

@@ -6,8 +6,9 @@
 __all__ = ['summary', 'as_text', 'as_html', 'as_latex', 'write_report']
 
 # %% ../../nbs/api/study/22_report.ipynb #edf032d3
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,15 +18,40 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..evaluation.figures import Subplot, alone
-from ..evaluation.page import Section, private_page, private_section, render, shared_section, svg
+from ..evaluation.intervals import Estimate
+from outheads.evaluation.page import (
+    Section,
+    by_outcome,
+    private_page,
+    private_section,
+    render,
+    shared_section,
+    subgroup_section,
+    target_in_words,
+    write_figures,
+)
 from ..evaluation.privacy import redacted
+from ..evaluation.scored import AUC, cell
+from ..evaluation.shortcuts import shortcuts_in_words
 from ..plots import figure_bytes, html_figure, html_table, html_text
+from ..sources.identifiers import plural
+from .added_value import added_value
 from .arms import spoken
 from .card import card_of
 from .findings import Findings
 from .learning import draw_learning_curve, has_learning_curve, learning_curve, more_labels
 from .methods import methods_of
-from .verdict import advice, finding, how_to_load, interval, model_in_words, verdict
+from outheads.study.verdict import (
+    added_value_in_words,
+    advice,
+    finding,
+    how_to_load,
+    interval,
+    model_in_words,
+    performance,
+    scored_before,
+    verdict,
+)
 from ..tasks.metrics import Metric
 from ..utils.files import csv_text, write_bytes, write_text
 
@@ -62,7 +88,7 @@ def summary(study: Findings) -> pd.DataFrame:
 
 def _caption(study: Findings) -> str:
     scores = "Test scores, mean ± s.d. over seeds," if study.results.plan.seeds > 1 else "Test scores,"
-    return f"{scores} and the difference from {spoken(study.baseline)} with its 95% interval"
+    return f"{scores} and the difference from {spoken(study.baseline)} with its 95% CI"
 
 # %% ../../nbs/api/study/22_report.ipynb #3f0e7df0
 def _chosen_settings(study: Findings) -> pd.DataFrame:
@@ -152,20 +178,33 @@ def as_html(study: Findings) -> str:
     return "\n".join([*parts, *(html_figure(figure, title) for title, figure in _figures(study).items())])
 
 # %% ../../nbs/api/study/22_report.ipynb #9d690a66
-_PAGE = """<h1>Which model to use</h1>
+_PAGE = """<h1>{{ "Model development and internal validation" if choosing else "A comparison of output layers" }}</h1>
 <p>{{ subtitle }}</p>
-<div class="decision">
+{% macro about_heads() %}
   <p>{{ decision }}</p>
   {% for line in finding %}<p>{{ line }}</p>{% endfor %}
-  {% if loading %}<p>{{ loading }}{% if 'Study.open' in loading %}, in the study's folder{% endif %}</p>{% endif %}
+{% endmacro -%}
+<div class="decision">
+  {% for line in opening %}<p>{{ line }}</p>{% endfor %}
+  {% if not choosing %}{{ about_heads() }}{% endif %}
+  <p>This validation is internal. The model needs external validation before it is used elsewhere.</p>
   {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
 </div>
-{% if model.tables %}<h2>How good it is</h2>{{ show(*model) }}{% endif %}
-{% if more.figures %}<h2>Would more labels help?</h2>{{ show(*more) }}{% endif %}
-<h2>Did a head help?</h2>{{ show(*heads) }}
-<h2 id="warnings">The data, and warnings</h2>{{ show(*data) }}{{ warned(description, warnings) }}
-<p>This page names no file and no patient. Those, and the worst errors, are in the study's private.html.</p>
+{% if not choosing %}<h2>Did a head help?</h2>{{ show(*heads) }}{% endif %}
+{% if data.tables %}<h2>Participants</h2>{{ show(*data) }}{% endif %}
+{% if model.tables %}<h2>Performance</h2>{{ show(*model) }}{% endif %}
+{% if added.tables %}<h2>Added value of the images</h2>{{ show(*added) }}{% endif %}
+{% if subgroups.tables %}<h2>Subgroups</h2>{{ show(*subgroups) }}{% endif %}
+{% if shortcuts.tables %}<h2>Shortcuts</h2>{{ show(*shortcuts) }}{% endif %}
 <h2>Methods</h2><p>{{ methods }}</p>
+<h2 id="warnings">The data, and warnings</h2>{{ warned(description, warnings) }}
+<p>This page names no file and no patient. Those, and the worst errors, are in the study's private.html.</p>
+{{ checklist() }}
+<h2>Appendix: the model</h2>
+{% if choosing %}{{ about_heads() }}{% endif %}
+{% if loading %}<p>{{ loading }}{% if 'Study.open' in loading %}, in the study's folder{% endif %}</p>{% endif %}
+{% if choosing %}{{ show(*heads) }}{% endif %}
+{% if more.figures %}<h2>Appendix: would more labels help?</h2>{{ show(*more) }}{% endif %}
 {% if card %}<h2>Model card</h2>
 <dl>{% for topic, text in card.items() %}<dt>{{ topic }}<dd>{{ text }}{% endfor %}</dl>{% endif %}
 """
@@ -190,29 +229,85 @@ def _more_labels(study: Findings) -> Section:
     return Section({}, figures, [more_labels(study.results, curve)])
 
 
+def _added_value(study: Findings) -> Section:
+    if not study.has_added_value:
+        return Section({}, {})
+    results, table = study.results, pd.DataFrame({"inputs": ["covariates", "images", "both"]})
+    areas = [results.task.titled(metric) for metric in results.task.metrics if metric.name == "auc"]
+    for metric in dict.fromkeys([results.ranking, *areas]):
+        found = added_value(results, study.nested, metric).to_numpy()
+        table[metric.title] = [cell(metric, Estimate(*row[:3])) for row in found]
+        table[f"both less this, in {metric.title}"] = [*(interval(*row[3:], metric) for row in found[:2]), ""]  # type: ignore[call-arg]
+    return Section({"Covariates alone, images alone and both, with paired 95% CIs": table}, {})
+
+
+def _shortcuts(study: Findings) -> Section:
+    found = study.shortcuts
+    if not len(found):
+        return Section({}, {})
+    scores = found[["predicts_label", "predicted_by_images", "overall"]].map(
+        lambda value: cell(AUC, Estimate(value, math.nan, math.nan))
+    )
+    table = scores.set_axis(["predicts the label", "predicted by the images", "model, overall"], axis=1)
+    table["model, within its levels"] = [
+        cell(AUC, Estimate(*row)) for row in found[["within", "low", "high"]].to_numpy()
+    ]
+    flags = found["flagged"].map({True: "possible shortcut", False: ""})
+    table["remark"] = [
+        ", ".join(filter(None, each)) for each in zip(flags, found["outcome"], found["note"], strict=True)
+    ]
+    notes = [
+        "A model may score well by recognising something that goes with the label, such as a hospital. Its AUC is then "
+        "lower among examples that share that thing's level. The model here is that of the images alone.",
+        *["For a number, an AUC is the mean over its quartiles as cut-offs."] * (study.results.task.view == "numbers"),
+    ]
+    return Section({"AUCs for each other variable": table.rename_axis("variable").reset_index()}, {}, notes)
+
+
 def _sections(study: Findings) -> dict[str, Section]:
-    manifest = study.results.manifest
+    manifest, nothing = study.results.manifest, Section({}, {})
     who = {"Who was in it": pd.DataFrame(manifest.cohort)} if manifest.cohort else {}
     return {
-        "model": shared_section(study.evaluation) if study.is_scored else Section({}, {}),
-        "more": _more_labels(study),
+        "data": Section(who | (by_outcome(study.evaluation.scored) if study.is_scored else {}), {}),
+        "model": shared_section(study.evaluation) if study.is_scored else nothing,
+        "added": _added_value(study),
+        "subgroups": subgroup_section(study.evaluation) if study.is_scored else nothing,
+        "shortcuts": _shortcuts(study),
         "heads": _heads_section(study),
-        "data": Section(who, {}),
+        "more": _more_labels(study),
     }
+
+
+def _opening(study: Findings) -> list[str]:
+    "What is predicted, from what and in whom; how well; and what a reader must know beside that."
+    manifest, task = study.results.manifest, study.results.task
+    counts = pd.DataFrame(manifest.cohort).set_index("").sum(axis=1) if manifest.cohort else pd.Series()
+    sizes = [
+        f"{counts[name]:,} {name}" for name in dict.fromkeys([task.units, plural(task.group_noun)]) if name in counts
+    ]
+    first = target_in_words(task) + f" It was developed and tested on {' of '.join(sizes)}." * bool(sizes)
+    if not study.is_scored:
+        return [first]
+    scores = [performance(study), scored_before(manifest)] if manifest.settings.choosing else []
+    weakness = study.evaluation.view.weakness()
+    lines = [first, *scores, *shortcuts_in_words(study.shortcuts), *added_value_in_words(study)]
+    return list(filter(None, [*lines, weakness and f"Where it fails: {weakness}"]))
 
 
 def _page(study: Findings, sections: dict[str, Section]) -> str:
     manifest = study.results.manifest
     ids = {name for fold in [*manifest.test, *manifest.valid, *manifest.inner] for name in [*fold.ids, *fold.groups]}
     ids -= set(manifest.task.names)
-    weakness = study.evaluation.view.weakness() if study.is_scored else ""
     return render(
         _PAGE,
+        [arm.head.partition(":")[0] for arm in study.arms],
+        choosing=manifest.settings.choosing,
+        opening=_opening(study),
         title="outheads study",
         subtitle=", ".join(filter(None, [manifest.name, manifest.date])),
         decision=model_in_words(study),
         loading=how_to_load(study, "."),
-        finding=list(filter(None, [weakness, *finding(study)])),
+        finding=finding(study),
         warnings=[redacted(each, ids) for each in [*study.results.manifest.warnings, *_problems(study)]],
         description=redacted(study.results.manifest.description, ids),
         methods=methods_of(study),
@@ -231,19 +326,12 @@ def as_latex(title: str, table: pd.DataFrame) -> str:
     return re.sub(r"(?m)^\[", "{}[", text).translate(str.maketrans(_IN_LATEX))
 
 # %% ../../nbs/api/study/22_report.ipynb #ab5ae23b
-def _write_figures(sections: Iterable[Section], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for stale in folder.glob("*.svg"):
-        stale.unlink()
-    for title, figure in (each for section in sections for each in section.figures.items()):
-        name = "-".join(re.findall(r"[a-z0-9]+", title.lower())[:6])
-        write_bytes(folder / f"{name}.svg", svg(figure))
-
-
 def write_report(study: Findings, folder: Path) -> None:
     "Write `report.html` into `folder`, and beside it the tables, the figures, the methods and `private.html`."
     names = ["table", "runs", "trials", "members", study.results.task.details] + ["predictions"] * study.is_scored
     data = {name: getattr(study, name) for name in names}
+    data["shortcuts"] = study.shortcuts.reset_index()
+    data["added_value"] = study.added_value.reset_index() if study.has_added_value else pd.DataFrame()
     with suppress(ValueError):  # masks have none, and nor has a study that stored no held-out predictions
         data["suspects"] = study.suspects
     for name, table in data.items():
@@ -257,7 +345,7 @@ def write_report(study: Findings, folder: Path) -> None:
     sections = _sections(study)
     tables = [each for section in sections.values() for each in section.tables.items()]
     write_text(folder / "tables.tex", "\n".join(as_latex(*each) for each in tables))
-    _write_figures(sections.values(), folder / "figures")
+    write_figures(sections.values(), folder / "figures")
     write_text(folder / "report.html", _page(study, sections))
     errors = private_section(study.evaluation) if study.is_scored else Section({}, {})
     write_text(

@@ -35,11 +35,13 @@ class Job:
     pool: str = ""  # for frozen features, how they are pooled; `wd` is then the penalty
     rule: str = ""  # the decision rule that it is given, unless its head has one
     share: float | None = None  # of the training patients, if it is not given them all
+    inputs: str = ""  # "images" or "covariates", if it is given only one of the two
     after: "Job | None" = field(default=None, compare=False, repr=False)  # the run that it repeats on all images
 
     def as_json(self) -> dict[str, Any]:
         always = {name: getattr(self, name) for name in ("spec", "lr", "wd", "epochs", "seed", "fold", "final")}
-        return always | {name: value for name in ("arch", "pool", "rule", "share") if (value := getattr(self, name))}
+        optional = "arch", "pool", "rule", "share", "inputs"
+        return always | {name: value for name in optional if (value := getattr(self, name))}
 
     @cached_property
     def key(self) -> str:
@@ -67,6 +69,7 @@ class Run:
     rule: dict[str, Any] | None = None  # by which its head decides, if not for the likeliest class
     threshold: float | None = None  # on top of that, for the study's sensitivity
     members: list[dict[str, Any]] = field(default_factory=list)  # of a committee: each one's weight and scores
+    covariates: dict[str, Any] | None = None  # their fitted model
     images: int | None = None  # that a frozen head was fitted to
     error: str = ""
     dependency: float | None = None  # this and `neurons` are a final run's neuron measures

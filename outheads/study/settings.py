@@ -54,7 +54,13 @@ class Settings(Options):
         "Set a threshold that finds this share of the positive class on validation data", "SHARE", type=float
     )
     positive: str | None = option(
-        "The class that must be found, if that is not evident; for grades a cut-off, such as '2 or above'", "CLASS"
+        "The class that must be found, against all others; for grades a cut-off, such as '2 or above'", "CLASS"
+    )
+    covariates: Sequence[str] | None = option(
+        "Columns of the table that the model is given beside the image, such as age and sex",
+        "NAME",
+        nargs="+",
+        tags="no-compare no-train",
     )
     name: str | None = option(
         "What the report calls the data; by default the source's own name", "TEXT", tags="call no-train"
@@ -176,6 +182,11 @@ class Settings(Options):
         return [name for name in options_of(Settings) if getattr(self, name) is not None]
 
     @property
+    def inputs(self) -> list[str]:
+        names = [self.covariates] if isinstance(self.covariates, str) else self.covariates or []
+        return list(dict.fromkeys(part.strip() for name in names for part in str(name).split(",")))
+
+    @property
     def trains(self) -> bool:
         "Whether any arm trains its whole network."
         return self.frozen is not True
@@ -211,6 +222,7 @@ def with_defaults(settings: Settings) -> Settings:
 
     return replace(
         settings,
+        covariates=settings.inputs or None,
         seeds=check_int("seeds", settings.seeds),
         trials=check_int("trials", settings.trials, low=0),
         memory=check_float("memory", settings.memory, zero=True),
@@ -226,6 +238,8 @@ def check_given(given: Settings, settings: Settings) -> None:
     "Refuse options that the caller has `given`, and that a study with these `settings` would ignore."
     if given.folds is not None and given.test is not None:
         raise ValueError("folds tests on the source's own images. Give either folds or test.")
+    if settings.covariates and settings.trains:
+        raise ValueError("covariates go with a frozen network. Leave out fine_tune, or covariates.")
     if given.greater_is_better is not None and not callable(given.metric):
         raise ValueError("greater_is_better is for a function of your own as the metric. Leave it out.")
     if not settings.trains and (idle := [name for name in tagged(Settings, "training") if name in given.given]):

@@ -36,18 +36,22 @@ def _curve(checkpoint: Path) -> list[dict[str, float]]:
         return []
 
 # %% ../../nbs/api/study/02_store.ipynb #842d296f
-_TABLES = ("table", "runs", "trials", "neurons", "volumes", "members", "predictions", "suspects")
-_MODELS = (
+_TABLES = (
+    "table",
     "runs",
-    "models",
-    "checkpoints",
-    "model.safetensors",
-    "earlier-model-*",
-    "own-scores.json",
-    "private.safetensors",
+    "trials",
+    "neurons",
+    "volumes",
+    "members",
+    "predictions",
+    "suspects",
+    "shortcuts",
+    "added_value",
 )
+_MODELS = ("runs", "models", "checkpoints", "model.safetensors", "earlier-model-*", "private.safetensors")
+_SCORES = ("own-scores.json", "shortcuts.json")
 _REPORTS = ("report.html", "private.html", "methods.txt", "tables.tex", "intervals.png", "figures")
-_OURS = (*_MODELS, *_REPORTS, *(f"{name}.csv" for name in _TABLES))
+_OURS = (*_MODELS, *_SCORES, *_REPORTS, *(f"{name}.csv" for name in _TABLES))
 
 
 class Store:

@@ -103,6 +103,24 @@ class Study:
         "The examples outside any test split, by how doubtful their labels are; the worst first."
         return self.findings.suspects
 
+    @property
+    def shortcuts(self) -> pd.DataFrame:
+        """Whether the score owes something to another column of the table, or to a property of the files.
+
+        Each has a row, of AUCs: how well it `predicts_label` alone, how well it is `predicted_by_images`, and the
+        model's `overall` and `within` its levels, with a 95% CI from `low` to `high`. It is `flagged` if that falls
+        clearly, for the mean over the classes or for one `outcome`.
+        """
+        return self.findings.shortcuts
+
+    @property
+    def added_value(self) -> pd.DataFrame:
+        """The study's metric for the `covariates` alone, the `images` alone and `both`.
+
+        Each row has its `value` with a 95% CI from `low` to `high`, and the paired `difference` of `both` from it.
+        """
+        return self.findings.added_value
+
     def held_out(self) -> Scored:
         "The predictions behind `suspects`."
         return self.findings.held_out()

@@ -77,6 +77,11 @@ class Task:
         "What each group of its examples is, such as a patient or a lesion."
         return self.reading.get("noun", "group")
 
+    @property
+    def scored_units(self) -> str:
+        "What gets one prediction each: its `units`, or patients."
+        return self.reading.get("units", self.units)
+
     # From labels to targets
 
     @classmethod

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['accuracy', 'balanced_accuracy', 'top5', 'kappa', 'log_loss', 'binned_claims', 'calibration_error', 'auc',
-           'average_precision', 'macro_f1', 'Classes', 'grade_error', 'within_one', 'Grades', 'needs_order']
+           'average_precision', 'macro_f1', 'Classes', 'grade_error', 'within_one', 'Grades', 'is_ruled', 'needs_order']
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #16a04bc7
 import re
@@ -196,7 +196,11 @@ class Classes(Task):
 
     def titled(self, metric: Metric) -> Metric:
         ranks = metric.interval in ("auc", "precision")
-        if self.is_cut_off and (ranks or metric.name in ("sensitivity", "specificity", "ppv", "npv")):
+        if (
+            len(self.names) > 2
+            and self.positive
+            and (ranks or metric.name in ("sensitivity", "specificity", "ppv", "npv"))
+        ):
             return replace(metric, spelling=f"{metric.title} for {self.positive!r}")
         if ranks and len(self.names) > 2:
             return replace(metric, spelling=f"{metric.title} (macro, one vs rest)")
@@ -262,18 +266,22 @@ class Classes(Task):
         index = np.arange(len(self.names))
         if self.is_cut_off:
             return index >= self.positive_index
-        return index == self.positive_index if len(self.names) == 2 else None
+        return index == self.positive_index if len(self.names) == 2 or self.positive else None
 
     @property
     def positive_name(self) -> str:
         return self.positive or self.names[self.positive_index]
+
+    @property
+    def _cut_off_hint(self) -> str:
+        return f"; or a cut-off, such as '{self.names[-1]} or above'" if self.name == "grades" else ""
 
     def known_positives(self, purpose: str) -> ndarray:
         "`positives`, which must be evident or have been named."
         if self.positives is None or (self.positive is None and self._evident() is None):
             raise ValueError(
                 f"Cannot tell which of {list(self.names)} the {purpose} is for. Name the class that must be found, as "
-                f"positive= (--positive); for grades, a cut-off such as '{self.names[-1]} or above'."
+                f"positive= (--positive){self._cut_off_hint}."
             )
         return self.positives
 
@@ -325,10 +333,10 @@ class Classes(Task):
             self.check_order()
             name = check_choice("grade in positive", cut_off[1] or cut_off[2], self.names[1:])
             return self._with_threshold(threshold, f"{name} or above" if len(self.names) > 2 else name)
-        if len(self.names) != 2:
+        if positive is None and self.positives is None:
             raise ValueError(
-                f"A threshold and a positive class need two classes, and there are {len(self.names)}. For grades, give "
-                f"a cut-off, such as positive='{self.names[-1]} or above'; or leave sensitivity and positive out."
+                f"A threshold needs a positive class, and there are {len(self.names)}. Name the one to set against "
+                f"the rest, as positive= (--positive){self._cut_off_hint}."
             )
         return self._with_threshold(threshold, check_choice("positive", name, self.names))
 
@@ -403,8 +411,12 @@ class Grades(Classes):
         return f"{len(self.names)} grades ({' < '.join(self.names)})"
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #819845d9
+def is_ruled(head: object, *, ordered: bool = False) -> bool:
+    "Whether the spec `head` has a decision rule of its own; with `ordered`, one that takes the classes for grades."
+    kind = HEADS.get(head.partition(":")[0].strip()) if isinstance(head, str) else head
+    return isinstance(kind, type) and issubclass(kind, RuledHead) and (kind.ordered or not ordered)
+
+
 def needs_order(metric: MetricName, heads: Iterable[object]) -> bool:
     "Whether `metric`, or any of the specs `heads`, takes the classes to be ordered."
-    kinds = [HEADS.get(head.partition(":")[0].strip()) if isinstance(head, str) else head for head in heads]
-    ruled = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, RuledHead)]
-    return metric in ("kappa", "grade_error", "within_one") or any(kind.ordered for kind in ruled)
+    return metric in ("kappa", "grade_error", "within_one") or any(is_ruled(head, ordered=True) for head in heads)

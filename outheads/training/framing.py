@@ -189,13 +189,13 @@ class GraphImage:
         return make.make_model(graph, opset_imports=[make.make_opsetid("", OPSET)], ir_version=10)
 
 # %% ../../nbs/api/training/09_framing.ipynb #98ef97ab
-def runner(model: bytes) -> Callable[[ndarray], list[ndarray]]:
-    "A function that gives the outputs of `model` for an image."
+def runner(model: bytes) -> Callable[..., list[ndarray]]:
+    "A function that gives the outputs of `model` for an image, and any other inputs by name."
     runtime = onnx_library("onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 3  # errors only
     session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    return lambda image: session.run(None, {"image": image})
+    return lambda image, /, **others: session.run(None, {"image": image} | others)
 
 # %% ../../nbs/api/training/09_framing.ipynb #2712b269
 def _centre(image: GraphImage, size: Pair) -> GraphImage:

@@ -33,6 +33,8 @@ from ..data.loaders import ImageLoaders
 from ..data.reader import Reader
 from ..heads.decisions import ByCutOff, ByThreshold, rule_as_json
 from ..models.pooling import watch
+from ..sources.listing import Example
+from .covariates import covariates_of
 from .familiar import Familiar, Summary, known_provenance, provenance
 from outheads.training.framing import (
     OPSET,
@@ -44,6 +46,7 @@ from outheads.training.framing import (
     onnx_library,
     runner,
 )
+from .onnx_covariates import describe_inputs, trial_inputs, trial_row, with_covariates
 from .predictor import Predictor, get_preds, missing_activation
 from ..utils.files import write_bytes
 
@@ -101,7 +104,10 @@ def _predicted(learn: Learner, dl: TfmdDL, *cbs: Callback) -> Tensor:
 
 
 def _trial(learn: Learner, image: ndarray, item: ndarray | Path) -> _Trial:
-    dl = learn.dls.test_dl([item], num_workers=0)
+    covariates = covariates_of(learn)
+    dl = learn.dls.test_dl(
+        [Example(item, None, "trial", columns=trial_row(covariates)) if covariates else item], num_workers=0
+    )
     [x] = dl.one_batch()
     return _Trial(image, dl, x.as_subclass(Tensor).cpu())
 
@@ -147,6 +153,7 @@ class _Exported(nn.Module):
         super().__init__()
         self.predictor = Predictor.of(learn)
         self.predictor.network = deepcopy(learn.model).to("cpu", torch.float32, memory_format=torch.contiguous_format)
+        self.scale = covariates.scale if (covariates := covariates_of(learn)) else 1
         self.predictor.together, self.familiar = True, familiar and deepcopy(familiar).cpu()
         self.summary = familiar and Summary(self.predictor.network.eval(), learn.dls.valid_ds.reader)
         vocab = getattr(learn.dls.valid_ds, "vocab", None)
@@ -169,10 +176,10 @@ class _Exported(nn.Module):
             x = (x - shift) / divisor
         return x if whole or self.centre is None else center_crop(x, self.centre)
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, pixels: Tensor, offset: Tensor | None = None) -> tuple[Tensor, ...]:
         x = self.standardised(pixels, whole=self.predictor.crop is not None)
         logits, seen = watch(self.predictor.logits, x, self.summary.blocks if self.summary else [])
-        predicted = self.predictor.probabilities(logits)
+        predicted = self.predictor.probabilities(logits if offset is None else self.scale * logits + offset)
         outputs = [predicted] if self.classes is None else [predicted, self.predictor.decisions(predicted).long()]
         if self.familiar and self.summary:
             outputs.append(self.familiar(torch.cat(self.summary(seen, 1), dim=1)))
@@ -191,15 +198,19 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _predicting(module: _Exported, resized: list[Tensor]) -> "ModelProto":
+def _predicting(module: _Exported, resized: list[Tensor], offsets: list[Tensor]) -> "ModelProto":
     names = ["values"] if module.classes is None else ["probabilities", "decision"]
     names += ["unfamiliar"] if module.familiar else []
-    how: dict[str, Any] = {"input_names": ["resized"], "output_names": names, "opset_version": OPSET}
+    how: dict[str, Any] = {
+        "input_names": ["resized", "offset"][: 1 + len(offsets)],
+        "output_names": names,
+        "opset_version": OPSET,
+    }
     if len({pixels.shape for pixels in resized}) > 1:
-        how["dynamic_shapes"] = [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}]
+        how["dynamic_shapes"] = [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}, *[None] * len(offsets)]
     try:
         with _quietly(), torch.no_grad():
-            return torch.onnx.export(module, (resized[0],), dynamo=True, verbose=False, **how).model_proto  # type: ignore[union-attr]
+            return torch.onnx.export(module, (resized[0], *offsets), dynamo=True, verbose=False, **how).model_proto  # type: ignore[union-attr]
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(
@@ -313,11 +324,16 @@ def to_onnx(
             x = module.standardised(pixels, whole=module.predictor.crop is not None)
             expected.append(_predicted(learn, trial.dl, _Feed(x)).numpy())
 
-    model = _joined(reading, _predicting(module, resized))
-    onnx.helper.set_model_props(model, _metadata(learn, module))
+    covariates = covariates_of(learn)
+    model = _joined(reading, _predicting(module, resized, [torch.tensor(covariates.bias)] if covariates else []))
+    notes, inputs = _metadata(learn, module), {}
+    if covariates:
+        model, inputs = with_covariates(model, covariates), trial_inputs(covariates)
+        notes["covariates"] = describe_inputs(covariates)
+    onnx.helper.set_model_props(model, notes)
     data = model.SerializeToString()
     predict = runner(data)
     for trial, theirs in zip(trials, expected, strict=True):
-        _check_output(predict(trial.image)[0], theirs, module.classes is None)
+        _check_output(predict(trial.image, **inputs)[0], theirs, module.classes is None)
     write_bytes(path, data)
     return path

@@ -7,6 +7,7 @@ __all__ = ['readable', 'check_predicts', 'task_of_learner', 'Predicted', 'predic
 
 # %% ../../nbs/api/training/08_predict.ipynb #2cbc4856
 import io
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,15 +33,18 @@ from ..formats.volumes import to_slices
 from ..sources.groups import patients_of
 from ..sources.layouts import loose_examples
 from ..sources.listing import Example, report
-from ..sources.options import Groups
-from ..sources.paths import walk
+from ..sources.options import Groups, Options
+from ..sources.paths import existing, walk
 from ..sources.scans import find_cases, looks_like_mask
+from ..sources.sheets import SHEET_TYPES
+from ..sources.tables import unlabelled_rows
 from ..tasks.base import Case, Task
 from ..tasks.classification import Classes
 from ..tasks.multilabel import MultiLabel
 from ..tasks.prevalence import Prevalence, prevalence_factors, reweighted
 from ..tasks.regression import Regression
 from ..tasks.segmentation import unpacked
+from .covariates import covariates_of
 from .familiar import predict_with_flags, provenance
 from .predictor import Predictor, deciding_task, finite, get_preds, missing_activation, predict_set
 from ..utils.files import check_new_file, check_outside
@@ -95,6 +99,8 @@ class Predicted(NamedTuple):
 
 def predicted_for(learn: Learner, examples: Sequence[Example]) -> Predicted:
     "What `learn` makes of the images of `examples`, read as its validation images are."
+    if covariates := covariates_of(learn):
+        covariates.offsets([examples[0].columns])  # a missing column is named before any image is read
     if isinstance(learn.dls, ImageLoaders):
         ds = learn.dls.valid_ds.with_items(examples, with_labels=False)
         outputs, unfamiliar = predict_with_flags(learn, ds)
@@ -115,6 +121,13 @@ def predicted_for(learn: Learner, examples: Sequence[Example]) -> Predicted:
     return Predicted(values.double().numpy(), pd.Series(pd.NA, range(len(images)), "boolean"))
 
 
+def _examples(images: Any, options: Options) -> list[Example]:
+    table = images[0] if isinstance(images, list) and len(images) == 1 else images
+    if isinstance(table, str | os.PathLike) and Path(table).suffix.lower() in SHEET_TYPES:
+        return unlabelled_rows(existing(table, "a table, image files, or folders of them"), options)
+    return unlabelled_rows(table, options) if isinstance(table, pd.DataFrame) else loose_examples(images)
+
+
 def _rounded(table: pd.DataFrame) -> pd.DataFrame:
     "Only probabilities are rounded, since a measurement may be of any size."
     return table.round(dict.fromkeys(table.filter(regex=r"^(p\(|confidence$)"), 6))
@@ -122,16 +135,19 @@ def _rounded(table: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/api/training/08_predict.ipynb #ab14f9b4
 def predict(
     learn: Learner,  # From a study, from `open_model`, or any fastai learner for whole images
-    images: AnyImage | Sequence[AnyImage],  # Files, folders of them, PIL images or arrays
+    images: AnyImage | Sequence[AnyImage] | pd.DataFrame,  # Files, folders, PIL images or arrays; or a table of files
     *,
+    folder: str | os.PathLike[str] | None = None,  # Where a table's images are, if not beside it
+    file_col: str | None = None,  # Its column of file names, if that is not obvious
     per_patient: bool = False,  # A row for each patient, who is unfamiliar if any of their images is
-    groups: Groups | None = None,  # A pattern or function that finds the patient in a path; by default it is found
+    groups: Groups | None = None,  # The patients' column, or a pattern or function of a path; by default it is found
     prevalence: Prevalence | None = None,  # Of the positive class, or of each by name, where the images come from
     skip_broken: bool = False,  # Leave out unreadable images, with a warning
 ) -> pd.DataFrame:
     "A row for each image, with the decision, the probabilities, and whether it is `unfamiliar`."
     check_predicts(learn)
-    examples, task = loose_examples(images), task_of_learner(learn)
+    examples = _examples(images, Options(images=folder, file_col=file_col, skip_broken=skip_broken))
+    task = task_of_learner(learn)
     factors = None
     if prevalence is not None:
         shares = provenance(learn).shares if isinstance(learn.dls, ImageLoaders) else None
@@ -143,7 +159,8 @@ def predict(
     pattern = task.reading.get("pattern")
     if per_patient and groups is None and pattern and all(re.search(pattern, e.image.as_posix()) for e in examples):
         groups = pattern
-    patients = patients_of([each.image for each in examples], groups, task.names) if per_patient or groups else None
+    files, cells = [each.image for each in examples], [each.columns for each in examples]
+    patients = patients_of(files, groups, task.names, cells) if per_patient or groups else None
 
     predicted, unfamiliar, _ = predicted_for(learn, examples)
     names = pd.DataFrame({"file": [each.id for each in examples]})

@@ -238,7 +238,8 @@ def set_outputs(
     like = learn.dls.valid if dl is None else dl
     step = max(2**24 // math.prod(ds.reader.size), 1)
     for start in range(0, len(ds), step):
-        part = replace(ds, rows=ds.rows[start : start + step], targets=None, split_idx=1)
+        cases = ds.cases[start : start + step] if len(ds.cases) == len(ds) else ds.cases
+        part = replace(ds, cases=cases, rows=ds.rows[start : start + step], targets=None, split_idx=1)
         yield finite(get_preds(learn, like.new(part, bs=_batch_size(learn, ds)), act=noop, cbs=list(cbs))[0])
 
 

@@ -38,6 +38,7 @@ from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.rules import rule_of
 from .callbacks import EnsembleLossCallback, RequireData, RuleCallback, ruled_heads
+from .covariates import AddCovariates, Covariates
 from .familiar import Familiar, Provenance
 from .learner import head_splitter, ingredients, needs_sign
 from .overlap import TrainingRecord
@@ -219,6 +220,8 @@ def open_model(
         learn, familiar=Familiar(familiar) if familiar else None, shares=card.get("shares"), about=card.get("about", {})
     )
     learn.training_record = TrainingRecord.read(Path(path).parent, card.get("about", {}).get("data"))
+    if card.get("covariates"):
+        learn.add_cb(AddCovariates(Covariates(**card["covariates"])))
     add_views(learn)
     if card["temperature"]:
         set_temperature(learn, card["temperature"])

@@ -144,7 +144,7 @@ def _standing(scored: Scored, picked: bool) -> str:
 def _figures(question: Question, sample: Sample) -> str:
     found = question.figures(sample)
     rows = [(metric.title, cell(metric, found[metric.name])) for metric in YES_OR_NO[:5]]
-    return styled(html_table(pd.DataFrame(rows, columns=[f"finding {question.yes}", "value (95% interval)"])))
+    return styled(html_table(pd.DataFrame(rows, columns=[f"finding {question.yes}", "value (95% CI)"])))
 
 
 def _roc(question: Question) -> Figure | None:
