@@ -28,6 +28,7 @@ website:
       - section: Check it and use it
         contents:
           - tutorials/03_evaluating.ipynb
+          - tutorials/03_reviewer.ipynb
           - tutorials/03_trusting.ipynb
           - tutorials/09_widgets.ipynb
           - tutorials/08_pytorch.ipynb

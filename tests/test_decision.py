@@ -151,13 +151,13 @@ def test_a_threshold_is_set_on_validation_data_and_kept_with_the_model():
     assert 0.95 <= (p[y == 0, 0] >= threshold).double().mean() < 0.95 + 1 / (y == 0).sum()
     assert (table["predicted"] == "even").equals(table["p(even)"] >= threshold)
     assert study.score.value == pytest.approx((table["label"] == table["predicted"]).mean())
-    assert f"'even' at a probability of {threshold:.6g} or more" in study.verdict
+    assert f"decision threshold of {threshold:.6g} for 'even'" in study.verdict
     changed = table[(table["p(even)"] > 0.5) != (table["predicted"] == "even")].iloc[0]
     learn = Study.open("study").learner(arch=tiny_net)
     learn.export()
     for each in (learn, load_learner("export.pkl")):
         assert each.predict(IMAGES[int(changed["id"][7:-1])])[0] == changed["predicted"]
-    with pytest.raises(ValueError, match="two classes"):
+    with pytest.raises(ValueError, match="needs a positive class"):
         quick(sensitivity=0.9)
 
 
@@ -187,7 +187,7 @@ def test_the_report_opens_with_the_decision_and_comes_with_its_files(capsys):
     assert capsys.readouterr().out.lstrip().startswith(study.verdict)
     text = re.sub(r"(?s)<style>.*?</style>|<[^>]*>", " ", page)
     places = [
-        text.index(each) for each in ("Use the ", "Study.open(", "north", "Did a head help", "warnings", "Methods")
+        text.index(each) for each in ("Use the ", "Did a head help", "north", "Methods", "warnings", "Study.open(")
     ]
     assert places == sorted(places) and "<i>" not in page
     assert not re.search("kappa|top-?5|paper", text.partition("Terms")[0])

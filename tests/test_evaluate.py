@@ -369,7 +369,7 @@ def test_an_overstated_class_shows_in_the_calibration_error():
     evaluation = Evaluation(made_up(3, 1000, answers=y, evidence=np.tile([0.7, 0.05, 0.25], (1000, 1))))
     value, low, high = evaluation.score("calibration_error")
     assert value == approx(0.2) and 0.15 < low < high < 0.25
-    assert "'1' 0.2 times, '2' 5 times" in repr(evaluation)
+    assert "ratio is 5 for '1', 0.2 for '2'" in repr(evaluation)
 
 
 def test_what_is_shared_names_nobody():

@@ -33,7 +33,8 @@ def test_the_true_calibration_error_is_covered():
 def test_patients_never_narrow_an_interval(task, seed):
     scored = Test(task, 3, 3, 1.0).draw(np.random.default_rng(seed))
     together, apart = (Evaluation(each).table for each in (scored, replace(scored, groups=[None] * len(scored))))
-    assert (together["low"] <= apart["low"] + 1e-12).all() and (together["high"] >= apart["high"] - 1e-12).all()
+    assert not (together["low"] > apart["low"] + 1e-12).any() and not (together["high"] < apart["high"] - 1e-12).any()
+    assert together.drop(["calibration_intercept", "calibration_slope"], errors="ignore").notna().all(axis=None)
 
 
 def test_cross_validation_on_labels_without_signal_covers_chance():

@@ -185,10 +185,9 @@ def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
 )
 def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name, call, arch):
     then, stored = expected(name), Study.open(STORED / name)
-    assert stored.verdict.startswith(then["verdict"].partition(" (95% CI")[0])  # intervals are computed anew
-    assert stored.methods.startswith(
-        then["methods"].partition(" Tuning and the comparison")[0].partition(" The 95% i")[0]
-    )
+    model, _, score = then["verdict"].partition(" (95% interval")[0].partition(". ")  # intervals are computed anew
+    assert stored.verdict.startswith(model) and score in stored.verdict
+    assert stored.methods.startswith(then["methods"].partition(", by cross-validation")[0])
     assert_predicts(open_model(STORED / name / "model.safetensors", arch=arch), then["predictions"])
     for study in stored, call(out=shutil.copytree(STORED / name, "resumed")):
         assert (study.best, study.best.pool) == (then["best"], then["pool"])

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 
 from .intervals import UNDEFINED, Estimate, Sample
 from .scored import Question
-from ..tasks.metrics import Metric
+from ..tasks.metrics import SHARE, Metric
 
 # %% ../../nbs/api/evaluation/10_calibration.ipynb #9c26a589
 BRIER = Metric("brier", direction=-1, spelling="Brier score")
@@ -37,7 +37,7 @@ def calibration(question: Question, sample: Sample) -> dict[str, Estimate]:
     "Those of `CALIBRATION`, by name."
     y, z, unbounded = question.true, logit(question.scores.clip(1e-7, 1 - 1e-7)), (-math.inf, math.inf)
     found = {metric.name: UNDEFINED for metric in CALIBRATION}
-    found[BRIER.name] = sample.proportion(((question.scores - y) ** 2).__rmatmul__, np.ones(len(y)))
+    found[BRIER.name] = sample.jackknife(((question.scores - y) ** 2).__rmatmul__, SHARE)
     if min(sample.count(y), sample.count(~y)) < 10:
         return found
     x = np.column_stack([np.ones(len(z)), z])

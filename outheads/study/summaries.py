@@ -95,7 +95,9 @@ def neuron_table(results: Results) -> pd.DataFrame:
 def member_table(results: Results, job: Job | None) -> pd.DataFrame:
     "A row for each member of the committee that `job` has fitted."
     columns = ["backbone", "member", "evidence", "weight", *dict.fromkeys([results.ranking.name, "log_loss"])]
-    return pd.DataFrame(results.run(job).members).reindex(columns=columns).dropna(axis=1, how="all")
+    table = pd.DataFrame(results.run(job).members).reindex(columns=columns).dropna(axis=1, how="all")
+    before_format_5 = {"texture": "early layers", "shape": "late layers", "spots": "strongest patch"}
+    return table.replace({"evidence": before_format_5})
 
 
 def volume_table(results: Results) -> pd.DataFrame:
