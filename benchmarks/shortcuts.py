@@ -38,7 +38,7 @@ def with_borders(source: Path, work: Path) -> pd.DataFrame:
         for name in "plain", "border":
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(work / f"{name}{len(rows)}.png")
             pixels += 25 * np.pad(np.zeros((104, 104)), 4, constant_values=1)
-        rows.append({"label": example.label, "patient_id": example.group or example.id})
+        rows.append({"label": example.label, "patient_id": example.group or f"P{len(rows)}"})
     return pd.DataFrame(rows)
 
 

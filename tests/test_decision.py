@@ -151,7 +151,7 @@ def test_a_threshold_is_set_on_validation_data_and_kept_with_the_model():
     assert 0.95 <= (p[y == 0, 0] >= threshold).double().mean() < 0.95 + 1 / (y == 0).sum()
     assert (table["predicted"] == "even").equals(table["p(even)"] >= threshold)
     assert study.score.value == pytest.approx((table["label"] == table["predicted"]).mean())
-    assert f"decision threshold of {threshold:.6g} for 'even'" in study.verdict
+    assert f"decision threshold of {threshold:.4g} for 'even'" in study.verdict
     changed = table[(table["p(even)"] > 0.5) != (table["predicted"] == "even")].iloc[0]
     learn = Study.open("study").learner(arch=tiny_net)
     learn.export()

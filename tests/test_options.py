@@ -197,7 +197,7 @@ def check_the_model(study, case):
         assert rows["predicted"].tolist() == outside.predictions["predicted"].tolist()
         assert np.array_equal(np.stack([each[1] for each in outputs]), outside.scored.given)
     if case["sensitivity"]:
-        assert float(re.search(r"threshold of (\S+) for", study.verdict)[1]) == pytest.approx(outside.threshold, 1e-4)
+        assert float(re.search(r"threshold of (\S+) for", study.verdict)[1]) == pytest.approx(outside.threshold, 1e-3)
 
 
 def name_of(case):

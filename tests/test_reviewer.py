@@ -166,6 +166,21 @@ def test_covariates_add_their_value_and_travel_with_the_model(capsys):
         study.learner().fit(1)
 
 
+def test_covariates_are_read_by_their_values_and_kept_to_their_range():
+    source = cohort(
+        n=120,
+        eye_pressure=lambda t: t["age"] / 3,
+        carer=["Okafor"] * 5 + ["none", "spouse"] * 57 + ["none"],
+        patient_id=[0] * 5 + [*range(1, 116)],
+    )
+    with pytest.warns(UserWarning, match="will list the values of the covariate 'carer'"):
+        study = chosen(source, covariates=["eye_pressure", "carer"], out="study")
+    assert study.added_value.loc["covariates", "value"] > 0.75
+    assert b"okafor" not in Path("study/model.safetensors").read_bytes().lower()
+    with pytest.raises(ValueError, match="'eye_pressure' are far from.*same unit"):
+        predict(study.learner(), pd.read_csv(source).assign(eye_pressure=9000), folder="data")
+
+
 def test_changed_covariates_are_fitted_again():
     source = cohort(n=120)
     before = chosen(source, covariates=["age"], out="study").added_value
@@ -211,6 +226,7 @@ def test_the_report_opens_as_a_journal_expects():
     box, page = first_box("study/report.html"), text_of("study/report.html")
     assert "predicts the column 'label' from images" in box and "300 images of 150 patients" in box
     assert "external validation" in box and "its sensitivity is" in box
+    assert "each fold had its own threshold" in box and "Where hospital is" in box
     assert "accuracy" not in box and "committee" not in box and "/75 false negatives" in box
     for item in "calibration slope", "Brier score", "by outcome", "events", "difference in AUC", "reference standard":
         assert item in page

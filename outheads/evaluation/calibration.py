@@ -13,11 +13,12 @@ import numpy as np
 from numpy import ndarray
 from scipy.optimize import brentq
 from scipy.special import expit, logit
+from scipy.stats import mannwhitneyu
 from sklearn.linear_model import LogisticRegression
 
 from .intervals import UNDEFINED, Estimate, Sample
 from .scored import Question
-from ..tasks.metrics import SHARE, Metric
+from ..tasks.metrics import SHARE, SIZE, Metric
 
 # %% ../../nbs/api/evaluation/10_calibration.ipynb #9c26a589
 BRIER = Metric("brier", direction=-1, spelling="Brier score")
@@ -46,5 +47,6 @@ def calibration(question: Question, sample: Sample) -> dict[str, Estimate]:
     if np.ptp(z) and min(sample.count(y & (z < z[~y].max())), sample.count(~y & (z > z[y].min()))) >= 3:
         fit = LogisticRegression(C=1e9, solver="newton-cholesky").fit(x[:, 1:], y)
         refitted = partial(_refitted, x, y, fit.decision_function(x[:, 1:]), fit.coef_[0, 0])
-        found[SLOPE.name] = sample.jackknife(refitted, unbounded)
+        is_positive = mannwhitneyu(z[y], z[~y], alternative="greater").pvalue < 1e-4  # then its errors are relative
+        found[SLOPE.name] = sample.jackknife(refitted, SIZE if is_positive and fit.coef_[0, 0] > 0 else unbounded)
     return found

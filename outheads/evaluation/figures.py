@@ -128,11 +128,11 @@ def draw_curves(curves: Sequence[Curve], x: str, y: str, steps: str, figure: Fig
     figure.legend(lines, labels, loc="outside lower center", frameon=False, fontsize=9, title=title, title_fontsize=8)
 
 # %% ../../nbs/api/evaluation/02_figures.ipynb #2bc9648e
-def draw_reliability(bins: pd.DataFrame, x: str, y: str, figure: FigureBase) -> None:
+def draw_reliability(bins: pd.DataFrame, x: str, y: str, colour: str, figure: FigureBase) -> None:
     ax = _axes(figure, xlabel=x, ylabel=f"{y}, with 95% CI", xlim=(-0.02, 1.02), ylim=(-0.02, 1.1))
     ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, linestyle="dashed")
-    ax.vlines(bins["probability"], bins["low"], bins["high"], color=BLUE, alpha=0.6)
-    ax.plot(bins["probability"], bins["value"], "o", color=BLUE)
+    ax.vlines(bins["probability"], bins["low"], bins["high"], color=colour, alpha=0.6)
+    ax.plot(bins["probability"], bins["value"], "o", color=colour)
     for probability, count in zip(bins["probability"], bins["count"], strict=True):
         ax.text(probability, 1.04, str(count), ha="center", fontsize=7, color=GREY)
     ax.set_title("The numbers count the predictions in each bin.", fontsize=8, color=GREY)
@@ -188,7 +188,7 @@ def draw_calibrations(names: Sequence[str], claimed: ndarray, true: ndarray, fig
     )
 
 # %% ../../nbs/api/evaluation/02_figures.ipynb #6c0d46ea
-def draw_decisions(thresholds: ndarray, model: ndarray, everyone: ndarray, figure: FigureBase) -> None:
+def draw_decisions(thresholds: ndarray, model: ndarray, everyone: ndarray, colour: str, figure: FigureBase) -> None:
     top = max(everyone[0], 0.01)
     ax = _axes(
         figure,
@@ -197,7 +197,7 @@ def draw_decisions(thresholds: ndarray, model: ndarray, everyone: ndarray, figur
         xlim=(0, 1),
         ylim=(-0.1 * top, 1.1 * top),
     )
-    ax.plot(thresholds, model, color=BLUE, label="model")
-    ax.plot(thresholds, everyone, color=ORANGE, label="treat all")
+    ax.plot(thresholds, model, color=colour, label="model")
+    ax.plot(thresholds, everyone, color=GREY, linestyle="dashed", label="treat all")
     ax.axhline(0, color=GREY, linewidth=0.8, label="treat none")
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)

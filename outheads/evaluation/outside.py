@@ -29,10 +29,12 @@ from outheads.evaluation.page import (
     shared_section,
     subgroup_section,
     target_in_words,
+    where_it_fails,
     write_figures,
 )
 from .privacy import breakdowns, redacted
 from .scored import AUC, SENSITIVITY, SPECIFICITY, Scored, cell, item_ids, scored_set
+from .shortcuts import shortcut_table, shortcuts_in_words
 from .summary import Evaluation
 from ..sources.identifiers import plural
 from ..sources.labels import given_classes
@@ -192,13 +194,16 @@ def write_outside_report(
     pooling = pooling_in_words(scored.task) if outside.examples[0].unit else ""
     methods = " ".join(filter(None, [_METHODS, pooling, scored.overlap, describe_intervals(units)]))
     performance, everyone = shared_section(shown), cohort({"external": outside.examples}, outside.task, levels)
+    first, _, *rest = headline(evaluation)
+    others = scored.columns.drop(columns=scored.task.reading.get("covariates", []), errors="ignore")
+    shortcuts = shortcuts_in_words(shortcut_table(replace(scored, columns=others)), "the model's")
     page = render(
         _PAGE,
         title="External validation",
         target=target_in_words(scored.task),
         subgroups=subgroup_section(shown),
         subtitle=", ".join(filter(None, [name, date.today().isoformat()])),
-        summary=list(filter(None, headline(evaluation))),
+        summary=list(filter(None, [first, *shortcuts, where_it_fails(shown), *rest])),
         model=performance,
         data=Section({"Who was in it": everyone} | by_outcome(shown.scored), {}),
         description=redacted(outside.description, ids),

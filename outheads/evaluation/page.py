@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['data_name', 'cohort', 'by_outcome', 'pooling_in_words', 'target_in_words', 'Section', 'shared_section',
-           'subgroup_section', 'private_section', 'svg', 'write_figures', 'render', 'private_page']
+           'subgroup_section', 'where_it_fails', 'outcome_in_words', 'private_section', 'svg', 'write_figures',
+           'render', 'private_page']
 
 # %% ../../nbs/api/evaluation/08_page.ipynb #69804d92
 import base64
+import math
 import os
 import re
 from collections import Counter
@@ -21,8 +23,9 @@ import torch
 from jinja2 import Environment
 from matplotlib.figure import Figure
 
+from .intervals import Estimate
 from .privacy import is_impersonal
-from .scored import Scored, main_question, question_of
+from .scored import Scored, cell, main_question, question_of
 from .summary import Evaluation
 from ..plots import figure_bytes
 from ..sources.identifiers import plural
@@ -51,7 +54,7 @@ def cohort(parts: Mapping[str, Sequence[Example]], task: Task, levels: Mapping[s
         if task.scored_units != task.units:  # the rest counts patients
             examples = list({example.unit: example for example in examples}.values())
         if patients := {example.group for example in examples} - {None}:
-            counts[plural(task.group_noun)] = len(patients)
+            counts[plural(task.group_noun) + ", of whom" * (task.scored_units != task.units)] = len(patients)
         counts |= {
             f"{'label' if task.view == 'labels' else 'class'} {k}": n for k, n in _class_counts(examples, task).items()
         }
@@ -99,9 +102,9 @@ def target_in_words(task: Task) -> str:
     "What a model for `task` predicts, and from what."
     columns, inputs = task.reading.get("labels", []), ["images", *task.reading.get("covariates", [])]
     target = f"the column {columns[0]!r}" if len(columns) == 1 else "the label"
-    kind = "a number" if task.view == "numbers" else task.describe()
+    kind = "a measurement" if task.view == "numbers" else task.describe()
     sources = " and ".join(filter(None, [", ".join(inputs[:-1]), inputs[-1]]))
-    return f"The model predicts {target} from {sources}: {kind[0].lower()}{kind[1:]}."
+    return f"The model predicts {target} from {sources}. The target is {kind[0].lower()}{kind[1:]}."
 
 
 class Section(NamedTuple):
@@ -121,7 +124,36 @@ def shared_section(evaluation: Evaluation) -> Section:
 
 
 def subgroup_section(evaluation: Evaluation) -> Section:
-    return Section(_breakdowns(evaluation, shared=True), {})
+    notes = ["A band of numbers includes its upper end. Subgroups of under ten get no scores."]
+    return Section(_breakdowns(evaluation, shared=True), {}, notes)
+
+
+def where_it_fails(evaluation: Evaluation) -> str:
+    "The worst kind of error; and the worst score of any subgroup, if its interval is clear of the overall one."
+    columns, metrics, gaps = evaluation.scored.columns, evaluation.view.main_metrics(), []
+    for name in (name for name in columns if is_impersonal(name, columns[name]) and columns[name].nunique() > 1):
+        found = evaluation.by(name).query("count >= 10")
+        for metric in (metric for metric in metrics if metric.span < math.inf and len(found)):
+            overall = evaluation.score(metric)
+            for level, row in found.xs(metric.name, level=1).iterrows():
+                if metric.direction > 0 and row["high"] < overall.low:
+                    own = cell(metric, Estimate(*row[list(Estimate._fields)]))
+                    gaps.append(
+                        (overall.value - row["value"], f"Where {name} is {level}, the {metric.title} is only {own}.")
+                    )
+    return " ".join(filter(None, [evaluation.view.weakness(), max(gaps, default=(0, ""))[1]]))
+
+
+def outcome_in_words(scored: Scored) -> str:
+    "How the outcome is distributed, where a sentence can say that."
+    tested = f"Of the {len(scored):,} {scored.task.scored_units} that were tested"
+    if question := main_question(scored):
+        return f"{tested}, {question.true.sum():,} ({question.true.mean():.0%}) are {question.yes!r}."
+    if scored.task.view != "numbers":
+        return ""
+    values = scored.answers
+    spread = f"SD {values.std():.3g}, range {values.min():.3g} to {values.max():.3g}"
+    return f"{tested}, the mean is {values.mean():.3g} ({spread})."
 
 
 def private_section(evaluation: Evaluation) -> Section:
@@ -133,7 +165,7 @@ body { font: 16px/1.5 system-ui, sans-serif; max-width: 62em; margin: 1.5em auto
 h1 { font-size: 1.6em; margin-bottom: .4em }
 h2 { font-size: 1.25em; margin-top: 1.6em; border-bottom: 1px solid #ccc }
 h3, figcaption { font-size: 1em; font-weight: 600; margin: 1.2em 0 .3em }
-p, li, dd, code, td:first-child { overflow-wrap: anywhere }
+p, li, dd, code { overflow-wrap: anywhere }
 .decision { border-left: 5px solid #0072b2; background: #f1f7fb; padding: .3em 1em }
 .decision p:first-child { font-size: 1.1em }
 .warning { border-left: 5px solid #d55e00; background: #fdf4ee; padding: .5em 1em; white-space: pre-line }
@@ -151,12 +183,13 @@ figure, tr { break-inside: avoid } h2, h3 { break-after: avoid }
   .wide tr { display: grid; grid-template-columns: 1fr 1fr; border-bottom: 1px solid #ddd }
   .wide thead { display: none } .wide, .wide tbody { display: block }
   .wide td { border: 0; text-align: left; padding-left: 0 }
-  .wide td:first-child { grid-column: 1 / -1; font-weight: 600 }
-  .wide td::before { content: attr(data-name) " "; color: #555; font-weight: 400 }
+  .wide td:first-child { grid-column: 1 / -1; font-weight: 600; overflow-wrap: anywhere }
+  .wide td:empty { display: none } .wide td[data-name=""]::before { content: none }
+  .wide td::before { content: attr(data-name) ": "; color: #555; font-weight: 400 }
 }
 @media print {
   body { font-size: 10pt; margin: 0; max-width: none } .figures { grid-template-columns: 1fr 1fr }
-  .table { overflow: visible } table { font-size: 7.5pt }
+  .table { overflow: visible; break-inside: avoid } table { font-size: 7.5pt }
 }
 """
 
@@ -187,7 +220,8 @@ _TOP = """{% macro show(tables, figures, notes) %}
 {% endmacro -%}
 {% macro warned(description, warnings) %}
 {% for line in description.splitlines() %}<p>{{ line }}</p>{% endfor %}
-{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}<p>There were no warnings.</p>{% endfor %}
+{% for text in warnings %}<p class="warning">{{ text }}</p>{% else %}
+<p>Reading and splitting the data gave no warnings.</p>{% endfor %}
 {% endmacro -%}
 <!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -224,9 +258,9 @@ _HEADS = {
 }
 _TERMS = {
     "head": "A network's last layer, which turns its features into predictions.",
-    "plain": "The usual head: one linear layer, trained with the rest. The CSV files call it trained.",
+    "plain": "The usual head: one linear layer, or on frozen features a linear probe. The CSV files call it trained.",
     "untuned": "Trained at the recipe's own learning rate and weight decay. The CSV files call this setting paper.",
-    "tuned": "Trained at the rate, decay and options that did best on validation data.",
+    "tuned": "Fitted with the hyperparameters that did best on validation data.",
     "backbone": "The network before the head. It turns an image into features.",
     "committee": "A stacked ensemble: linear probes on several layers of the backbone, with their logits added.",
     "shortcut": "Something beside the finding, such as the hospital, that images show and that goes with the label.",

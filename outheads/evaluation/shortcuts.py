@@ -15,12 +15,15 @@ import numpy as np
 import pandas as pd
 from numpy import ndarray
 from scipy.special import ndtri
+from sklearn.linear_model import Ridge
 
 from .intervals import estimate, pulls
 from .privacy import CROWD
 from .scored import Scored, main_question, question_of
 from ..sources.cells import plain_value
 from ..sources.columns import is_label
+from ..sources.identifiers import SETTING
+from ..sources.listing import words
 from ..tasks.metrics import SHARE, auc, macro
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #0366373f
@@ -57,12 +60,15 @@ def _aucs(scores: ndarray, true: ndarray, weights: ndarray) -> ndarray:
     return np.array([auc(p, y, weights) for p, y in zip(scores.T, true.T, strict=True)])
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #37df5288
-def _from_levels(levels: ndarray, true: ndarray, folds: ndarray) -> ndarray:
-    member, scores = np.eye(levels.max() + 1)[levels], np.zeros(true.shape)
-    for fold in np.unique(folds):
-        others, rate = member[folds != fold], true[folds != fold].mean(0)
-        excess = others.T @ (true[folds != fold] - rate) / (others.sum(0)[:, None] + 1)
-        scores[folds == fold] = excess[levels[folds == fold]]
+def _from_column(cells: pd.Series, true: ndarray, patients: ndarray) -> ndarray:
+    levels, numbers, scores = levels_of(cells, patients), _as_numbers(cells), np.zeros(true.shape)
+    x = np.eye(levels.max() + 1)[levels]
+    if numbers is not None:
+        x = np.column_stack([x / 4, 10 * numbers.rank(pct=True).fillna(0.5)])  # the ridge shrinks the small ones most
+    for fold in np.unique(patients % 5):
+        held = patients % 5 == fold
+        ridge = Ridge(2).fit(x[~held], true[~held] - true[~held].mean(0))
+        scores[held] = ridge.predict(x[held]).reshape(held.sum(), -1)
     return scores
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #05e07448
@@ -92,8 +98,10 @@ def restates_label(cells: pd.Series, scored: Scored) -> bool:
     "Whether the column `cells` gives away the answers of `scored`."
     _, _, true = _outcomes(scored)
     true = true[:, np.minimum(true.sum(0), (~true).sum(0)) >= CROWD]
+    if not true.size or scored.n_patients < CROWD:
+        return False
     levels, equal = levels_of(cells, scored.patients), np.ones((1, len(cells)))
-    found = [_aucs(_from_levels(levels, true, scored.patients % 5), true, equal)]
+    found = [_aucs(_from_column(cells, true, scored.patients), true, equal)]
     if (numbers := _as_numbers(cells)) is not None:
         found.append(
             0.5 + abs(_aucs(np.tile(numbers.fillna(numbers.median()), (true.shape[1], 1)).T, true, equal) - 0.5)
@@ -109,9 +117,9 @@ def _exceeds(draws: ndarray, value: float, level: float) -> bool:
     return bool(draws[0] - value > ndtri(1 - level) * math.sqrt(np.sum(pulls(draws) ** 2)))
 
 
-def _judged(scored: Scored, levels: ndarray, n_columns: int) -> dict[str, Any]:
+def _judged(scored: Scored, cells: pd.Series, levels: ndarray, n_columns: int) -> dict[str, Any]:
     (names, scores, true), weights = _outcomes(scored), replace(scored.sample, blocks=100).weights
-    alone = _aucs(_from_levels(levels, true, scored.patients % 5), true, weights)
+    alone = _aucs(_from_column(cells, true, scored.patients), true, weights)
     within = _within(scores, true, levels, weights)
     overall = np.where(np.isnan(within), np.nan, _aucs(scores, true, weights))
     tests = {"": [macro(list(each), otherwise=np.nan) for each in (alone, overall, within)]}
@@ -136,20 +144,21 @@ def _judged(scored: Scored, levels: ndarray, n_columns: int) -> dict[str, Any]:
 def shortcut_table(scored: Scored, features: ndarray | None = None, acquisition: Collection[str] = ()) -> pd.DataFrame:
     """A row for each of the columns of `scored` that has several levels.
 
-    `features` has a row for each unit, and `acquisition` names the columns that cannot be names for the label.
+    `features` has a row for each unit, and `acquisition` names further columns that cannot be names for the label.
     """
+    acquisition = {*acquisition, *(name for name in scored.columns if set(words(name)) & set(SETTING.split()))}
     found = {str(name): levels_of(cells, scored.patients) for name, cells in scored.columns.items()}
     found = {name: levels for name, levels in found.items() if np.count_nonzero(np.bincount(levels) >= CROWD) > 1}
     some, rows = np.sort(np.random.default_rng(0).permutation(len(scored))[:1000]), {}
     smoother = _smoother(features[some], scored.patients[some] % 5) if features is not None and found else None
     for name, levels in found.items():
-        rows[name] = row = _judged(scored, levels, len(found))
+        rows[name] = row = _judged(scored, scored.columns[name], levels, len(found))
         if restates_label(scored.columns[name], scored):
             row |= {
                 "flagged": name in acquisition,
                 "note": "inseparable from the label" if name in acquisition else "restates the label",
             }
-        elif is_label(name):
+        elif is_label(name) and name not in acquisition:
             row |= {"flagged": False, "note": "named as a label"}
         if smoother is not None:
             member = np.eye(levels.max() + 1)[levels[some]]
@@ -160,7 +169,7 @@ def shortcut_table(scored: Scored, features: ndarray | None = None, acquisition:
     return table.astype({"flagged": bool})
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #3099c51d
-def shortcuts_in_words(table: pd.DataFrame) -> Sequence[str]:
+def shortcuts_in_words(table: pd.DataFrame, whose: str = "the images'") -> Sequence[str]:
     "A sentence for each flagged row of `table`, and one on what that means."
     lines = []
     for name, row in table[table["flagged"]].iterrows():
@@ -171,11 +180,11 @@ def shortcuts_in_words(table: pd.DataFrame) -> Sequence[str]:
             continue
         of = f" for {row['outcome']!r}" if row["outcome"] else ""
         lines.append(
-            f"Within the levels of {name!r}, the images' AUC{of} is {row['within']:.3f} (95% CI {row['low']:.3f} to "
+            f"Within the levels of {name!r}, {whose} AUC{of} is {row['within']:.3f} (95% CI {row['low']:.3f} to "
             f"{row['high']:.3f}), against {row['overall']:.3f} overall."
         )
     meaning = (
-        "Possible shortcut: part of the score comes from what the images show of that. It may be a true cause; if it "
-        "is not, expect the lower score elsewhere."
+        "This is a possible shortcut: the images show that variable, and part of the score comes from it. It may be a "
+        "true cause of the outcome; if it is not, expect the lower score elsewhere."
     )
     return [" ".join([*lines, meaning])] if lines else []

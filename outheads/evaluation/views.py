@@ -190,6 +190,12 @@ class LabelsView(View):
         "Probabilities `(n, M)`, whether each came true, and what to call the two."
         return self.scored.evidence, self.true, "probability of a label", "observed proportion"
 
+    @property
+    def colour(self) -> str:
+        "That of the positive class, if there is one."
+        asked, names = main_question(self.scored), self.task.names
+        return figures.colour_of(names.index(asked.yes)) if asked and asked.yes in names else GREY
+
     def bins(self) -> pd.DataFrame:
         "For each bin of claims, their mean `probability` and `count`, and the share that came true."
         claimed, true, *_ = self.claimed()
@@ -203,7 +209,7 @@ class LabelsView(View):
     def panels(self) -> dict[str, Subplot]:
         *_, x, y = self.claimed()
         panels = _curve_panels(self.drawn(), self.task.names) | {
-            "Calibration": Subplot(partial(figures.draw_reliability, self.bins(), x, y))
+            "Calibration": Subplot(partial(figures.draw_reliability, self.bins(), x, y, self.colour))
         }
         if len(self.questions) > (2 if self.kind == "class" else 1):
             draw = partial(figures.draw_calibrations, self.task.names, self.scored.evidence, self.true)
@@ -350,7 +356,7 @@ class ClassesView(LabelsView):
         if self.positive and self.positive.true.any():
             thresholds = np.linspace(0.01, 0.99, 99)
             benefits = self.positive.net_benefit(thresholds, self.scored.prevalence)
-            panels["Decision curve"] = Subplot(partial(figures.draw_decisions, thresholds, *benefits))
+            panels["Decision curve"] = Subplot(partial(figures.draw_decisions, thresholds, *benefits, self.colour))
         return panels
 
     def in_place_of_figures(self) -> list[str]:

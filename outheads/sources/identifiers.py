@@ -63,6 +63,7 @@ CLASS = {"class", "category", "species", "breed"}
 LABEL = {*CLASS, "label", "labels", "diagnosis", "diagnostic", "dx", "grade", "level", "target"}
 MEASURE = r"(bone)?age|years?|months?|weeks?|days?|count|weight|height|length|area|size|bmi|percent|price|mm|cm|kg"
 SETTING = "site centre center hospital country source scanner device vendor manufacturer modality"
+SETTING += " clinic ward institution camera machine"
 SETTING += " sex gender age race ethnicity side laterality view eye stain magnification"
 
 

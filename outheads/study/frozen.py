@@ -119,7 +119,7 @@ class FrozenArm(Arm):
 
         members = [each | {"weight": each["weight"] * (1 - fitted.influence)} for each in head.members]
         if members:
-            own = {"member": "covariates", "evidence": ", ".join(table), "weight": fitted.influence}
+            own = {"member": "covariates", "evidence": "covariates", "weight": fitted.influence}
             members.append(members[0] | own | self.judged(job, fold, fitted.alone).scores)
         return head._replace(held_out=fitted.logits, predict=predict, members=members, covariates=fitted.model)
 

@@ -240,7 +240,7 @@ def _choice(manifest: Manifest) -> str:
 # %% ../../nbs/api/study/21_methods.ipynb #50a3bf27
 def _statistics(manifest: Manifest) -> str:
     grouped = any(fold.groups != fold.ids for fold in manifest.test)
-    text = describe_intervals(plural(manifest.task.group_noun) if grouped else manifest.task.units, len(manifest.test))
+    text = describe_intervals(plural(manifest.task.group_noun) if grouped else manifest.units, len(manifest.test))
     if len(manifest.arms) > 1:
         text += (
             " Intervals of differences also cover the variation between runs, and are adjusted for the number of "
@@ -256,7 +256,8 @@ def _statistics(manifest: Manifest) -> str:
 def weights_in_words(manifest: Manifest, arm: Arm) -> str:
     known = [(label, manifest.weights[arch]) for arch, label in arm.backbones.items() if arch in manifest.weights]
     return " ".join(
-        f"The weights of {without_hash(label)} were those of revision {version}." for label, version in known
+        f"The weights of {without_hash(label)} were those of {'revision ' * ('/' not in version)}{version}."
+        for label, version in known
     )
 
 

@@ -13,6 +13,7 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
+from warnings import warn
 
 import pandas as pd
 import torch
@@ -28,7 +29,7 @@ from ..data.rows import load
 from ..data.sets import ImageSet
 from ..data.splits import Fold, Splitting, draw_folds, used
 from ..evaluation.page import cohort, data_name
-from ..evaluation.privacy import band_edges, breakdowns
+from ..evaluation.privacy import CROWD, band_edges, breakdowns, is_impersonal
 from ..evaluation.scored import scored_set
 from ..evaluation.shortcuts import levels_of, restates_label
 from ..heads.table import Spec
@@ -295,7 +296,20 @@ def _covariates(corpus: Corpus, splits: list[Fold]) -> pd.DataFrame | None:
             raise ValueError(
                 f"The covariate {name!r} gives the label away, which is data leakage. Leave it out of covariates."
             )
-    return covariate_table([each.case.columns for each in corpus.at(used(splits))], names)
+    cases = [each.case for each in corpus.at(used(splits))]
+    table, patients = (
+        covariate_table([case.columns for case in cases], names),
+        pd.Series([c.group or c.id for c in cases]),
+    )
+    for name, cells in table.select_dtypes(exclude=float).items():
+        # A value of few patients becomes one of each image, and so is pooled and never stored.
+        table[name] = cells.where(patients.groupby(cells).transform("nunique") >= CROWD, "\0" + cells.index.astype(str))
+        if not is_impersonal(str(name), set(cells)):
+            warn(
+                f"The model file will list the values of the covariate {name!r}. Code any that name people.",
+                stacklevel=2,
+            )
+    return table
 
 
 def _frozen_data(found: Ingredients, corpora: Corpora, splits: list[Fold], judging: Judging) -> FrozenData:
@@ -500,7 +514,9 @@ def manifest_of(prepared: Prepared) -> Manifest:
         direction=found.metric.direction,
         networks=networks,
         description=_description(prepared),
-        warnings=prepared.warnings,
+        warnings=[
+            each for each in prepared.warnings if found.settings.trains or "The validation set has no" not in each
+        ],
         name=found.settings.name or ("" if found.is_demo else data_name(found.settings.source)),
         date=date.today().isoformat(),
         weights={

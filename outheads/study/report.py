@@ -22,12 +22,14 @@ from ..evaluation.intervals import Estimate
 from outheads.evaluation.page import (
     Section,
     by_outcome,
+    outcome_in_words,
     private_page,
     private_section,
     render,
     shared_section,
     subgroup_section,
     target_in_words,
+    where_it_fails,
     write_figures,
 )
 from ..evaluation.privacy import redacted
@@ -97,6 +99,7 @@ def _chosen_settings(study: Findings) -> pd.DataFrame:
     table["fold"], decays = chosen["fold"], chosen["wd"].map("{:g}".format)
     if study.results.plan.frozen:
         table["pooling"], table["penalty"] = chosen["pool"], decays.where(chosen["frozen"], "")
+        table = table if "rich" in set(chosen["pool"]) else table.drop(columns="pooling")
     if study.results.plan.trained:
         table["rate"] = chosen["lr"].map("{:g}".format).mask(chosen["frozen"], "")
         table["decay"] = decays.mask(chosen["frozen"], "")
@@ -188,7 +191,7 @@ _PAGE = """<h1>{{ "Model development and internal validation" if choosing else "
   {% for line in opening %}<p>{{ line }}</p>{% endfor %}
   {% if not choosing %}{{ about_heads() }}{% endif %}
   <p>This validation is internal. The model needs external validation before it is used elsewhere.</p>
-  {% if warnings %}<p>Read <a href="#warnings">the {{ warnings|length }} warning(s)</a> below.</p>{% endif %}
+  {% if warnings %}<p>Read <a href="#warnings">the warning{{ "s" if warnings|length > 1 }}</a> below.</p>{% endif %}
 </div>
 {% if not choosing %}<h2>Did a head help?</h2>{{ show(*heads) }}{% endif %}
 {% if data.tables %}<h2>Participants</h2>{{ show(*data) }}{% endif %}
@@ -237,7 +240,7 @@ def _added_value(study: Findings) -> Section:
     for metric in dict.fromkeys([results.ranking, *areas]):
         found = added_value(results, study.nested, metric).to_numpy()
         table[metric.title] = [cell(metric, Estimate(*row[:3])) for row in found]
-        table[f"both less this, in {metric.title}"] = [*(interval(*row[3:], metric) for row in found[:2]), ""]  # type: ignore[call-arg]
+        table[f"gain in {metric.title} from having both"] = [*(interval(*row[3:], metric) for row in found[:2]), ""]  # type: ignore[call-arg]
     return Section({"Covariates alone, images alone and both, with paired 95% CIs": table}, {})
 
 
@@ -282,6 +285,7 @@ def _opening(study: Findings) -> list[str]:
     "What is predicted, from what and in whom; how well; and what a reader must know beside that."
     manifest, task = study.results.manifest, study.results.task
     counts = pd.DataFrame(manifest.cohort).set_index("").sum(axis=1) if manifest.cohort else pd.Series()
+    counts = counts.rename(lambda name: name.removesuffix(", of whom"))
     sizes = [
         f"{counts[name]:,} {name}" for name in dict.fromkeys([task.units, plural(task.group_noun)]) if name in counts
     ]
@@ -289,8 +293,13 @@ def _opening(study: Findings) -> list[str]:
     if not study.is_scored:
         return [first]
     scores = [performance(study), scored_before(manifest)] if manifest.settings.choosing else []
-    weakness = study.evaluation.view.weakness()
-    lines = [first, *scores, *shortcuts_in_words(study.shortcuts), *added_value_in_words(study)]
+    weakness = where_it_fails(study.evaluation)
+    lines = [
+        f"{first} {outcome_in_words(study.evaluation.scored)}".strip(),
+        *scores,
+        *shortcuts_in_words(study.shortcuts),
+        *added_value_in_words(study),
+    ]
     return list(filter(None, [*lines, weakness and f"Where it fails: {weakness}"]))
 
 

@@ -18,8 +18,7 @@ from ..evaluation.scored import Scored, unit_columns
 from ..evaluation.shortcuts import shortcut_table
 from ..formats.dicom import dicom_tags
 from ..sources.candidates import Paths
-from ..sources.identifiers import SETTING
-from ..sources.listing import Example, words
+from ..sources.listing import Example
 from .prepare import Prepared
 from ..tasks.base import by_unit
 
@@ -56,6 +55,5 @@ def find_shortcuts(prepared: Prepared, scored: Scored) -> pd.DataFrame:
     of_files = list(map(_properties, examples, (each.original for each in records), folders))
     cases = [replace(each.case, columns=own | each.case.columns) for each, own in zip(records, of_files, strict=True)]
     columns = unit_columns(cases).drop(columns=corpus.task.reading.get("group", []), errors="ignore")
-    settings = [name for name in columns if set(words(name)) & set(SETTING.split())]
-    acquisition = {*of_files[0], *settings} - {"folder"}  # folders are often named after the classes
+    acquisition = set(of_files[0]) - {"folder"}  # folders are often named after the classes
     return shortcut_table(replace(scored, columns=columns), _features(prepared, by_unit(cases)), acquisition)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..compat.studies import EVIDENCE
 from .arms import Arm
 from .plan import Final, Plan
 from .results import Results
@@ -96,8 +97,7 @@ def member_table(results: Results, job: Job | None) -> pd.DataFrame:
     "A row for each member of the committee that `job` has fitted."
     columns = ["backbone", "member", "evidence", "weight", *dict.fromkeys([results.ranking.name, "log_loss"])]
     table = pd.DataFrame(results.run(job).members).reindex(columns=columns).dropna(axis=1, how="all")
-    before_format_5 = {"texture": "early layers", "shape": "late layers", "spots": "strongest patch"}
-    return table.replace({"evidence": before_format_5})
+    return table.replace({"evidence": EVIDENCE})
 
 
 def volume_table(results: Results) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from textwrap import shorten
 from ..evaluation.scored import AUC, SENSITIVITY, SPECIFICITY, cell
 from ..evaluation.shortcuts import shortcuts_in_words
 from ..models.backbone import is_known
+from .added_value import added_value
 from .arms import Arm, spoken
 from .findings import Findings
 from .manifest import Manifest
@@ -62,14 +63,16 @@ def at_threshold(study: Findings) -> str:
     task = results.model_task(study.decision.given) if study.decision else None
     if sensitivity is None or not isinstance(task, Classes):
         return ""
-    rule = (
-        f"decision threshold of {task.threshold:.6g} for {task.positive_name!r}, set on validation data for a "
-        f"sensitivity of {100 * sensitivity:g}%"
-    )
+    aim = f"set on validation data for a sensitivity of {100 * sensitivity:g}%"
+    rule = f"decision threshold of {task.threshold:.4g} for {task.positive_name!r}"
     if not study.is_scored:
-        return f"It has a {rule}."
+        return f"It has a {rule}, {aim}."
     found = [cell(metric, study.evaluation.score(metric.name)) for metric in (SENSITIVITY, SPECIFICITY)]
-    text = "On test data its sensitivity is {} and its specificity {}, with 95% CIs, at a {}.".format(*found, rule)
+    text = "On test data its sensitivity is {} and its specificity {}, with 95% CIs, ".format(*found)
+    if results.plan.folds > 1:
+        text += f"where each fold had its own threshold, {aim}. The final model has a {rule}, set in the same way."
+    else:
+        text += f"at a {rule}, {aim}."
     return text if results.compares_at_threshold else f"{text} Heads were compared with no threshold."
 
 
@@ -83,13 +86,17 @@ def performance(study: Findings) -> str:
 def added_value_in_words(study: Findings) -> list[str]:
     if not study.has_added_value:
         return []
-    table, metric = study.added_value, study.results.ranking
+    metric = study.results.ranking
+    if metric.decided and study.results.manifest.settings.sensitivity is not None:
+        metric = study.results.task.titled(AUC)
+    table = added_value(study.results, study.nested, metric)
     names = ", ".join(study.results.task.reading["covariates"])
     values = [metric.show(value) + "%" * metric.percent for value in table["value"]]
     gains = [interval(*table.loc[name].iloc[3:], metric) for name in ("covariates", "images")]  # type: ignore[call-arg]
     return [
         f"The {metric.title} is {values[0]} from the covariates ({names}) alone, {values[1]} from the images alone and "
-        f"{values[2]} from both. Adding the images changes it by {gains[0]}, and adding the covariates by {gains[1]}."
+        f"{values[2]} from both. Adding the images changes it{' in points' * metric.percent} by {gains[0]}, and adding "
+        f"the covariates by {gains[1]}."
     ]
 
 

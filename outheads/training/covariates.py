@@ -6,6 +6,7 @@
 __all__ = ['Rows', 'covariate_table', 'Covariates', 'FittedCovariates', 'fit_covariates', 'AddCovariates', 'covariates_of']
 
 # %% ../../nbs/api/training/20_covariates.ipynb #b2e83b28
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,19 +57,30 @@ def covariate_table(rows: Rows, names: Sequence[str]) -> pd.DataFrame:
     "The columns `names` of `rows`: floats for numbers, and text for categories."
     table = _cells(rows, names)
     for name, cells in table.items():
-        are_codes = set(words(str(name))) & {*SETTING.split(), "id"} - {"age", "magnification"}
+        last_word = "".join(words(str(name))[-1:])
+        are_codes = last_word in {*SETTING.split(), "id", "code"} - {"age", "magnification"} and cells.nunique() <= 20
         if not are_codes and cells[cells != ""].map(is_number).mean() > 0.8:
             table[name] = _numbers(cells)
     return table
 
 # %% ../../nbs/api/training/20_covariates.ipynb #b85c2270
+def _check_range(name: str, centred: np.ndarray, effect: Mapping[str, Any]) -> None:
+    far = abs(centred) > 10 * effect["spread"]
+    usual = f"{effect['centre']:g} ± {effect['spread']:g}"
+    cause = f"{far.sum()} value(s) of the covariate {name!r} are far from the {usual} of training"
+    if far.sum() > np.isfinite(centred).sum() / 2:
+        raise ValueError(f"{cause}. Give them in the same unit.")
+    if far.any():
+        warn(f"{cause}. Check them, since they may decide those predictions alone.", stacklevel=2)
+
+
 @dataclass(frozen=True)
 class Covariates:
     "The logits are `scale` times those of the images, plus `offsets(rows)`."
 
     scale: float
     bias: list[float]
-    numbers: dict[str, dict[str, Any]]  # each column's `centre`, its effect `at_centre`, and its `slope`
+    numbers: dict[str, dict[str, Any]]  # each column's `centre` and `spread`, its effect `at_centre`, and its `slope`
     categories: dict[str, dict[str, list[float]]]  # the effect of each level of each column
 
     @property
@@ -80,6 +92,7 @@ class Covariates:
         table, total = _cells(rows, self.names), np.tile(self.bias, (len(rows), 1))
         for name, effect in self.numbers.items():
             centred = _numbers(table[name]).to_numpy() - effect["centre"]
+            _check_range(name, centred, effect)
             total += np.nan_to_num(np.outer(centred, effect["slope"]) + effect["at_centre"])
         for name, effects in self.categories.items():
             total += [effects.get(cell, np.zeros(len(self.bias))) for cell in table[name]]
@@ -127,12 +140,14 @@ def fit_covariates(
 
     base, slopes, levels = offset(), {}, {}
     for name, values in numbers.items():
-        centre = float(f"{values.mean():.2g}") if values.notna().any() else 0.0
-        at_centre, further = offset(**{str(name): centre}), offset(**{str(name): centre + 1})
+        spread = float(f"{np.nan_to_num(values.std()):.2g}") or 1.0
+        centre = round(float(np.nan_to_num(values.mean())), 1 - math.floor(math.log10(spread)))
+        at_centre, further = offset(**{str(name): centre}), offset(**{str(name): centre + spread})
         slopes[str(name)] = {
             "centre": centre,
             "at_centre": (at_centre - base).tolist(),
-            "slope": (further - at_centre).tolist(),
+            "spread": spread,
+            "slope": ((further - at_centre) / spread).tolist(),
         }
     for name in table.columns.difference(numbers.columns, sort=False):
         counts = table[name].value_counts()

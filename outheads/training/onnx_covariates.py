@@ -41,11 +41,12 @@ def with_covariates(model: "ModelProto", covariates: Covariates) -> "ModelProto"
         )
     for name, levels in covariates.categories.items():
         inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.STRING, [1]))
-        rows = {
-            case(level): row for row, level in enumerate(levels) for case in (str, str.upper, str.title, str.capitalize)
-        }
+        # In the locale that every machine has, only ASCII letters are lowered. The others are listed in each case.
+        spellings = [(case(level), row) for row, level in enumerate(levels) for case in (str, str.upper, str.title)]
+        rows = {text.encode().lower().decode(): row for text, row in spellings}
         how = {"keys_strings": list(rows), "values_int64s": list(rows.values()), "default_int64": len(levels)}
-        row = node("LabelEncoder", name, domain="ai.onnx.ml", **how)
+        lowered = node("StringNormalizer", name, case_change_action="LOWER", is_case_sensitive=1, locale="C")
+        row = node("LabelEncoder", lowered, domain="ai.onnx.ml", **how)
         table = constant([*levels.values(), np.zeros(len(covariates.bias))])
         effects.append(node("Squeeze", node("Gather", table, row)))
     nodes.append(onnx.helper.make_node("Sum", effects, [model.graph.input.pop().name]))
@@ -69,7 +70,7 @@ def describe_inputs(covariates: Covariates) -> str:
 
 # %% ../../nbs/api/training/21_onnx_covariates.ipynb #84b69875
 def trial_row(covariates: Covariates) -> dict[str, str]:
-    numbers = {name: repr(1.1 * effect["centre"]) for name, effect in covariates.numbers.items()}
+    numbers = {name: repr(effect["centre"] + effect["spread"]) for name, effect in covariates.numbers.items()}
     return numbers | {name: next(iter(levels), "") for name, levels in covariates.categories.items()}
 
 
