@@ -139,10 +139,11 @@ class Paths:
     def candidates(self) -> Iterator[Candidate]:
         "Those that begin at the start of the path come first, since identifiers tend to."
         found: list[Iterable[list[str | None]]]
-        found = [self._runs(self.folders, "/"), self._each([each[::-1] for each in self.folders]), [self._series()]]
+        found = [self._runs(self.folders, "/"), self._each([each[::-1] for each in self.folders])]
         for names in [self.words] if self.words == self.pieces else [self.words, self.pieces]:
             less_the_last = [["_".join(name[:-n]) or None for name in names] for n in (1, 2)]
             found += [self._runs(names, "_"), less_the_last, self._each(names), self._each([n[::-1] for n in names])]
+        found.append([self._series()])
         return (Candidate(_codes_alone(values)) for each in found for values in each)
 
     @staticmethod

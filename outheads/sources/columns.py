@@ -120,7 +120,7 @@ def split_values(column: pd.Series) -> pd.Series:
 # %% ../../nbs/api/sources/09_columns.ipynb #53f8f463
 def _looks_like_split(column: pd.Series) -> bool:
     name, values = words(str(column.name)), column[column != ""].drop_duplicates()
-    if len(values) > 12 or is_label(str(column.name)):
+    if len(values) > 12 or set(name) & LABEL:
         return False
     splits = split_values(values)
     by_name = {"partition", "holdout", "held"} & set(name) or (

@@ -240,7 +240,7 @@ def _said(listing: Listing, found: Candidate) -> Listing:
         warn(f"{len(lacking)} file(s) name no {found.noun}, and count as one each, such as {lacking[0]}.", stacklevel=2)
     examples = [replace(example, group=group or example.id) for example, group in pairs]
     count = f"{len({example.group for example in examples}):,} {plural(found.noun)}"
-    shown = next(f"{group!r} for {example.id}" for example, group in pairs if group)
+    shown = next(f"{group!r} for {Path(example.id).name}" for example, group in pairs if group)
     note = f"{count}, from {found.origin}, are kept whole (to say otherwise, pass groups=), such as {shown}."
     return replace(listing, examples=examples, note="\n".join(filter(None, [listing.note, note])))
 
