@@ -85,6 +85,13 @@ def threshold_study(**options):
     return choose((IMAGES[pair][:80], LABELS[pair][:80]), **settings | options)
 
 
+def covariates_study(**options):
+    table = pd.read_csv(deep_digits())
+    table = table.assign(age=40 + 6 * table["label"] + table.index % 17, sex=["F", "F", "M"] * 20)
+    settings = {"images": "deep", "covariates": ["age", "sex"], "arch": narrow_net, "folds": 2, "progress": False}
+    return table, choose(table, **settings | options)
+
+
 def _arguments(function):
     parameters = inspect.signature(function).parameters.values()
     return [f"{p.kind.name.lower()} {p.name}" + ("" if p.default is p.empty else "=") for p in parameters]

@@ -168,6 +168,15 @@ def test_a_stored_fine_tuned_committee_keeps_its_scores_and_its_model():
     assert_predicts(load_learner(STORED / "tuned-learner-5.pkl"), then["tuned"])
 
 
+def test_a_stored_model_keeps_its_covariates():
+    released.deep_digits()
+    rows = pd.DataFrame({"image": ["0.png", "1.png", "1.png"], "age": [45, 60, None], "sex": ["F", "M", "F"]})
+    model = open_model(STORED / "covariates-model-5.safetensors", arch=released.narrow_net)
+    for learn in model, load_learner(STORED / "covariates-learner-5.pkl"):
+        found = predict(learn, rows, folder="deep").filter(like="p(").to_numpy()
+        assert found == pytest.approx(np.array(expected("covariates-5")["probabilities"]), abs=1e-4)
+
+
 @pytest.mark.parametrize("head", ["ordinal", "adjusted_ordinal", "dense"])
 def test_a_stored_model_and_learner_keep_their_head_and_its_rule(head):
     then = expected("heads-3")[head]
