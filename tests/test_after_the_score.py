@@ -1,4 +1,4 @@
-"""Outside validation, unfamiliar images, maps, doubtful labels, altered copies, and the reviewer's report."""
+"""External validation, unfamiliar images, maps, doubtful labels, altered copies, and the reviewer's report."""
 
 import re
 import shutil
@@ -93,7 +93,7 @@ def test_a_cut_off_and_a_prevalence(home):
     assert values["auc"] == pytest.approx(roc_auc_score(ill, rows["p(2)"] + rows["p(3)"]))
     hits, alarms = 0.05 * called[ill].mean(), 0.95 * called[~ill].mean()
     assert (values["sensitivity"], values["ppv"]) == pytest.approx((called[ill].mean(), hits / (hits + alarms)))
-    assert f"misses {(ill & ~called).sum()} of the {ill.sum()}" in str(found) and "Decision curve" in found.figures()
+    assert f"{(ill & ~called).sum()}/{ill.sum()} false negatives" in str(found) and "Decision curve" in found.figures()
     with pytest.raises(ValueError, match="or above"):
         evaluate(learn, source, prevalence=0.05)
 
@@ -161,10 +161,10 @@ def test_foreign_learners_and_training_images_are_refused(dls):
 
 def test_the_report_answers_a_reviewer(home):
     study, page = Study.open(home / "study"), (home / "study/report.html").read_text(encoding="utf-8")
-    for words in "labels.csv", "Who was in it", "By age", "By view", "Calibration of each class", "Model card":
+    for words in "labels.csv", "Participants", "By age", "By view", "Calibration of each class", "Model card":
         assert words in page
     assert "140 training, 60 test" in page and "means over seeds" not in page and "revision" in study.methods
-    assert page.index("It misses") < page.index("How good it is") and not (home / "study/neurons.csv").exists()
+    assert page.index("Where it fails") < page.index("Performance") and not (home / "study/neurons.csv").exists()
 
     rows = study.predictions
     off = (rows["label"].astype(int) - rows["predicted"].astype(int)).abs().nlargest(9)
@@ -173,7 +173,7 @@ def test_the_report_answers_a_reviewer(home):
 
     curve = study.learning_curve()
     assert curve["images"].tolist() == pytest.approx([35, 70, 140], abs=6)
-    assert tuple(curve.iloc[-1, 1:]) == pytest.approx(study.score) and "Would more labels help?" in page
+    assert tuple(curve.iloc[-1, 1:]) == pytest.approx(study.score) and "would more labels help?" in page
     assert len(study.suspects) == 140 and study.suspects["probability"].is_monotonic_increasing
 
 

@@ -161,7 +161,7 @@ def test_a_threshold_is_set_on_held_out_predictions_and_goes_with_the_model():
     study = chosen((pictures[:200], grades[:200]), test=(pictures[200:], grades[200:]), sensitivity=0.9)
     held_out = evaluate(study.learner())
     assert 0.9 <= held_out.table.loc["sensitivity", "value"] < 0.93
-    assert f"{held_out.threshold:.6g}" in study.verdict
+    assert f"{held_out.threshold:.4g}" in study.verdict
 
 
 def test_fine_tuning_competes_and_a_winner_is_trained_again_on_everything():

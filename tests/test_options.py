@@ -73,6 +73,7 @@ def is_valid(case):
     return not (
         any(case.get(name) for name in not_for(case["command"]))
         or (case["per_patient"] and case["groups"] is False)
+        or (case["covariates"] and case["fine_tune"])
         or ((case["sensitivity"] or case["positive"]) and task not in POSITIVES)
         or (case["sensitivity"] and task != "binary" and not case["positive"])
         or (case["class_weights"] and task in ("multilabel", "regression"))

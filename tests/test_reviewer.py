@@ -170,7 +170,7 @@ def test_covariates_are_read_by_their_values_and_kept_to_their_range():
     source = cohort(
         n=120,
         eye_pressure=lambda t: t["age"] / 3,
-        carer=["Okafor"] * 5 + ["none", "spouse"] * 57 + ["none"],
+        carer=["Okafor"] * 5 + ["none"] * 57 + ["spouse"] * 58,
         patient_id=[0] * 5 + [*range(1, 116)],
     )
     with pytest.warns(UserWarning, match="will list the values of the covariate 'carer'"):

@@ -90,9 +90,11 @@ def _trimmed(names: list[Words], keys: Sequence[Hashable], *, evenly: bool) -> l
 def _codes_alone(values: list[str | None]) -> list[str | None]:
     counts = Counter(filter(None, values))
     words = [value for value in counts if value.isalpha()]
-    limit = 2 * median(counts.values()) if len(words) < len(counts) / 2 else len(values)
-    common = {word for word in words if counts[word] > limit}
-    return [None if value in common else value for value in values] if common else values
+    if not 0 < len(words) < len(counts) / 2:
+        return values
+    limit = 2 * median(counts.values())
+    odd = {word for word in words if not 1 < counts[word] <= limit}
+    return [None if value in odd else value for value in values]
 
 # %% ../../nbs/api/sources/03_candidates.ipynb #d54daf6a
 _WORD, _PIECE, _MOST = r"[^\W_]+", r"\d+|[^\W\d_]+", 8
