@@ -132,8 +132,12 @@ def test_the_flag_and_the_card_survive_export_and_lapse_with_the_weights(home):
     assert flags == table["unfamiliar"].tolist() and 4 <= sum(flags) < 12
     assert "Where it fails" in {each.key: each.value for each in onnx.load("model.onnx").metadata_props}["model_card"]
 
-    learn.model.fc.bias.data += 1
-    assert predict(learn, home / "elsewhere")["unfamiliar"].isna().all()
+    exported = load_learner("model.pkl")
+    for each in learn, exported:
+        each.model.fc.bias.data += 1
+    assert predict(exported, home / "elsewhere")["unfamiliar"].isna().all()
+    assert predict(learn, home / "elsewhere")["unfamiliar"].notna().all(), "it has images to learn them from anew"
+    assert len(learn.dls.train_ds) and not learn.provenance.about
 
 
 def test_a_model_file_holds_nothing_of_a_single_image(home):
