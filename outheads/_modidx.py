@@ -4467,6 +4467,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'outheads/training/familiar.py'),
                                             'outheads.training.familiar.Summary.__init__': ( 'api/training/familiar.html#summary.__init__',
                                                                                              'outheads/training/familiar.py'),
+                                            'outheads.training.familiar._buffers': ( 'api/training/familiar.html#_buffers',
+                                                                                     'outheads/training/familiar.py'),
                                             'outheads.training.familiar._summarising': ( 'api/training/familiar.html#_summarising',
                                                                                          'outheads/training/familiar.py'),
                                             'outheads.training.familiar._weights': ( 'api/training/familiar.html#_weights',

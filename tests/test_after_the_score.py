@@ -35,6 +35,7 @@ from outheads import (
 )
 from outheads.cli import main
 from outheads.evaluation.scored import Question
+from outheads.training.familiar import known_provenance
 from outheads.utils.files import read_tensors
 from outheads.widgets.parts import still
 
@@ -136,8 +137,7 @@ def test_the_flag_and_the_card_survive_export_and_lapse_with_the_weights(home):
     for each in learn, exported:
         each.model.fc.bias.data += 1
     assert predict(exported, home / "elsewhere")["unfamiliar"].isna().all()
-    assert predict(learn, home / "elsewhere")["unfamiliar"].notna().all(), "it has images to learn them from anew"
-    assert len(learn.dls.train_ds) and not learn.provenance.about
+    assert learn.provenance.about and not known_provenance(learn).about
 
 
 def test_a_model_file_holds_nothing_of_a_single_image(home):

@@ -139,23 +139,30 @@ def _weights(model: nn.Module) -> str:
     return fingerprint(model.parameters())
 
 
+def _buffers(model: nn.Module) -> str:
+    stored = model.state_dict()
+    return fingerprint(each for name, each in model.named_buffers() if name in stored)
+
+
 @dataclass
 class Provenance:
     weights: str  # a hash
     familiar: Familiar | None = None
     shares: Sequence[float] | None = None  # of the classes, in training
     about: dict[str, Any] = field(default_factory=dict)  # from a study: its `scores` and its `card`
+    buffers: str = ""  # a hash of fixed weights and statistics, which an exported learner may lack
 
     @classmethod
     def give(cls, learn: Learner, **facts: Any) -> Self:
-        vars(learn)["provenance"] = provenance = cls(_weights(learn.model), **facts)
+        vars(learn)["provenance"] = provenance = cls(_weights(learn.model), buffers=_buffers(learn.model), **facts)
         return provenance
 
 
 def known_provenance(learn: Learner) -> Provenance:
     "What `learn` came with; an empty one, if that has lapsed."
     known = vars(learn).get("provenance")
-    return known if known and known.weights == _weights(learn.model) else Provenance("")
+    holds = known and known.weights == _weights(learn.model) and known.buffers in ("", _buffers(learn.model))
+    return known if known and holds else Provenance("")
 
 
 def provenance(learn: Learner) -> Provenance:

@@ -88,7 +88,7 @@ def patient_on_both_sides(_):
     oh.image_dls(pd.DataFrame(table), images="photos")
 
 
-@explained_under("… a patient is in both …")
+@explained_under("… one patient is in both …")
 def named_patient_on_both_sides(_):
     for path in sorted(folders("photos", ["train/cats", "train/dogs", "test/cats", "test/dogs"]).rglob("*.png")):
         path.rename(path.with_stem(f"patient{path.stem}_1"))
