@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import warnings
-from argparse import SUPPRESS, ArgumentParser
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,17 +43,21 @@ def _shown(study: "Study", out: str) -> int:
     return int((study.runs["status"] != "ok").any())
 
 
+def _with_test_masks(options: dict[str, Any]) -> dict[str, Any]:
+    if "test_masks" in options:
+        if not {"test", "masks"} <= options.keys():
+            raise ValueError("--test-masks goes with --test and --masks. Give those too.")
+        options["test"] = options["test"], options.pop("test_masks")
+    return options
+
+
 def _compare(**options: Any) -> int:
     from outheads.study.api import compare
 
     if len(options.get("arch", ())) == 1:
         [options["arch"]] = options["arch"]
     out = options.setdefault("out", _default_folder(options))
-    if "test_masks" in options:
-        if not {"test", "masks"} <= options.keys():
-            raise ValueError("--test-masks goes with --test and --masks. Give those too.")
-        options["test"] = options["test"], options.pop("test_masks")
-    return _shown(compare(**options), out)
+    return _shown(compare(**_with_test_masks(options)), out)
 
 # %% ../nbs/api/90_cli.ipynb #e10ce512
 def _choose(**options: Any) -> int:
@@ -61,7 +65,7 @@ def _choose(**options: Any) -> int:
 
     free = () if options.get("fine_tune") else ("metric",)
     out = options.setdefault("out", _default_folder(options | {"command": "choose"}, *free))
-    status = _shown(choose(**options), out)
+    status = _shown(choose(**_with_test_masks(options)), out)
     if (model := Path(out, "model.safetensors")).expanduser().exists():
         print(f"The model is {model}. Use it with `outheads predict`, or export it with `outheads onnx`.")
     return status
@@ -129,16 +133,14 @@ def _stored_learner(model: str, head: str | None) -> "Learner":
 
 
 def _predict(model: str, images: list[str], head: str | None = None, out: str | None = None, **options: Any) -> int:
-    from outheads.training.predict import predict, predict_masks
+    from outheads.training.predict import predict
     from outheads.utils.files import check_new_file, csv_text, write_text
 
     learn, path = _stored_learner(model, head), None if out is None else Path(out).expanduser()
     if learn.dls.train_ds.task.writes == "masks":
-        if others := options.keys() - {"skip_broken"}:
-            raise ValueError(f"This model makes a mask for each scan, so leave out {' and '.join(sorted(others))}.")
         if path is None:
             raise ValueError("This model makes masks. Name a new folder for them with --out.")
-        print(f"Wrote {len(predict_masks(learn, images, path, **options))} mask(s) into {path}")
+        print(f"Wrote {len(predict(learn, images, out=path, **options))} mask(s) into {path}")
     elif path is None:
         print(csv_text(predict(learn, images, **options)), end="")
     else:
@@ -167,6 +169,9 @@ def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = Fals
     check_new_file(path)
     learn = _stored_learner(model, head)
     to_onnx(learn, path, unfamiliar=unfamiliar)
+    if learn.dls.train_ds.task.writes == "masks":
+        print(f"Wrote {path}. It segments one image or slice, as its metadata 'input' says.")
+        return 0
     bands = learn.dls.valid_ds.reader.channels
     colours = "1 band for grey, or 3 for RGB" if bands == 3 else f"{bands} band(s)"
     print(f"Wrote {path}. Its input, 'image', is uint8 of any height and width, with {colours}.")
@@ -205,23 +210,30 @@ _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 def _settings_flags(parser: ArgumentParser, without: Collection[str]) -> None:
     add_flags(parser, "settings", Settings, without=[*without, *options_of(Options)])
-    add_flags(parser, "reading the source", Options)
+    add_flags(parser, "reading the source", Options, without=set(without) & set(options_of(Options)))
 
 
 def _check_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
-    _settings_flags(parser, options_of(Settings).keys() - {"test", "size", "recipe", "masks", "memory"})
+    _settings_flags(
+        parser, options_of(Settings).keys() - {"test", "size", "recipe", "masks", "memory", *options_of(Options)}
+    )
 
 
 def _choose_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     _settings_flags(parser, not_for("choose"))
+    _test_masks_flag(parser)
 
 
 def _compare_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
     _settings_flags(parser, not_for("compare"))
+    _test_masks_flag(parser)
+
+
+def _test_masks_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--test-masks", metavar="DIR", help="the test images' masks, if those are in another folder")
 
 
@@ -257,7 +269,11 @@ def _predict_flags(parser: ArgumentParser) -> None:
     add("--folder", metavar="DIR", help="where a table's images are (default: beside it)")
     add("--file-col", metavar="NAME", help="a table's column of file names (default: found)")
     add("--out", metavar="PATH", help="the CSV file (default: standard output), or a new folder for masks")
-    add("--per-patient", action="store_true", help="a row for each patient, and not for each image")
+    add(
+        "--per-patient",
+        action=BooleanOptionalAction,
+        help="a row for each patient, and not for each image (default: if the model was fitted to patients)",
+    )
     add(
         "--groups",
         metavar="NAME|REGEX",
@@ -271,12 +287,13 @@ def _evaluate_flags(parser: ArgumentParser) -> None:
     _model_flags(parser)
     add = parser.add_argument
     add("source", metavar="SOURCE", help="labelled images from elsewhere: a folder, zip, table or .npz file")
+    add("--masks", metavar="DIR", help="for a model of masks: their folder (default: the source)")
     add("--out", metavar="DIR", help="a new folder for the report")
     add("--split", metavar="NAME", help="train, valid, test or all (default: its test images, if it sets any aside)")
     add("--positive", metavar="CLASS", help="the positive class; for grades a cut-off, such as '2 or above'")
     add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this share of positives")
     add("--new-patients", action="store_true", help="its patients are new, even those with a training patient's id")
-    add_flags(parser, "reading the source", Options, without=["task", "same_scale"])
+    add_flags(parser, "reading the source", Options, without=["task", "same_scale", "slices"])
 
 # %% ../nbs/api/90_cli.ipynb #2a88f53a
 def _onnx_flags(parser: ArgumentParser) -> None:

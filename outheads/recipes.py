@@ -44,6 +44,7 @@ class Recipe:
     flip_test: bool = False
     reflect: bool = False
     clip: bool = False
+    epoch_size: int = 0
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("sgd", "adam", "fastai"))
@@ -59,6 +60,7 @@ class Recipe:
             check_float(name, getattr(self, name), zero=True, below=1)
         check_int("epochs", self.epochs)
         check_int("bs", self.bs, low=2)
+        check_int("epoch_size", self.epoch_size, low=0)
         if self.size is not None:
             check_int("size", self.size)
         for name in [
@@ -126,7 +128,7 @@ RECIPES = {
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
     "strong": Recipe(schedule="cosine", lr=0.025, wd="auto", epochs=45, bs=16, reflect=True, flip_test=True),
     "digits": Recipe(flip=False),
-    "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False),
+    "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False, epoch_size=256),
     "cifar10": replace(_PAPER, size=32),
     "cifar100": replace(_PAPER, size=32),
     "stl10": replace(_PAPER, size=96, shift=4 / 96),

@@ -35,6 +35,13 @@ def tiny_net(width=40, n_out=10):
     )
 
 
+def seeded_net():
+    """The same untrained `tiny_net` each time, to stand in for a frozen backbone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return tiny_net()
+
+
 def block_dls(images, labels, block, bs=16, **kwargs):
     """fastai's own loaders over arrays; every fourth example is for validation."""
     data = DataBlock(

@@ -50,12 +50,13 @@ VALUES = {
     "frozen": [None, True],
     "covariates": [None, ("age", "eye")],
 }
+# Masks and volumes meet the options that they take in test_choose_masks.py and test_choose_bags.py.
 # These change how images are found or a network is trained, and not how predictions become numbers.
 ELSEWHERE = {
     *("classes", "images", "file_col", "label_col", "split_col", "skip_broken", "test", "masks", "per_class", "name"),
     *("arch", "heads", "baseline", "size", "seeds", "trials", "pretrained", "warm_start", "recipe", "epochs", "lr"),
     *("wd", "bs", "flip", "precision", "cbs", "augment", "loss", "memory", "n_jobs", "progress", "greater_is_better"),
-    *("copies", "same_scale"),
+    *("copies", "same_scale", "slices"),
 }
 
 
@@ -184,7 +185,7 @@ def check_the_model(study, case):
         pd.testing.assert_frame_equal(again.table, study.evaluate().table, rtol=1e-3, atol=1e-3)
 
     outside = evaluate(learn, write_table(case["task"], 6, first=100, folder="new"), per_patient=False, **groups)
-    rows, table = predict(learn, "new/labels.csv"), pd.read_csv("new/labels.csv")
+    rows, table = predict(learn, "new/labels.csv", per_patient=False), pd.read_csv("new/labels.csv")
     numbers = rows.filter(regex=r"^p\(|^value").to_numpy()
     assert numbers == pytest.approx(outside.scored.evidence, abs=1e-5)
 

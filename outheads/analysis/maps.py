@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from .features import Decider, Subject, class_index, model_of, output_layers
 from .votes import NO_VOTE, cast_votes, each_head
 from ..data.loaders import normalizer
+from ..data.volume_reader import VolumeReader
 from ..evaluation.matching import class_names
 from ..heads.committee import CommitteeHead
 from ..heads.places import soft_peak
@@ -65,6 +66,8 @@ def standardising(subject: Subject) -> tuple[Tensor, Tensor]:
 # %% ../../nbs/api/analysis/05_maps.ipynb #fce849e5
 def _batch_of_one(subject: Subject, image: object) -> Tensor:
     if isinstance(subject, Learner):
+        if isinstance(getattr(subject.dls.train_ds, "reader", None), VolumeReader):
+            raise ValueError("There are no maps for a model of volumes. Use predict for its probabilities.")
         items = image if hasattr(image, "iloc") else [image]  # a DataFrame of one row
         return subject.dls.test_dl(items, num_workers=0).one_batch()[0]
     if not isinstance(image, Tensor):

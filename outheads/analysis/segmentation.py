@@ -34,8 +34,7 @@ from ..formats.volumes import network_input, to_slices
 from ..heads.paper import EnsembleHead
 from ..models.probe import probing, reference
 from ..plots import plain_text, show_image, tile_rows
-from ..sources.paths import walk
-from ..sources.scans import find_cases
+from ..sources.scans import one_scan_in
 from ..tasks.segmentation import decide, masks_of
 from ..training.predictor import finite, predict_set, rule_of_learner
 from ..utils.checks import check_int
@@ -140,10 +139,7 @@ def _one_scan(item: AnyImage | Scan, reader: ScanReader) -> Scan:
         return item
     if not (isinstance(item, str | os.PathLike) and (folder := Path(item).expanduser()).is_dir()):
         return reader.read(item)
-    found, problems = find_cases(folder, walk(folder))
-    if len(found) != 1 or problems:
-        raise ValueError(problems[0] if problems else f"it holds {len(found)} scans; give one")
-    return reader.read_files(found[0].files)
+    return reader.read_files(one_scan_in(folder).files)
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #9fd7b8da
 def segment(

@@ -19,16 +19,15 @@ import numpy as np
 import torch
 
 from .copies import contained_names, named_copies, near_copies
-from .decoding import Decoded, Decoding, Memo, decode_images, decode_scans
+from .decoding import Decoded, Decoding, Memo, decode_images, decode_scans, sampled_scans
 from .reader import Framing, Reader, Size, as_shape, check_one_depth, check_scales
 from .rows import MEMORY_GIB, share_memory
 from .scan_reader import ScanReader
 from .sets import ImageSet
 from .splits import Fold, Splittable, Splitting, draw_folds, used, without_parted_copies
-from ..formats.base import UNREADABLE
 from ..formats.pictures import load_image
-from ..formats.volumes import read_scan, to_slices
-from ..models.expects import Expects
+from ..formats.volumes import to_slices
+from ..models.expects import Expects, side_for
 from ..recipes import RECIPES, Recipe, get_recipe, suggest_recipe
 from ..sources.listing import Example, Listing, report, words
 from ..sources.options import Options
@@ -54,10 +53,7 @@ def _image_size(examples: Sequence[Example], limit: int) -> tuple[int, int]:
 
 def _scan_size(examples: Sequence[Example]) -> tuple[int, int]:
     "A size that suits the scans `examples`, judged from up to 15 of them."
-    shapes = []
-    for example in examples[:: -(-len(examples) // 15) or 1]:
-        with suppress(*UNREADABLE, MemoryError):  # it is reported later, with all the others
-            shapes.append(to_slices(read_scan(example.image.files)).shape[2:])
+    shapes = [to_slices(scan).shape[2:] for scan in sampled_scans(examples)]
     typical = np.median(shapes or [(256, 256)], axis=0)
     height, width = np.round(typical * min(1, 256 / typical.max())).clip(min=1)
     return int(height), int(width)
@@ -74,6 +70,8 @@ def choose_size(
     "The size for `listing`. Images are shrunk to `limit` only if nothing else says."
     named = RECIPES.get(listing.recipe or "") if recipe is None else get_recipe(recipe)
     recipe_size = None if recipe is None else get_recipe(recipe).size
+    if listing.decoder == "volumes" and size is None:
+        return as_shape(side_for(_scan_size(listing.splits.get("train", listing.examples)), expects))
     if expects is not None and (expects.fixed or (size is None and recipe_size is None)):
         expects.check_size(None if size is None else as_shape(size))
         return expects.size
@@ -160,7 +158,7 @@ class Corpus:
     def decode(cls, listing: Listing, how: Decoding) -> Self:
         decode = decode_scans if listing.decoder == "scans" else decode_images
         corpus = cls(listing, how, *decode(listing, how))
-        corpus.task = replace(corpus.task, reading=listing.reading)
+        corpus.task = replace(corpus.task, reading={**corpus.task.reading, **listing.reading})
         return corpus
 
     def at(self, positions: Sequence[int]) -> list[Decoded]:
@@ -216,7 +214,7 @@ class Corpus:
     def check(self, folds: Sequence[Fold]) -> None:
         "Refuse broken images and sets on another scale, and warn of copies whose labels differ or that `folds` part."
         problems = [each for i in used(folds) if isinstance(each := self.decoded[i], str)]
-        report(problems, "images", skip=bool(self.how.options.skip_broken))
+        report(problems, self.task.units, skip=bool(self.how.options.skip_broken))
         _warn_of_conflicts(self)
         for fold in folds:
             for name, positions in fold._asdict().items():
@@ -332,7 +330,8 @@ def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
     "What was read, and what will be done to it."
     names = ("training", "validation", "test")
     counts = ", ".join(f"{len(ds):,} {name}" for ds, name in zip(sets, names, strict=False) if len(ds))
-    found = f"{corpus.task.describe()} at {'×'.join(map(str, corpus.reader.size))}; {counts} images"
+    rows = "volumes" if corpus.listing.decoder == "volumes" else "images"
+    found = f"{corpus.task.describe()} at {'×'.join(map(str, corpus.reader.size))}; {counts} {rows}"
     if any(sets[0].groups):
         found += (
             f", split by {corpus.task.group_noun} ({' + '.join(str(len(set(ds.groups))) for ds in sets if len(ds))})"
@@ -340,6 +339,8 @@ def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
     if any(callable(row) for ds in sets for row in ds.rows):
         found += ", streamed"
     notes = list(filter(None, corpus.notes))
+    if corpus.how.options.per_patient and corpus.task.writes == "table":
+        notes.append(f"A {corpus.task.group_noun}'s label is {corpus.task.patient_label}.")
     if corpus.how.options.copies != "ignore" and (copies := corpus.copies()):
         notes.append(f"{len(copies)} picture(s) have copies or near-copies, which our own splits keep together.")
     return "\n".join([*notes, f"{found}. Recipe: {recipe.augmentation}."])

@@ -96,7 +96,7 @@ class Origins:
         return type(None), ()
 
 # %% ../../nbs/api/data/10_dls.ipynb #57e9fd69
-@takes(Options)
+@takes(Options, without=["slices"])
 def image_dls(
     source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
     *,
@@ -112,7 +112,7 @@ def image_dls(
     **options: Any,  # How to read the source
 ) -> DataLoaders:
     "Training and validation loaders, and as `dls[2]` a test loader if the source has test images."
-    reading = Options(**options)
+    reading = Options(**options, slices=False)
     splitting = Splitting(valid_pct=valid_pct, per_class=per_class, seed=seed)
     listing = list_source(source, reading)
     origins = Origins.read(
@@ -121,7 +121,7 @@ def image_dls(
     return origins.loaders(bs, seed)
 
 # %% ../../nbs/api/data/10_dls.ipynb #b3a812ea
-@takes(Options, without=["task", "per_patient", *TABLE_OPTIONS])
+@takes(Options, without=["task", "per_patient", "slices", *TABLE_OPTIONS])
 def mask_dls(
     images: Folder,  # A folder or zip of images, NIfTI or MetaImage volumes, or DICOM series
     masks: Folder | None = None,  # That of their masks, if they are not in `images` too

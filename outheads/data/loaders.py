@@ -34,6 +34,14 @@ from ..utils.devices import usable_device
 class BatchDL(TfmdDL):
     "A `TfmdDL` that asks its data set for whole batches, unless it has transforms for single items."
 
+    passes = 1  # over the data set in each epoch
+
+    def get_idxs(self) -> list[int]:
+        return [index for _ in range(self.passes) for index in TfmdDL.get_idxs(self)]
+
+    def __len__(self) -> int:
+        return super().__len__() if self.passes == 1 else self.passes * self.n // self.bs
+
     def create_batches(self, samps: Iterable[int]) -> Iterator[tuple[Tensor, ...]]:
         if len(self.after_item.fs) or len(self.before_batch.fs):
             return super().create_batches(samps)
@@ -95,7 +103,7 @@ def make_loaders(
     sets: Sequence[ImageSet], recipe: Recipe, *, bs: int | None = None, seed: int = 0, stats: Stats | None = None
 ) -> ImageLoaders:
     "Loaders whose batch order and augmentation depend on `seed` alone."
-    bs = recipe.bs if bs is None else check_int("bs", bs)
+    bs = max(recipe.bs // sets[0].reader.n_slices, 1) if bs is None else check_int("bs", bs)
     device = usable_device()  # before fastai puts the statistics anywhere
     order, augmentation = np.random.SeedSequence(seed).spawn(2)
     rng = np.random.default_rng(augmentation)
@@ -103,6 +111,8 @@ def make_loaders(
     loaders: list[BatchDL] = []
     for ds in sets:
         loaders.append(_loader(replace(ds, rng=rng), bs, transforms, loaders))
+    if sets[0].split_idx == 0 and recipe.epoch_size > len(sets[0]) > 0:
+        loaders[0].passes = round(recipe.epoch_size / len(sets[0]))
     loaders[0].rng = random.Random(int(order.generate_state(1)[0]))
     dls = ImageLoaders(*loaders, device=device)
     dls.asked = recipe

@@ -276,6 +276,7 @@ class Reader(Framing):
     dimmest: dict[str, float] | None = None  # for each dtype of the training images, their lowest peak but for strays
 
     name = "images"
+    n_slices = 1  # in a row
 
     @property
     def key(self) -> str:

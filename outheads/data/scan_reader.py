@@ -50,6 +50,11 @@ class ScanReader:
 
     name = "scans"
     ten_crop = False
+    n_slices = 1  # in a row
+
+    @property
+    def frame(self) -> tuple[int, int]:
+        return self.size
 
     @property
     def key(self) -> str:

@@ -141,6 +141,11 @@ class ImageSet:
     def labels(self, labels: Tensor) -> None:
         self.targets = labels.numpy()
 
+    @property
+    def answers(self) -> Tensor | ndarray | None:
+        "The `labels`; or, where patients are what is scored, one for each patient."
+        return self.task.answers(self.cases) if self.task.scored_units != self.task.units else self.labels
+
     def at(self, positions: Sequence[int]) -> Self:
         "Some of these images. Scans, which have several rows each, cannot be picked so."
         cases, rows = [self.cases[i] for i in positions], [self.rows[i] for i in positions]
@@ -186,7 +191,7 @@ class ImageSet:
         files = [Path(item) for item in items if isinstance(item, str | PathLike)]
         labels = dict(zip(files, _folder_labels(files, self.task.names, self.cases), strict=True))
         examples = [_example(item, i, labels) for i, item in enumerate(items)]
-        cases = [Case(e.id, label=e.label if with_labels else None, columns=e.columns) for e in examples]
+        cases = [Case(e.id, unit=e.unit, label=e.label if with_labels else None, columns=e.columns) for e in examples]
         own = [item for item in items if isinstance(item, Served) and item.reader == self.reader]
         if len(own) == len(items):
             rows, targets = [item.row for item in own], [item.target for item in own if item.target is not None]

@@ -128,7 +128,24 @@ def _hold_out(members: Splittables, share: float, name: str, seed: Seed) -> tupl
         return _stratified_hold_out(members, share, name, seed)
     groups = _shuffled_groups(members, seed)
     count = min(max(round(share * len(groups)), 1), len(groups) - 1)
-    return _of_groups(members, groups[:count])
+    sizes, most = Counter(_groups(members)), 1.5 * share * len(members)
+    if sum(sizes[group] for group in groups[:count]) <= most:
+        return _of_groups(members, groups[:count])
+    held, rest = _of_groups(members, _filling(groups, sizes, share * len(members)))
+    if len(held) > most and len(groups) < len(members):
+        actual = len(held) / len(members)
+        warn(f"To keep groups whole, the {name} set has {actual:.0%}, not {share:.0%}. Add groups.", stacklevel=2)
+    return held, rest
+
+
+def _filling(groups: list[str], sizes: Counter[str], room: float) -> list[str]:
+    "The first of `groups` that fit into `room` together, where a draw has hit one so large that little would be left."
+    chosen = []
+    for group in groups:
+        if sizes[group] <= room:
+            chosen.append(group)
+            room -= sizes[group]
+    return chosen or [min(groups, key=sizes.__getitem__)]
 
 
 def _parts(members: Splittables, k: int, seed: Seed) -> list[tuple[Splittables, Splittables]]:

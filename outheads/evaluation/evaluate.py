@@ -36,6 +36,7 @@ from ..tasks.classification import Classes
 from ..tasks.kinds import TASKS
 from ..tasks.rules import check_sensitivity
 from ..training.familiar import known_provenance
+from ..training.patients import patient_outputs, recording_members
 from ..training.predict import check_predicts
 from ..training.predictor import deciding_task, finite, get_preds, rule_of_learner, set_outputs
 from ..utils.arguments import takes
@@ -74,7 +75,10 @@ def _of_our_set(learn: Learner, dl: DataLoader, matching: Matching, split: str) 
         cases = [replace(case, truth=target) for case, target in zip(cases, ds.targets, strict=True)]
     task = _learners_task(learn, ds.task, matching)
     cases = [matched_case(case, matching, task) for case in cases]
-    prediction = task.kept(_outputs(learn, dl), cases)
+    with recording_members(learn, cases) as record:
+        prediction = task.kept(_outputs(learn, dl), cases)
+    if record:
+        prediction = task.kept([patient_outputs(learn, record, cases)], cases)
     return scored_set(task, task.evidence(prediction, cases), cases, ds, split)
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #818d36fb
@@ -185,11 +189,12 @@ def _as_asked(
     return Evaluation(replace(scored, internal={k: each for k, each in scored.internal.items() if k not in changed}))
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #5bd747ca
-@takes(Options, without=["task", "same_scale"])
+@takes(Options, without=["task", "same_scale", "slices"])
 def evaluate(
     learn: Learner,  # Anyone's: for classes, several labels, a number or masks
     source: Source = None,  # Labelled images from elsewhere, as in `image_dls`; by default the learner's own
     *,
+    masks: str | os.PathLike[str] | None = None,  # For a model of masks: their folder, if they are not in `source`
     split: str | None = None,  # `"train"`, `"valid"` or `"test"`; of a source also `"all"`, and by default its test set
     dl: DataLoader | None = None,  # A loader with labels to score in place of `split`; classes are matched by name
     groups: Values | Groups | None = None,  # The patients' column, or each scored example's patient; ours know theirs
@@ -207,8 +212,10 @@ def evaluate(
         check_sensitivity(sensitivity)
     asked = partial(_as_asked, learn, sensitivity=sensitivity, positive=positive, prevalence=prevalence)
     if source is None:
-        if out is not None or options:
-            raise ValueError(f"{', '.join(options) or 'out'} goes with a source, as in evaluate(learn, 'other.csv').")
+        if out is not None or masks is not None or options:
+            raise ValueError(
+                f"{', '.join(options) or 'out or masks'} goes with a source, as in evaluate(learn, 'other.csv')."
+            )
         return asked(scored_by(learn, split or "valid") if dl is None else scored_on(learn, dl), groups)
     if dl is not None or isinstance(source, DataLoader):
         raise ValueError("Give a source as the second argument, or a loader as dl=, and only one of them.")
@@ -220,11 +227,13 @@ def evaluate(
         )
     folder = None if out is None else Path(out).expanduser()
     if folder:
-        check_outside(folder, [source, options.get("images")])
+        check_outside(folder, [source, masks, options.get("images")])
         check_out(folder)
     finder = groups if isinstance(groups, str | bool) or callable(groups) else None
     with collected_warnings() as warnings:
-        outside = read_outside(learn, source, Options(**options, groups=finder), split, new_patients=new_patients)
+        outside = read_outside(
+            learn, source, masks, Options(**options, groups=finder), split, new_patients=new_patients
+        )
         evaluation = asked(scored_outside(learn, outside), groups if finder is None else None)
     if folder:
         card = known_provenance(learn).about.get("card", "")

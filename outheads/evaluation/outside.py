@@ -16,8 +16,11 @@ import pandas as pd
 import torch
 from fastai.learner import Learner
 
+from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet, target_of
+from ..data.volume_reader import VolumeReader
 from .intervals import Estimate, describe_intervals
+from .outside_masks import mask_cases, mask_evidence, read_masks
 from outheads.evaluation.page import (
     Section,
     by_outcome,
@@ -36,6 +39,7 @@ from .privacy import breakdowns, redacted
 from .scored import AUC, SENSITIVITY, SPECIFICITY, Scored, cell, item_ids, scored_set
 from .shortcuts import shortcut_table, shortcuts_in_words
 from .summary import Evaluation
+from ..formats.base import ScanFiles
 from ..sources.identifiers import plural
 from ..sources.labels import given_classes
 from ..sources.layouts import list_source
@@ -45,17 +49,20 @@ from ..tasks.base import Case, Task, by_unit
 from ..tasks.multilabel import MultiLabel, separator
 from ..training.familiar import known_provenance
 from ..training.overlap import TrainingRecord, check_overlap
-from ..training.predict import predicted_for, readable, task_of_learner
+from ..training.patients import pools_patients
+from ..training.predict import predicted_for, readable, reader_of, task_of_learner
 from ..utils.checks import check_choice
 from ..utils.files import csv_text, write_text
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #4a9947b8
 class Outside(NamedTuple):
     examples: list[Example]  # those that are scored
+    cases: list[Case]  # their right answers
     task: Task  # the model's, as it reads their labels
     lacking: list[str]  # the model's labels that they have no column for
     description: str
     overlap: str  # what was checked against the training data
+    bags: bool  # whether the model pools a patient's images itself
 
 
 def _part(listing: Listing, split: str | None) -> tuple[list[Example], str]:
@@ -88,56 +95,81 @@ def _with_names(examples: list[Example], task: Task, classes: list[str]) -> list
 def _training_record(learn: Learner) -> TrainingRecord:
     "Of the images that the model's study trained it on, and of those in its loaders."
     stored, ds = vars(learn).get("training_record") or TrainingRecord.of([]), learn.dls.train_ds
-    if isinstance(ds, ImageSet):
-        examples: list[Example] = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
+    if isinstance(ds, ImageSet) and ds.task.units != "images":  # its rows are not what the files hold
+        files = [case for case in ds.cases if Path(case.id).is_file()]
+        examples = [Example(ScanFiles([Path(c.id)], c.id, c.id), c.label, c.id, c.group) for c in files]
+    elif isinstance(ds, ImageSet):
+        examples = [replace(e, image=Path(e.id)) if Path(e.id).is_file() else e for e in ds.items]
     else:
         examples = [Example(Path(name), None, name) for name in item_ids(ds, len(ds)) if Path(name).is_file()]
     known = {example.id for example in stored.examples}
     return stored + TrainingRecord.of([example for example in examples if example.id not in known])
 
 
-def read_outside(learn: Learner, source: Source, options: Options, split: str | None, *, new_patients: bool) -> Outside:
-    task, about = task_of_learner(learn), known_provenance(learn).about
-    if options.per_patient is None and about.get("per_patient"):
+def _listing(learn: Learner, task: Task, source: Source, masks: Source, options: Options) -> Listing:
+    "`source`, listed as the model's own data were."
+    reader = reader_of(learn)
+    if isinstance(reader, ScanReader):
+        masks = masks or source
+    elif masks is not None:
+        raise ValueError("masks is for a model of masks, and this one labels whole images. Leave it out.")
+    if options.per_patient is None and known_provenance(learn).about.get("per_patient"):
         options = replace(options, per_patient=True)  # as its study scored it
-    recalling = Recalling(**vars(replace(options, task=task.name)), reading=task.reading)
-    listing = list_source(source, recalling, keep_splits=False)
+    options = replace(options, task=task.name, slices=isinstance(reader, VolumeReader) and reader.n_slices)
+    recalling = Recalling(**vars(options), reading=task.reading)
     if options.groups is None and (pattern := task.reading.get("pattern")):
         with suppress(ValueError):  # these files are named in another way
-            listing = list_source(source, replace(recalling, groups=pattern), keep_splits=False)
+            return list_source(source, replace(recalling, groups=pattern), masks=masks, keep_splits=False)
+    return list_source(source, recalling, masks=masks, keep_splits=False)
+
+
+def read_outside(
+    learn: Learner, source: Source, masks: Source, options: Options, split: str | None, *, new_patients: bool
+) -> Outside:
+    task = task_of_learner(learn)
+    listing = _listing(learn, task, source, masks, options)
     examples, note = _part(listing, split)
-    if options.skip_broken:
-        examples = readable(learn, examples)
-    lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
-    examples = _with_names(examples, task, given_classes(options))
-    if isinstance(task, MultiLabel):
-        task = replace(task, mark=separator([str(example.label) for example in examples]))
-    by_group = not new_patients and options.groups is not False
-    overlap = check_overlap(
-        _training_record(learn), examples, task.name, images=options.copies != "ignore", groups=by_group
-    )
-    nouns = {"noun": "group", "units": task.units} | {
-        k: v for k, v in listing.reading.items() if k in ("noun", "units")
-    }
+    if listing.decoder == "scans":
+        read = read_masks(learn, listing, examples, options)
+        examples, (cases, lacking) = list(read), mask_cases(learn, read, options)
+    else:
+        examples = readable(learn, examples) if options.skip_broken else examples
+        examples = _with_names(examples, task, given_classes(options))
+        if isinstance(task, MultiLabel):
+            task = replace(task, mark=separator([str(example.label) for example in examples]))
+        cases = [Case(e.id, e.group, e.unit, e.label, target_of(e, task), columns=e.columns) for e in examples]
+        lacking = [name for name in task.names if name not in listing.flags] if listing.flags else []
+        task.answers(cases)  # a patient without one label is refused before anything is predicted
+
+    # Where each scan merely counts as a patient, its name says nothing of who that is.
+    by_group = not new_patients and options.groups is not False and listing.reading.get("noun") != "scan"
+    record = _training_record(learn)
+    overlap = check_overlap(record, examples, task.name, images=options.copies != "ignore", groups=by_group)
+    nouns = {"noun": listing.reading.get("noun", "group"), "units": listing.reading.get("units", task.units)}
     task = replace(task, reading={**task.reading, **nouns})
-    return Outside(examples, task, lacking, "\n".join(filter(None, [listing.note, note])), overlap)
+    description = "\n".join(filter(None, [listing.note, note]))
+    return Outside(examples, cases, task, lacking, description, overlap, pools_patients(learn))
 
 # %% ../../nbs/api/evaluation/09_outside.ipynb #456b4fc4
 def scored_outside(learn: Learner, outside: Outside) -> Scored:
     "What `learn` predicts for the examples of `outside`, beside their labels."
-    examples, task = outside.examples, outside.task
-    cases = [Case(e.id, e.group, e.unit, e.label, target_of(e, task), columns=e.columns) for e in examples]
-    predicted, flags, ds = predicted_for(learn, examples)
-    evidence = task.evidence({"test": torch.from_numpy(predicted)}, cases)
+    examples, cases, task = outside.examples, outside.cases, outside.task
+    if task.view == "masks":
+        evidence, unfamiliar, ds = mask_evidence(learn, examples, cases), None, None
+    else:
+        predicted, flags, ds, _ = predicted_for(learn, examples)
+        evidence = task.evidence({"test": torch.from_numpy(predicted)}, cases)
+        unfamiliar = pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype)
+    is_by_patient = bool(cases[0].unit) and task.view != "masks"
 
     about = known_provenance(learn).about
     scored = replace(
         scored_set(task, evidence, cases, ds, "outside"),
         decisions=task.decisions(evidence.numpy()) if isinstance(task, MultiLabel) else None,  # at the loss's own cut
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
-        unfamiliar=pd.Series([flags.iloc[unit].max() for unit in by_unit(cases)], dtype=flags.dtype),
+        unfamiliar=unfamiliar,
         overlap=outside.overlap,
-        internal=about.get("scores", {}) if about.get("per_patient", False) == bool(cases[0].unit) else {},
+        internal=about.get("scores", {}) if about.get("per_patient", False) == is_by_patient else {},
     )
     return replace(scored.without(outside.lacking), internal={}) if outside.lacking else scored
 
@@ -191,12 +223,14 @@ def write_outside_report(
     shown = Evaluation(replace(scored, columns=pd.DataFrame(coarse)))
     ids = {str(each) for each in [*scored.ids, *scored.groups]} - set(scored.task.names)
     units = plural(scored.task.group_noun) if any(scored.groups) else "images"
-    pooling = pooling_in_words(scored.task) if outside.examples[0].unit else ""
+    is_pooled = outside.examples[0].unit and scored.task.view != "masks"
+    pooling = pooling_in_words(scored.task, bags=outside.bags) if is_pooled else ""
     methods = " ".join(filter(None, [_METHODS, pooling, scored.overlap, describe_intervals(units)]))
     performance, everyone = shared_section(shown), cohort({"external": outside.examples}, outside.task, levels)
     first, _, *rest = headline(evaluation)
     others = scored.columns.drop(columns=scored.task.reading.get("covariates", []), errors="ignore")
-    shortcuts = shortcuts_in_words(shortcut_table(replace(scored, columns=others)), "the model's")
+    has_labels = scored.task.view != "masks"
+    shortcuts = shortcuts_in_words(shortcut_table(replace(scored, columns=others)), "the model's") if has_labels else []
     page = render(
         _PAGE,
         title="External validation",

@@ -30,7 +30,7 @@ from .summary import Evaluation
 from ..plots import figure_bytes
 from ..sources.identifiers import plural
 from ..sources.listing import Example, natural_order
-from ..tasks.base import Task
+from ..tasks.base import Case, Task
 from ..utils.files import write_bytes
 
 # %% ../../nbs/api/evaluation/08_page.ipynb #ad38a751
@@ -42,22 +42,20 @@ def data_name(source: object) -> str:
 def _class_counts(examples: Sequence[Example], task: Task) -> dict[str, int]:
     if task.view not in ("classes", "labels") or not examples:
         return {}
-    targets = torch.stack([torch.as_tensor(task.target(str(example.label))) for example in examples])
-    return dict(zip(task.names, task.counts(targets), strict=True))
+    cases = [Case(e.id, unit=e.unit, truth=task.target(str(e.label))) for e in examples]
+    return dict(zip(task.names, task.counts(torch.from_numpy(task.answers(cases))), strict=True))
 
 
 def cohort(parts: Mapping[str, Sequence[Example]], task: Task, levels: Mapping[str, Mapping[str, str]]) -> pd.DataFrame:
     "A column of counts for each of `parts`. `levels` has what stands for each value of the columns that are kept."
     columns = {}
     for part, examples in parts.items():
-        counts = {task.units: len(examples)}
+        counts, of_classes = {task.units: len(examples)}, _class_counts(examples, task)
         if task.scored_units != task.units:  # the rest counts patients
             examples = list({example.unit: example for example in examples}.values())
         if patients := {example.group for example in examples} - {None}:
             counts[plural(task.group_noun) + ", of whom" * (task.scored_units != task.units)] = len(patients)
-        counts |= {
-            f"{'label' if task.view == 'labels' else 'class'} {k}": n for k, n in _class_counts(examples, task).items()
-        }
+        counts |= {f"{'label' if task.view == 'labels' else 'class'} {k}": n for k, n in of_classes.items()}
         for name, level_of in levels.items():
             found = Counter(level_of[example.columns.get(name, "")] for example in examples)
             if is_impersonal(name, level_of.values()):
@@ -92,16 +90,25 @@ def by_outcome(scored: Scored) -> dict[str, pd.DataFrame]:
     return {title: pd.DataFrame(rows, columns=["", *outcomes])} if len(rows) > 1 else {}
 
 
-def pooling_in_words(task: Task) -> str:
-    "How a patient is scored, for the methods."
+def pooling_in_words(task: Task, *, bags: bool) -> str:
+    "How a patient is labelled and scored, for the methods. With `bags` the model was fitted to patients."
+    label = f"A {task.group_noun}'s label was {task.patient_label}."
+    if bags:
+        return (
+            f"{label} The committee was fitted to and scored on {plural(task.group_noun)}, as bags of images "
+            "(multiple-instance learning): its members read the mean of the images' features, the maximum of their "
+            "maxima, or all their patches together."
+        )
     how = "the highest" if task.view == "labels" else "the average"
-    return f"Each {task.group_noun} was scored once, by {how} of the predictions for their images."
+    return f"{label} Each {task.group_noun} was scored once, by {how} of the predictions for their images."
 
 
 def target_in_words(task: Task) -> str:
     "What a model for `task` predicts, and from what."
-    columns, inputs = task.reading.get("labels", []), ["images", *task.reading.get("covariates", [])]
+    columns, inputs = task.reading.get("labels", []), [task.units, *task.reading.get("covariates", [])]
     target = f"the column {columns[0]!r}" if len(columns) == 1 else "the label"
+    if task.view == "masks":
+        return f"The model segments scans into {len(task.names)} classes ({', '.join(task.names)})."
     kind = "a measurement" if task.view == "numbers" else task.describe()
     sources = " and ".join(filter(None, [", ".join(inputs[:-1]), inputs[-1]]))
     return f"The model predicts {target} from {sources}. The target is {kind[0].lower()}{kind[1:]}."

@@ -55,7 +55,15 @@ def dicom_header(path: Path) -> "Dataset":
 @lru_cache(maxsize=2**17)
 def _tags(path: Path, version: tuple[int, int]) -> dict[str, str]:
     header = dicom_header(path)
-    names = "PatientID", "StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "ImageType", "BitsStored"
+    names: tuple[str, ...] = (
+        "PatientID",
+        "StudyInstanceUID",
+        "SeriesInstanceUID",
+        "SOPClassUID",
+        "ImageType",
+        "BitsStored",
+    )
+    names += ("ImagePositionPatient",)
     places = "Manufacturer", "ManufacturerModelName", "StationName", "InstitutionName"
     return {name: str(header.get(name) or "").strip() for name in (*names, *places)}
 

@@ -10,7 +10,7 @@ __all__ = ['COLOUR', 'value_name', 'parse_value', 'Mask', 'as_mask', 'is_jpeg', 
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -274,9 +274,9 @@ def map_values(masks: list[Mask], classes: Mapping[Any, str] | None = None) -> d
     return mapping
 
 # %% ../../nbs/api/formats/04_masks.ipynb #5a7334d2
-def labels_of(mask: Mask, mapping: Mapping[int, str]) -> ndarray:
-    "Class indices `(slices, height, width)`."
-    numbers = {name: k for k, name in enumerate(class_list(mapping))}
+def labels_of(mask: Mask, mapping: Mapping[int, str], classes: Sequence[str] = ()) -> ndarray:
+    "Indices `(slices, height, width)` among `classes`, which are by default those of `mapping`."
+    numbers = {name: k for k, name in enumerate(classes or class_list(mapping))}
     numbers["ignore"] = IGNORE
     labels = np.array([numbers[mapping[value]] for value in mask.values], np.uint8)
     return labels[unpacked(mask.index, mask.shape)]

@@ -97,7 +97,7 @@ def array_examples(
             f"{name} has shape {images.shape}, which looks like features. Fit those with CommitteeClassifier or "
             "CommitteeRegressor. Only if they are flattened pixels, reshape them to (n, H, W) or (n, H, W, C)."
         )
-    if isinstance(images, np.ndarray) and images.ndim not in (3, 4):
+    if isinstance(images, np.ndarray) and images.ndim not in (3, 4, 5):
         raise ValueError(f"{name} has shape {images.shape}. Reshape it to (n, H, W), (n, H, W, C) or (n, C, H, W).")
     names = _label_names(labels.ravel(), name, classes)
     patients = [None] * len(images) if groups is None else [str(group) for group in groups]
@@ -145,8 +145,6 @@ def list_npz(path: Path) -> Listing:
     "The examples in the `.npz` file `path`."
     arrays = _read_npz(path)
     classes = arrays["classes"].astype(str).tolist() if "classes" in arrays else None
-    if re.search("mnist3d", path.stem.lower()):
-        raise ValueError(f"{path} is one of MedMNIST's sets of volumes. Only 2-D images are classified; use a 2-D set.")
     splits = {}
     for split, x, y in _array_names():
         if x in arrays and y not in arrays:

@@ -69,7 +69,7 @@ def from_headers(examples: Sequence[Example]) -> Iterator[Candidate]:
 # %% ../../nbs/api/sources/03_candidates.ipynb #285e2a6e
 def _parts(example: Example) -> Words:
     "Its folders, and its name without a type. An image in memory has neither."
-    if isinstance(example.image, ScanFiles):
+    if isinstance(example.image, ScanFiles) and example.image.masks:
         return tuple(example.image.name.lower().split("/"))
     path = "" if example.id.endswith("]") else re.sub(r"\.[a-z]\w*$", "", example.id.lower())
     return tuple(path.replace("\\", "/").split("/"))

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..formats.pictures import EXTENSIONS
+from ..formats.base import suffix
+from ..formats.volumes import SCAN_TYPES
 from . import cells
 from .identifiers import CLASS, LABEL, MEASURE, PEOPLE, names_column, noun_of
 from .labels import given_classes
@@ -36,7 +37,7 @@ class NotLabels(ValueError):
 # %% ../../nbs/api/sources/09_columns.ipynb #9d803678
 def is_header(row: Iterable[str]) -> bool:
     "Whether `row` has a usual name for the images' column and another for the classes'."
-    kinds = [set(words(cell)) for cell in row if Path(cell).suffix.lower() not in EXTENSIONS]
+    kinds = [set(words(cell)) for cell in row if suffix(Path(cell)) not in SCAN_TYPES]
     return any(kind & _FILE for kind in kinds) and any(kind & LABEL for kind in kinds)
 
 # %% ../../nbs/api/sources/09_columns.ipynb #1b300327
@@ -63,7 +64,7 @@ def _check_numbers(sample: pd.DataFrame, numbers: str, lost: list[str], root: Pa
     "The column `numbers` finds images, and the columns `lost` do not."
     is_unnamed = not set(words(numbers)) & _FILE - {"id"}
     for name in lost:
-        has_type = all(Path(cell).suffix.lower() in EXTENSIONS for cell in sample[name])
+        has_type = all(suffix(Path(cell)) in SCAN_TYPES for cell in sample[name])
         if has_type or (is_unnamed and set(words(name)) & _FILE - {"id", "name"} and sample[name].is_unique):
             raise NotLabels(
                 f"the files in its column {name!r}, such as {sample[name].iloc[0]}, are not found in {root}. Give the "

@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 from warnings import warn
 
-from ..formats.pictures import TYPES_READ, is_image
+from ..formats.base import stem
+from ..formats.pictures import TYPES_READ
+from ..formats.volumes import is_image_or_volume
 from .identifiers import is_patient_folder, may_be_patient_folder
 from .labels import given_classes, spelling_key
 from .listing import SPLITS, Example, Listing, as_listing, natural_order, split_named, words
@@ -30,13 +32,13 @@ def _leave_out(paths: list[Path], why: str) -> None:
 
 def _class_examples(paths: list[Path]) -> list[Example]:
     "The images of those `paths` that are folders, labelled with the folder's name."
-    _leave_out([p for p in paths if is_image(p) and not p.is_dir()], "outside any class folder")
+    _leave_out([p for p in paths if is_image_or_volume(p) and not p.is_dir()], "outside any class folder")
     examples = []
     for folder in filter(Path.is_dir, paths):
         label = unicodedata.normalize("NFC", folder.name)
         files = list(walk(folder))
-        _leave_out([p for p in files if not is_image(p)], "of a type that is not read as an image")
-        examples += [Example(p, label, str(p)) for p in files if is_image(p)]
+        _leave_out([p for p in files if not is_image_or_volume(p)], "of a type that is not read as an image")
+        examples += [Example(p, label, str(p)) for p in files if is_image_or_volume(p)]
     return examples
 
 # %% ../../nbs/api/sources/05_folders.ipynb #dd4bc35d
@@ -67,7 +69,9 @@ def list_folder(root: Path) -> Listing:
         splits[split] = _class_examples(inside)
     others = [p for p in top if p not in split_folders]
     if "train" in splits:
-        _leave_out([f for p in others if p.is_dir() for f in walk(p) if is_image(f)], "beside the split folders")
+        _leave_out(
+            [f for p in others if p.is_dir() for f in walk(p) if is_image_or_volume(f)], "beside the split folders"
+        )
     else:
         splits["train"] = _class_examples(others)
     if not any(splits.values()):
@@ -186,7 +190,7 @@ def wrapped_folder(folder: Path) -> Path | None:
     inside = [path for path in entries(folder) if path.is_dir() or not _is_paperwork(path)]
     if len(inside) != 1 or not inside[0].is_dir() or inside[0].name.lower() in SPLITS:
         return None
-    if folder.resolve().is_relative_to(inside[0].resolve()) or all(map(is_image, entries(inside[0]))):
+    if folder.resolve().is_relative_to(inside[0].resolve()) or all(map(is_image_or_volume, entries(inside[0]))):
         return None
     return inside[0]
 
@@ -209,8 +213,8 @@ def _named_examples(folder: Path) -> list[Example]:
     inside = entries(folder)
     if len(inside) == 1 and inside[0].is_dir() and inside[0].name == folder.name:
         inside = entries(inside[0])
-    files = list(filter(is_image, inside))
-    found = [_NUMBERED.fullmatch(unicodedata.normalize("NFC", path.stem)) for path in files]
+    files = list(filter(is_image_or_volume, inside))
+    found = [_NUMBERED.fullmatch(unicodedata.normalize("NFC", stem(path))) for path in files]
     labels = [each[1] for each in found if each and not _CAMERA.fullmatch(each[1])]
     if any(map(Path.is_dir, inside)) or len(labels) < len(files):
         return []

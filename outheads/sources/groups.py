@@ -263,8 +263,11 @@ def with_groups(listing: Listing, options: Options, *, keep_splits: bool = True)
         )
     if not options.per_patient:
         return listing
-    if not all(example.group for example in listing.examples):
-        raise ValueError("per_patient needs to know the patients. Name their column or pattern with groups=.")
+    if lacking := [example.id for example in listing.examples if not example.group]:
+        raise ValueError(
+            f"per_patient needs to know the patients, and {lacking[0]} has none. Name their column or pattern with "
+            "groups=."
+        )
     return replace(listing, examples=[replace(example, unit=example.group) for example in listing.examples])
 
 # %% ../../nbs/api/sources/03_groups.ipynb #3e8b9579
@@ -300,5 +303,8 @@ def patients_of(
         presumed = finder.paths.presumed(flat=True, finest=True) if is_plain else None
         found = finder.find() or presumed or next((each for each in lone if any(each.values)), None)
     if found is None or sum(map(bool, found.values)) < len(files) / 2:
-        raise ValueError("per_patient needs to know the patients. Give a pattern that finds them with groups=.")
+        raise ValueError(
+            "per_patient needs to know the patients. Give their column or a pattern that finds them with groups=, or "
+            "a folder for each. For a row for each image, say per_patient=False."
+        )
     return [group or str(file) for file, group in zip(files, _one_spelling(found.values), strict=True)]

@@ -20,7 +20,7 @@ from fastai.data.core import DataLoaders
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ..formats.pictures import is_image
+from ..formats.volumes import is_image_or_volume
 from .arrays import array_examples, list_dataset, list_npz
 from outheads.sources.exports import (
     JSON_TYPES,
@@ -42,6 +42,7 @@ from .paths import entries, existing, find_images
 from .scans import Folder, Paired, scans_with_masks, with_units
 from .sheets import SHEET_TYPES
 from .tables import finder_for, folder_with_table, list_table, table_with_metadata
+from .volumes import with_volumes
 from ..utils.checks import check_choice
 
 # %% ../../nbs/api/sources/14_layouts.ipynb #e907129b
@@ -234,14 +235,14 @@ def list_source(
     if test is not None:
         listing = _with_test(listing, source, test, options)
     listing = with_groups(tidied(listing, options), options, keep_splits=keep_splits)
-    return with_units(listing) if listing.decoder == "scans" else listing
+    return with_units(listing) if listing.decoder == "scans" else with_volumes(listing, options)
 
 # %% ../../nbs/api/sources/14_layouts.ipynb #09d3e3bb
-def loose_examples(images: Any) -> list[Example]:
-    "Files, folders of them, or pictures in memory, alone or in a list."
+def loose_examples(images: Any, *, volumes: bool = False) -> list[Example]:
+    "Files, folders of them, or pictures or `volumes` in memory, alone or in a list."
     is_one = isinstance(images, str | os.PathLike | Image.Image)
     if hasattr(images, "ndim") and not isinstance(images, pd.Series):
-        is_one = images.ndim == 2 or (images.ndim == 3 and _has_bands(images))
+        is_one = images.ndim == 2 or (images.ndim == 3 and (volumes or _has_bands(images)))
     examples = []
     for i, item in enumerate([images] if is_one else images):
         if isinstance(item, str | os.PathLike):
@@ -262,9 +263,11 @@ def list_images(source: Source, options: Options) -> Listing:
     "`list_source`, unless `source` is images without labels."
     is_loose = isinstance(source, list | Image.Image) or (hasattr(source, "ndim") and not hasattr(source, "columns"))
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
-        is_loose = all(map(is_image, entries(path) if path.is_dir() else [path]))
+        is_loose = all(map(is_image_or_volume, entries(path) if path.is_dir() else [path]))
         if is_loose and path.is_dir():
             with suppress(ValueError), catch_warnings():  # the files' names may hold the classes
                 filterwarnings("ignore", "Left out .* outside any class folder")
                 return list_source(source, options, keep_splits=False)
-    return Listing(loose_examples(source), []) if is_loose else list_source(source, options, keep_splits=False)
+    if is_loose:
+        return with_volumes(Listing(loose_examples(source), []), options)
+    return list_source(source, options, keep_splits=False)

@@ -58,7 +58,7 @@ class Listing:
     ordered: bool = False  # whether the order of `classes` was given
     task: str | None = None  # where the layout has settled it
     flags: tuple[str, ...] = ()  # the labels that have a column each, if that is how they were given
-    decoder: str = "images"  # or "scans"
+    decoder: str = "images"  # or "volumes"; or "scans", which have masks
     options_used: tuple[str, ...] = ()  # the names of the `Options` that the layout has dealt with
     problems: list[str] = field(default_factory=list)  # to report together with those of decoding
     reading: dict[str, Any] = field(default_factory=dict)  # how its labels were read, for a model to remember

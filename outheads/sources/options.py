@@ -45,7 +45,16 @@ class Options:
         "NAME|REGEX",
         off="The images are independent, whatever their columns or names suggest",
     )
-    per_patient: bool | None = option("Score each patient's images together, as one", SWITCH)
+    per_patient: bool | None = option(
+        "The label belongs to the patient: each is scored once, and a committee is fitted to patients", SWITCH
+    )
+    slices: int | None = option(
+        "For volumes: the most slices of each that are embedded, by default 32. More are averaged into so many",
+        "N",
+        type=int,
+        tags="no-compare no-train",
+        off="There are no volumes: each DICOM slice is an image of its own, and an array's third axis holds bands",
+    )
     copies: str | None = option(
         "What to leave out of training if the source's own splits part it: drop, for true copies, as by default; "
         "drop_lookalikes, for look-alikes too; or ignore, to take every image as distinct",

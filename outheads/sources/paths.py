@@ -23,7 +23,9 @@ from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 from warnings import warn
 
-from ..formats.pictures import EVERYDAY_TYPES, EXTENSIONS, TYPES_READ, is_image
+from ..formats.base import stem, suffix
+from ..formats.pictures import EVERYDAY_TYPES, TYPES_READ
+from ..formats.volumes import SCAN_TYPES, VOLUME_TYPES, is_image_or_volume
 from .listing import split_named
 
 # %% ../../nbs/api/sources/04_paths.ipynb #03212a2e
@@ -58,7 +60,7 @@ def find_images(places: Sequence[str | os.PathLike[str]]) -> list[Path]:
         path = Path(place).expanduser()
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist. Give image files, or folders of them.")
-        files += filter(is_image, walk(path)) if path.is_dir() else [path]
+        files += filter(is_image_or_volume, walk(path)) if path.is_dir() else [path]
     if not files:
         raise ValueError(f"Found no images in {', '.join(map(str, places))}. {TYPES_READ}")
     return files
@@ -196,12 +198,12 @@ class Finder:
     def inside(self, cell: str) -> list[Path]:
         "The images in the one folder that `cell` names."
         path = PureWindowsPath(cell)  # it takes either kind of slash
-        if not path.name or path.suffix.lower() in EXTENSIONS:
+        if not path.name or suffix(Path(path.name)) in SCAN_TYPES:
             return []
         direct = self.root / path.as_posix()
         is_folder = os.path.isdir(direct)  # noqa: PTH112  (Path raises if a name is too long)
         folders = [direct] if is_folder else self._folders.get(tuple(map(folded, path.parts)), [])
-        return list(filter(is_image, walk(folders[0]))) if len(folders) == 1 else []
+        return list(filter(is_image_or_volume, walk(folders[0]))) if len(folders) == 1 else []
 
     def _find(self, cell: str, split: str | None) -> list[Path]:
         found = self._by_path(cell, split)
@@ -211,12 +213,12 @@ class Finder:
     def _by_path(self, cell: str, split: str | None) -> list[Path]:
         *folders, name = cell.replace("\\", "/").split("/")
         direct = self.root / "/".join([*folders, name])
-        if os.path.isfile(direct) and is_image(direct):  # noqa: PTH113  (Path raises if a name is too long)
+        if os.path.isfile(direct) and is_image_or_volume(direct):  # noqa: PTH113  (Path raises if a name is too long)
             return [direct]
         found = self._named(name).within(folders)
         if split:
             found = _in_split(found, split, self.root)
-        exact = [p for p in found if name in (p.name, p.stem)]
+        exact = [p for p in found if name in (p.name, p.stem, stem(p))]
         return exact or found
 
     def _by_address(self, cell: str, split: str | None) -> list[Path]:
@@ -241,11 +243,12 @@ class Finder:
     def _index(self) -> dict[str | int, list[Path]]:
         "Each image under its name, its stem and its number."
         index: dict[str | int, list[Path]] = defaultdict(list)
-        for path in filter(is_image, walk(self.root)):
+        for path in filter(is_image_or_volume, walk(self.root)):
             index[folded(path.name)].append(path)
-            index[folded(path.stem)].append(path)
-            if path.stem.isdecimal():
-                index[int(path.stem)].append(path)
+            name = stem(path) if suffix(path) in VOLUME_TYPES else path.stem
+            index[folded(name)].append(path)
+            if name.isdecimal():
+                index[int(name)].append(path)
         return dict(index)
 
     @cached_property

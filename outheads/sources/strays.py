@@ -17,7 +17,7 @@ from warnings import warn
 
 import numpy as np
 
-from ..formats.base import UNREADABLE
+from ..formats.base import UNREADABLE, stem
 from ..formats.dicom import dicom_tags
 from ..formats.pictures import load_image, miniature
 from .listing import Example
@@ -29,7 +29,7 @@ PHOTO = r"(?:images?|imgs?|photos?|originals?)"
 
 
 def _is_mask_file(path: Path, stems: set[tuple[Path, str]]) -> bool:
-    found = re.fullmatch(rf"(.+?)[_ .-]{_MASK}(?:[_ -]?\d+)?|{_MASK}[_ -](.+)", path.stem.lower())
+    found = re.fullmatch(rf"(.+?)[_ .-]{_MASK}(?:[_ -]?\d+)?|{_MASK}[_ -](.+)", stem(path).lower())
     if not found:
         return False
     base = found[1] or found[2]
@@ -39,7 +39,7 @@ def _is_mask_file(path: Path, stems: set[tuple[Path, str]]) -> bool:
 
 def named_masks(files: Mapping[Path, tuple[str, ...]]) -> set[Path]:
     "Those of `files`, which come with their folders from their class's downwards, that are named as masks."
-    stems, homes = {(path.parent, path.stem.lower()) for path in files}, set(files.values())
+    stems, homes = {(path.parent, stem(path).lower()) for path in files}, set(files.values())
     with_photos = homes | {
         each[:i] for each in homes for i, name in enumerate(each) if re.fullmatch(PHOTO, name.lower())
     }

@@ -94,7 +94,9 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
         if lacking and not files:
             warn(f"Passed over row {number}, which names no image:\n  {name}: {[*cells.values()]}", stacklevel=2)
         elif lacking:
-            problems.append(f"{where}: it has no value for {' or '.join(lacking)}{sheet.hints.get(cells['class'], '')}")
+            of = " of ".join(filter(None, [cells["image"], values.get("group")]))
+            hint = sheet.hints.get(cells["class"], "")
+            problems.append(f"{where}: it has no value for {' or '.join(lacking)}{hint} ({of})")
         elif values["class"] in sheet.strays:
             problems.append(f"{where}: its class is {values['class']!r}, where the others are numbers")
         elif "split" in roles and not split:

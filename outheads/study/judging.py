@@ -71,4 +71,4 @@ class Judging:
 
 
 def _counts(training: ImageSet) -> Tensor:
-    return torch.tensor(training.task.counts(torch.as_tensor(training.labels)))
+    return torch.tensor(training.task.counts(torch.as_tensor(training.answers)))

@@ -31,7 +31,7 @@ def _chosen(results: Results) -> list[Job]:
 
 def _points(results: Results) -> list[list[Job]]:
     "The jobs of each size, the smallest first; none, unless the study is finished and has frozen arms."
-    if not (whole := _chosen(results)):
+    if results.task.writes != "table" or not (whole := _chosen(results)):
         return []
     n, fewest = len(results.manifest.inner[0].ids), max(30, 2 * len(results.task.names))
     shares = [share for share in (1 / 8, 1 / 4, 1 / 2) if n * share >= fewest]
@@ -67,7 +67,7 @@ def learning_curve(results: Results) -> pd.DataFrame:
     "The deciding score, with its interval, by the mean number of `images` that a fold was fitted to."
     if not _points(results):
         raise ValueError(
-            "A learning curve needs a finished study of frozen features. For others, use sweep on per_class."
+            "A learning curve needs a finished study of frozen features, and no masks. Or use sweep on per_class."
         )
     if _missing(results):
         raise ValueError(

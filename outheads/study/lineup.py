@@ -20,9 +20,11 @@ from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone, as_backbone
 from .arms import Arm
 from .frozen import CommitteeArm, ProbeArm
+from .pixels import PixelArm
 from .settings import Settings
 from .trained import TrainedArm
 from .trainer import head_name
+from ..tasks.segmentation import Masks
 from ..utils.files import fingerprint
 
 # %% ../../nbs/api/study/14_lineup.ipynb #840070be
@@ -122,6 +124,8 @@ def line_up(
     if "committee" in heads and not (settings.frozen or settings.pretrained):
         raise ValueError("A committee sits on a pretrained network. Name one as arch, or use choose.")
 
+    if settings.frozen and settings.task == Masks.name:
+        return [PixelArm(**common("committee", list(backbones), True))]
     arms: list[Arm] = []
     for arch in backbones if settings.frozen else ():
         pools = _pools(backbones[arch])
@@ -130,7 +134,8 @@ def line_up(
             if head not in CommitteeArm.heads:
                 arms.append(ProbeArm(**common(head, [arch], True), pools=pools))
             elif (archs := alike if head == "committee" else [arch])[0] == arch:
-                arms.append(CommitteeArm(**common(head, archs, True), joined={each: labels[each] for each in archs}))
+                joined = {each: labels[each] for each in archs}
+                arms.append(CommitteeArm(**common(head, archs, True), joined=joined, bags=bool(settings.per_patient)))
     for arch in backbones if settings.trains else ():
         trained = _trained_heads(heads, settings)
         arms += [TrainedArm(**common(head, [arch], False), recipe=settings.training) for head in trained]

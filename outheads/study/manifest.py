@@ -23,6 +23,7 @@ from ..evaluation.scored import unit_columns, unit_ids
 from ..sources.identifiers import plural
 from .arms import Arm, spoken
 from .frozen import CommitteeArm, ProbeArm
+from .pixels import PixelArm
 from .plan import Plan
 from .search import Search
 from .settings import Own, Settings, conflicts, settings_as_json, settings_from_json
@@ -78,6 +79,7 @@ class Manifest:
     description: str
     warnings: list[str]
     earlier: list[str] = field(default_factory=list)  # the other analyses that have been run in this folder
+    resampling: str = ""  # how volumes became slices, in words
     name: str = ""  # of the data
     date: str = ""  # on which the study began
     weights: dict[str, str] = field(default_factory=dict)  # the revision of each pretrained backbone
@@ -106,7 +108,7 @@ class Manifest:
     @property
     def units(self) -> str:
         "What is scored, in words."
-        return plural(self.task.group_noun) if self.settings.per_patient else self.task.units
+        return plural(self.task.group_noun) if self.settings.per_patient else self.task.scored_units
 
     def with_data_of(self, other: "Manifest") -> Self:
         "This manifest, with the splits of `other` and all that follows from them."
@@ -131,7 +133,7 @@ def _arm(data: dict[str, Any], settings: Settings) -> Arm:
     own = {name: value for name, value in data.items() if name != "kind"}
     if data["kind"] == TrainedArm.kind:
         return TrainedArm(**own, recipe=settings.training)
-    return CommitteeArm(**own) if data["kind"] == CommitteeArm.kind else ProbeArm(**own)
+    return {each.kind: each for each in (CommitteeArm, ProbeArm, PixelArm)}[data["kind"]](**own)
 
 
 def read_manifest(folder: Path) -> Manifest | None:

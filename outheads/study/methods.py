@@ -14,10 +14,12 @@ from .arms import Arm, spoken, without_hash
 from .findings import Findings
 from .frozen import CommitteeArm, ProbeArm
 from .manifest import Manifest
+from .pixels import PixelArm
 from .runs import Job
 from .settings import Own, Settings
 from ..tasks.classification import needs_order
 from ..training.pipeline import in_words, recipe_in_words
+from ..training.pixels import CLEAR_GAIN, LONG_STEPS, SHORT_STEPS
 
 # %% ../../nbs/api/study/21_methods.ipynb #7e09b522
 def _listed(items: list[str]) -> str:
@@ -49,7 +51,16 @@ def _data(manifest: Manifest) -> str:
     ]
     whole = ", whole and without keeping their proportions" * all(arm.framing.get("squash", 0) for arm in manifest.arms)
     if manifest.settings.per_patient:
-        text += f" {pooling_in_words(manifest.task)}"
+        bags = any(isinstance(arm, CommitteeArm) and arm.bags for arm in manifest.arms)
+        text += f" {pooling_in_words(manifest.task, bags=bags)}"
+        text += " The other models were fitted to images, and their predictions pooled." * (
+            bags and len(manifest.arms) > 1
+        )
+    if manifest.resampling:
+        text += (
+            f" {manifest.resampling} A volume was one example, whose members read the mean of its slices' features, "
+            "the maximum of their maxima, or all their patches together."
+        )
     return f"{text} Images were resized to {' or '.join(sizes)} pixels{whole}."
 
 # %% ../../nbs/api/study/21_methods.ipynb #1a104f32
@@ -160,6 +171,19 @@ def _committee(arm: CommitteeArm) -> str:
     )
 
 
+def _pixel_committee(arm: PixelArm) -> str:
+    return (
+        f"The model was a stacked ensemble of linear layers on the patches of up to four blocks of {arm.label}, with "
+        "frozen weights. Each read a patch and the mean of its 3 × 3 neighbours, gave logits for the patch's quarters, "
+        "and was fitted to the cross-entropy with an L2 penalty. Their logits were added, with non-negative weights "
+        "that were fitted out of fold, and enlarged bilinearly. A U-Net of width 16 and depth 3 was trained to correct "
+        "them, from the image and their out-of-fold logits, with cross-entropy and Dice loss, for "
+        f"{SHORT_STEPS} steps of AdamW on crops; or for {LONG_STEPS:,}, if that gained over {CLEAR_GAIN} in Dice. The "
+        "gain, and the weight of the correction (0, 0.5 or 1), were taken on a fold of the training data that the "
+        "U-Net had not seen."
+    )
+
+
 def _tuned_committee(manifest: Manifest) -> str:
     recipe = manifest.settings.training
     augmentation = recipe_in_words(recipe, _pipeline(manifest.settings))
@@ -193,6 +217,7 @@ def _frozen(manifest: Manifest) -> str:
     untuned = f"The penalty was {penalties[0]:g}, untuned."
     sentences = [linear, tuned if manifest.search.settings else untuned] if arms else []
     sentences += map(_committee, committees)
+    sentences += [_pixel_committee(arm) for arm in plan.arms if isinstance(arm, PixelArm)]
     if (rule := _RULES.get(plan.arms[0].rule)) and manifest.settings.class_weights is None:
         sentences.append(f"Every output layer without a rule of its own decided by {rule}.")
     return " ".join(sentences)

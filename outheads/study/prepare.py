@@ -28,6 +28,7 @@ from ..data.reader import Framing
 from ..data.rows import load
 from ..data.sets import ImageSet
 from ..data.splits import Fold, Splitting, draw_folds, used
+from ..data.volume_reader import VolumeReader
 from ..evaluation.page import cohort, data_name
 from ..evaluation.privacy import CROWD, band_edges, breakdowns, is_impersonal
 from ..evaluation.scored import scored_set
@@ -61,6 +62,7 @@ from .trainer import Trainee, is_built_in
 from .workers import study_precision
 from ..tasks.classification import Classes, Grades, is_ruled, needs_order
 from ..tasks.metrics import Metric, own_metric
+from ..tasks.segmentation import Masks
 from ..tasks.weights import plain_weights
 from ..training.covariates import covariate_table
 from ..training.embedding import Embedding
@@ -98,6 +100,20 @@ def _about_columns(listing: Listing, covariates: Sequence[str]) -> dict[str, Any
     return {"covariates": names, "bands": band_edges(listing.examples)}
 
 
+def _check_committee_alone(given: Settings, kind: str) -> None:
+    "Masks and volumes have a frozen committee, and no other model beside it."
+    several = isinstance(given.arch, list | tuple) and len(given.arch) > 1
+    refused: dict[str, object] = {
+        "fine_tune": given.fine_tune,
+        "heads": given.heads not in (None, "committee", ["committee"]),
+    }
+    if kind == "masks":
+        refused |= {"a second arch": several, "per_patient": given.per_patient, "slices": given.slices}
+    if names := [name for name, is_given in refused.items() if is_given]:
+        other = "train other networks, use compare" if kind == "masks" else "label single slices, say slices=False"
+        raise ValueError(f"choose fits a frozen committee to {kind}, so leave out {' and '.join(names)}. To {other}.")
+
+
 def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = False) -> Ingredients:
     "Fill in all that `given` leaves open. `single` is for one model, whose recipe may suit its head."
     settings = with_defaults(following(given, stored.settings) if stored else given)
@@ -118,7 +134,12 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     warn_of_what_is_left(given.source, [*given.given, *(not_for("choose") if settings.choosing else ())])
 
     sources = {"masks": settings.masks, "test": settings.test}
-    listing = list_source(settings.source, settings, **sources, keep_splits=settings.folds is None)
+    takes_volumes = settings.choosing and (stored is None or stored.task.units == "volumes")
+    reading = settings if takes_volumes else replace(settings, slices=False)
+    listing = list_source(settings.source, reading, **sources, keep_splits=settings.folds is None)
+    if settings.choosing and listing.decoder != "images":
+        heads = {"committee": "committee"}
+        _check_committee_alone(given, "masks" if listing.decoder == "scans" else "volumes")
     listing.reading = listing.reading | _about_columns(listing, settings.inputs)
     if settings.covariates and (ruled := [name for name in heads if is_ruled(name)]):
         raise ValueError(
@@ -130,15 +151,22 @@ def resolve(given: Settings, stored: Manifest | None = None, *, single: bool = F
     metric = own or task.metric(cast(str | None, settings.metric))
     if task is Classes and settings.task is None and needs_order(settings.metric, list(heads)):
         task = Grades
-    if settings.frozen:
+    if settings.frozen and not settings.choosing:
         task.check_frozen()
 
     backbones = named_backbones(settings)
     first = next(iter(backbones.values()))
     if is_demo and settings.recipe is None and not first.pretrained:
         settings = settings.filled(epochs=25)
+    keeps_size = settings.frozen and task is Masks  # a committee for pixels resizes them for its backbone
     sizes = {
-        arch: choose_size(listing, settings.size, settings.recipe, backbone.max_size, expects=backbone.expects())
+        arch: choose_size(
+            listing,
+            settings.size,
+            settings.recipe,
+            backbone.max_size,
+            expects=None if keeps_size else backbone.expects(),
+        )
         for arch, backbone in backbones.items()
     }
     suggested = suggested_recipe(listing, next(iter(sizes.values())), settings)
@@ -425,6 +453,8 @@ def _found_by_features(prepared: Prepared) -> Pairs:
     assert prepared.frozen is not None
     corpus, embedding = prepared.corpus, next(iter(prepared.frozen.embeddings.values()))
     positions = [i for i in used(prepared.splits) if corpus.at([i])]
+    if corpus.listing.decoder != "images":
+        return []
     rows = [row for row, each in enumerate(corpus.at(positions)) if min(each.original[:2]) >= 48 and not each.blank]
     is_wanted = not prepared.found.settings.per_class and prepared.found.settings.copies != "ignore"
     if not (is_wanted and rows and (blocks := embedding.summaries(torch.tensor(rows)))):
@@ -482,7 +512,8 @@ def _description(prepared: Prepared) -> str:
     )
     if prepared.frozen:
         fit, inner, *_ = prepared.frozen.folds[0]
-        lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {len(fit.ds):,} images.")
+        examples = f"{len(fit.rows):,} {prepared.corpus.task.units}"
+        lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {examples}.")
     if settings.trains:
         is_searched = any(arm.head != "committee" for arm in prepared.arms if not arm.frozen)
         start = ("pretrained" if settings.pretrained else "from scratch") + ", warm start" * bool(settings.warm_start)
@@ -499,6 +530,7 @@ def manifest_of(prepared: Prepared) -> Manifest:
     if callable(found.settings.metric):
         networks[f"metric {found.metric.title}"] = f"{prepared.tried:.4g}, {found.metric.direction:+}"
     return Manifest(
+        resampling=corpus.reader.description if isinstance(corpus.reader, VolumeReader) else "",
         settings=storable(found),
         arms=tuple(prepared.arms),
         task=corpus.task.with_positive(found.settings.positive),

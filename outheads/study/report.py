@@ -84,12 +84,14 @@ def summary(study: Findings) -> pd.DataFrame:
     rows, metric = study.table.to_dict("records"), study.results.metric
     scores = [_score(row, metric) for row in rows]
     gaps = [interval(row["difference"], row["low"], row["high"], metric) for row in rows]
-    table = _names(study).assign(**{_title(metric): scores, "difference": gaps})
+    table = _names(study).assign(**{_title(metric): scores} | ({"difference": gaps} if len(study.arms) > 1 else {}))
     return table.sort_values("setting", kind="stable") if "setting" in table else table
 
 
 def _caption(study: Findings) -> str:
     scores = "Test scores, mean ± s.d. over seeds," if study.results.plan.seeds > 1 else "Test scores,"
+    if len(study.arms) == 1:
+        return scores.removesuffix(",")
     return f"{scores} and the difference from {spoken(study.baseline)} with its 95% CI"
 
 # %% ../../nbs/api/study/22_report.ipynb #3f0e7df0

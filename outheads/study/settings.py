@@ -104,7 +104,7 @@ class Settings(Options):
         "By default the backbone's own, or else the images' up to a limit", "PIXELS", type=int, tags="free"
     )
     masks: str | os.PathLike[str] | None = option(
-        "To segment: the folder of masks, which may be the source", "DIR", tags="place no-choose"
+        "To segment: the folder of masks, which may be the source", "DIR", tags="place"
     )
     per_class: int | None = option("Training images a class; by default all", "N", type=int, tags="no-choose")
     seeds: int | None = option(

@@ -16,19 +16,21 @@ import torch
 from ..data.decoding import Original
 from ..evaluation.scored import Scored, unit_columns
 from ..evaluation.shortcuts import shortcut_table
+from ..formats.base import has_type, suffix
 from ..formats.dicom import dicom_tags
-from ..sources.candidates import Paths
+from ..sources.candidates import Paths, file_of
 from ..sources.listing import Example
 from .prepare import Prepared
 from ..tasks.base import by_unit
 
 # %% ../../nbs/api/study/26_shortcuts.ipynb #b5444b85
 def _properties(example: Example, original: Original, folders: tuple[str, ...]) -> dict[str, str]:
-    tags = dicom_tags(example.image) if isinstance(example.image, Path) else {}
+    file = file_of(example)
+    tags = dicom_tags(file) if isinstance(file, Path) else {}
     return {
         "image size": str(original.height * original.width),
         "aspect ratio": f"{original.width / original.height:.2f}",
-        "file format": example.image.suffix.lower().replace("jpeg", "jpg") if isinstance(example.image, Path) else "",
+        "file format": suffix(file).replace("jpeg", "jpg") if isinstance(file, Path) and has_type(file) else "",
         "bit depth": f"{original.depth} {tags.get('BitsStored', '')}",
         "folder": "/".join(folders[:1]),
         "DICOM device": " ".join(

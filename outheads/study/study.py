@@ -30,6 +30,7 @@ from .decide import Best, Decision, Folds, stored_predictions
 from .findings import Findings
 from .learning import fit_learning_curve, learning_curve
 from .methods import methods_of
+from .pixels import PixelArm
 from .report import as_html, as_text
 from .results import Results, open_results
 from .runs import WHOLE, Job
@@ -268,7 +269,8 @@ class _StoredScores:
             raise ValueError(
                 "This learner has changed since its study scored it. Give it data: learn.dls = image_dls(…)."
             )
-        if self.job.fold == WHOLE and (split != "valid" or self.job.after):
+        is_refined = split == "valid" and isinstance(self.results.plan.arm(self.job.arm), PixelArm)
+        if is_refined or (self.job.fold == WHOLE and (split != "valid" or self.job.after)):
             raise ValueError(
                 f"This model was fitted on every image it could be, so it has no {split} scores of its own. "
                 "study.evaluate() scores the procedure that made it; or give new images as dl=."

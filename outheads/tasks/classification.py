@@ -175,14 +175,30 @@ class Classes(Task):
         return deciding_by(CrossEntropyLossFlat(), self.rule)
 
     def answers(self, cases: Sequence[Case]) -> ndarray:
-        units = by_unit(cases)
-        for unit in units:
-            if len(labels := {cases[i].label for i in unit}) > 1:
-                raise ValueError(
-                    f"Patient {cases[unit[0]].unit!r} has images of {sorted(map(str, labels))}, and so no one class "
-                    "to be scored on. Give each image its patient's class, or leave per_patient out."
-                )
-        return np.array([cases[unit[0]].truth for unit in units])
+        return np.array([self._of_patient([cases[i] for i in unit]) for unit in by_unit(cases)])
+
+    def _of_patient(self, cases: Sequence[Case]) -> int:
+        targets = {int(case.truth) for case in cases}
+        if len(targets) == 1:
+            return targets.pop()
+        if self._dominant is None:
+            raise ValueError(
+                f"Patient {cases[0].unit!r} has images of {[self.names[k] for k in sorted(targets)]}, and so no one "
+                "class. If the worst is to count, list the classes from the mildest as classes=, with task='grades'. "
+                "Or give each image its patient's class, or leave per_patient out."
+            )
+        return max(targets, key=self._dominant.__getitem__)
+
+    @property
+    def _dominant(self) -> list[int] | None:
+        "A rank for each class, of which a patient gets the highest; `None` if the classes have no known order."
+        evident = self._evident()
+        return [int(name == evident) for name in self.names] if evident else None
+
+    @property
+    def patient_label(self) -> str:
+        evident = self._evident()
+        return f"{evident!r} if any of their images is" if evident else "the class that all their images have"
 
     @classmethod
     def rule_for(cls, metric: MetricName) -> str:
@@ -398,6 +414,14 @@ class Grades(Classes):
 
     def telling(self) -> list[Metric]:
         return list(self.metrics)
+
+    @property
+    def _dominant(self) -> list[int] | None:
+        return super()._dominant if len(self.names) == 2 else list(range(len(self.names)))
+
+    @property
+    def patient_label(self) -> str:
+        return super().patient_label if len(self.names) == 2 else "the highest grade among their images"
 
     def check_order(self) -> None:
         "It was given, or read from the names."

@@ -162,6 +162,10 @@ class MultiLabel(Task):
     def pooled(self, rows: ndarray) -> ndarray:
         return rows.max(0)
 
+    @property
+    def patient_label(self) -> str:
+        return "every label that any of their images has"
+
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         given = self.labels_of(self.decisions(predicted) if decisions is None else decisions)
         return pd.DataFrame({"predicted": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))

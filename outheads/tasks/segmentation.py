@@ -148,7 +148,7 @@ class Masks(Task):
     writes = "masks"
     details = "volumes"
     warm_start = False
-    units = "scans"
+    examples = "scans"
     view = "masks"
 
     @classmethod
@@ -195,7 +195,7 @@ class Masks(Task):
 
     @classmethod
     def check_frozen(cls) -> None:
-        raise ValueError("Frozen features describe whole images, and these have masks. Use compare, without frozen.")
+        raise ValueError("A committee for masks is fitted by choose(images, masks=…). Use that, or another head.")
 
     @classmethod
     def check_head(cls, name: str) -> None:

@@ -18,21 +18,24 @@ from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from ..heads.places import soft_peak
+from ..heads.places import bag_peak, soft_peak
 from ..tasks.rules import Loss
+from .features import Bags
 from .linear import Axes, Problem, fit_probes
-from .peaks import PEAK_PENALTY, fit_peaks, place_axes
+from .peaks import fit_peaks, map_patches, place_axes
 
 # %% ../../nbs/api/training/13_committee.ipynb #50fb2a8b
 class Member(NamedTuple):
     weight: Tensor  # (K, N)
     bias: Tensor  # (K,)
 
-    def __call__(self, features: Tensor) -> Tensor:
-        "Logits `(n, K)`, for `features` `(n, N)` or `(n, patches, N)`."
-        dtype = torch.promote_types(features.dtype, torch.float32)
-        logits = torch.cat([F.linear(part.to(dtype), self.weight.to(dtype)) for part in features.split(256)])
-        return (soft_peak(logits) if logits.ndim == 3 else logits) + self.bias
+    def __call__(self, features: Tensor | Bags) -> Tensor:
+        "Logits `(n, K)`, for `features` `(n, N)` or `(n, patches, N)`, or for bags."
+        if isinstance(features, Bags):
+            return bag_peak(self(features.patches), features.sizes)
+        if features.ndim == 3:
+            return map_patches(lambda part: soft_peak(F.linear(part, self.weight.to(part))), features) + self.bias
+        return F.linear(features, self.weight.to(features)) + self.bias
 
 # %% ../../nbs/api/training/13_committee.ipynb #051f6ae0
 def training_rows(n: int, folds: Sequence[Tensor]) -> list[Tensor]:
@@ -50,7 +53,7 @@ def out_of_fold(logits: Tensor, folds: Sequence[Tensor]) -> Tensor:
 
 # %% ../../nbs/api/training/13_committee.ipynb #ccc594b7
 def fit_member(
-    features: Tensor,
+    features: Tensor | Bags,
     targets: Tensor,
     loss: Loss,
     folds: Sequence[Tensor],
@@ -59,22 +62,25 @@ def fit_member(
     ordinal: bool = False,
     penalty: float | None = None,
 ) -> tuple[Member, Tensor]:
-    """Fit a member to `features` `(n, N)` or `(n, patches, N)`, and return it with its out-of-fold logits `(n, K)`.
+    """Fit a member, and return it with its out-of-fold logits `(n, K)`.
+
+    `features` are `(n, N)`, `(n, patches, N)` or the patches of `n` bags.
 
     `loss` is a mean over the examples, and a sum over any labels. `folds` lists the rows that each fold holds out.
     The L2 `penalty` is by default one that suits a network's features.
     """
     n, rows = len(targets), training_rows(len(targets), folds)
+    features, sizes = features if isinstance(features, Bags) else (features, None)
     if features.ndim == 3:
-        axes = place_axes(features[:: -(-n // 150)].float())  # the patches of 150 images are enough
-        z = torch.cat([axes(part.float()) for part in features.split(256)])
-        fits = fit_peaks(Problem(z, targets, axes.variances, rows, loss), n_out, PEAK_PENALTY)
+        axes = place_axes(features)
+        z = map_patches(axes, features)
+        fits = fit_peaks(Problem(z, targets, axes.variances, rows, loss), n_out, sizes=sizes)
     else:
         axes = Axes.of(features.float())
         z, basis = axes(features.float()), torch.linspace(-1, 1, n_out)[None] if ordinal else torch.eye(n_out)
         penalty = penalty or 0.3 * min(1, 600 / n)
         [fits] = fit_probes(Problem(z, targets, axes.variances, rows, loss), basis, [penalty]).values()
-    logits = fits(z)
+    logits = fits(z) if sizes is None else bag_peak(fits(z), sizes)
     centres = logits.mean(0)
     weight, bias = fits.layer(axes, -1)
     return Member(fits.basis.T @ weight, bias - centres[-1]), out_of_fold(logits - centres, folds)

@@ -26,41 +26,68 @@ from torch import Tensor, nn
 from ..data.corpus import Corpus, choose_size, choose_task
 from ..data.decoding import Decoding, Memo
 from ..data.loaders import make_loaders
-from ..data.reader import Framing, Size
+from ..data.reader import Framing, Reader, Size, as_shape
+from ..data.scan_reader import ScanReader
 from ..data.sets import ImageSet
 from ..data.splits import Fold
+from ..data.volume_reader import VolumeReader
 from ..models.backbone import Arch, Backbone, as_backbone
 from ..models.depths import Depths
-from ..models.expects import Stats
+from ..models.expects import Stats, side_for
+from ..models.pixels import Patches
 from ..models.probe import reference
 from ..recipes import BACKBONE, RECIPES, Recipe
 from ..sources.layouts import list_images
 from ..sources.listing import Listing, report
 from ..sources.options import Options, Source
 from ..tasks.base import Task
+from ..tasks.classification import Classes
 from .features import Features
 from .learner import head_learner
 from .saved import input_stats
 from .tuning import layers_of
 from ..utils.arguments import takes
+from ..utils.devices import usable_device
 from ..utils.files import check_outside, fingerprint, read_tensors, write_tensors
 from ..utils.notices import progress_bar
 from ..utils.state import own_randomness
 
 # %% ../../nbs/api/training/17_embedding.ipynb #296d93ec
+class _Unlabelled(Task):
+    "Stands in for the task while images are only decoded."
+
+    @classmethod
+    def from_labels(cls, labels: Sequence[str], classes: Sequence[str]) -> Self:
+        return cls(("first", "second"))
+
+    def target(self, label: str) -> np.ndarray:
+        return np.array(0)
+
+    def loss(self) -> nn.Module:
+        return nn.CrossEntropyLoss()
+
+
 def blank_learner(backbone: Backbone, head: str, like: ImageSet, stats: Stats | None) -> Learner:
-    black = np.zeros((like.reader.channels, *like.reader.size), np.uint8)
-    targets: Any = like.targets
-    blank = replace(like, cases=like.cases[:1] * 2, rows=[black] * 2, targets=[targets[0]] * 2, stats=stats)
-    dls = make_loaders([replace(blank, split_idx=0), replace(blank, split_idx=1)], RECIPES["finetune"])
+    "A classifier of two black images, which are like the images or the slices of `like`."
+    reader, task, targets = like.reader, like.task, list(like.targets[:1] if like.targets is not None else [])
+    if isinstance(reader, VolumeReader):
+        reader = Reader(reader.size)
+    if isinstance(reader, ScanReader):
+        reader = Reader(as_shape(side_for(reader.size, backbone.expects())), channels=reader.channels)
+        task, targets = Classes(("first", "second")), [np.array(0)]
+    black = np.zeros((reader.channels, *reader.size), np.uint8)
+    blank = ImageSet(task, reader, like.cases[:1] * 2, [black] * 2, targets * 2, stats)
+    dls = make_loaders([replace(blank, split_idx=0), blank], RECIPES["finetune"])
     with own_randomness(0, dls.device):
         return head_learner(dls, backbone.fresh(), head, warm_start=False)
 
 # %% ../../nbs/api/training/17_embedding.ipynb #ec3b32f7
-def _embed(learn: Learner, ds: ImageSet) -> dict[str, Tensor]:
-    pixels = 2**18 if learn.dls.device.type == "cpu" else 2**22
-    dl = learn.dls.valid.new(ds, bs=max(pixels // math.prod(ds.reader.size), 1))
-    return layers_of(learn.model.to(learn.dls.device), (x for x, _ in dl))
+def _embed(network: nn.Module, ds: ImageSet, stats: Stats) -> dict[str, Tensor]:
+    "The features of the rows of `ds`, in batches that suit the device."
+    device = usable_device()
+    pixels = 2**18 if device.type == "cpu" else 2**22
+    [dl] = make_loaders([ds], Recipe(), bs=max(pixels // math.prod(ds.reader.frame), 1), stats=stats).loaders
+    return layers_of(network.to(device), (x for (x,) in dl))
 
 # %% ../../nbs/api/training/17_embedding.ipynb #94d25839
 PART = 64  # images
@@ -109,7 +136,7 @@ class Embedding:
     ) -> Self:
         "For these positions in `corpus`. Its folder may be `shared` with other data."
         fold = Fold(train, everything, [])
-        of_train, digests = ([each.pixel_digest for each in corpus.at(part)] for part in fold[:2])
+        of_train, digests = ([row for each in corpus.at(part) for row in each.row_digests] for part in fold[:2])
         sets = corpus.unloaded(fold)
         has_stats = backbone.record and backbone.record.stats and sets[0].reader.channels == 3
         return cls(backbone, sets[0], sets[1], digests, deep, fingerprint(of_train) if shared and not has_stats else "")
@@ -136,8 +163,9 @@ class Embedding:
         with progress_bar(
             desc=self.backbone.name, total=self.n_new, unit="image", delay=2, disable=not progress
         ) as bar:
-            for start in range(0, self.n_new, PART):
-                self._write(folder, rows := missing[start : start + PART])
+            step = max(PART // self.everything.reader.n_slices, 1)
+            for start in range(0, self.n_new, step):
+                self._write(folder, rows := missing[start : start + step])
                 bar.update(len(rows))
         vars(self).pop("_embedder", None)
 
@@ -163,22 +191,27 @@ class Embedding:
             self._where |= {digest: (path, row) for row, digest in enumerate(notes["images"])}
 
     def _write(self, folder: Path, rows: list[int]) -> None:
-        ds, (learn, notes) = self.everything, self._embedder
-        layers, images = _embed(learn, ds.at(rows)), [self.digests[row] for row in rows]
+        (network, notes), images = self._embedder, [self.digests[row] for row in rows]
+        ds = replace(self.everything, cases=[], rows=[self.everything.rows[row] for row in rows], targets=None)
+        layers = _embed(network, ds, notes["stats"])
         path = folder.absolute() / f"{self.key}-{fingerprint(images)[:12]}.safetensors"
         write_tensors(path, layers, notes := notes | {"readings": list(layers), "images": images})
         self._take(path, notes)
 
     @cached_property
-    def _embedder(self) -> tuple[Learner, dict[str, Any]]:
+    def _embedder(self) -> tuple[nn.Module, dict[str, Any]]:
         "The network, made to return its layers' features, and what is worth keeping about it."
         sample = self.train.rows[:: math.ceil(len(self.train) / 500)]
         stats = self.notes.get("stats") or self.train.reader.stats(sample)
         learn = blank_learner(self.backbone, "trained", self.train, stats)
-        x = reference(learn.model).new_zeros(2, self.train.reader.channels, *self.train.reader.size)
-        learn.model = Depths(learn.model, x, peaks=self.deep)
-        parameters = sum(p.numel() for p in learn.model.parameters())
-        return learn, {"stats": list(map(list, input_stats(learn))), "parameters": parameters}
+        reader = self.train.reader
+        x = reference(learn.model).new_zeros(2, reader.channels, *reader.size)
+        if isinstance(reader, ScanReader):
+            network: nn.Module = Patches(learn.model, x, learn.dls.train_ds.reader.size[0])
+        else:
+            network = Depths(learn.model, x, peaks=self.deep, volumes=isinstance(reader, VolumeReader))
+        parameters = sum(p.numel() for p in network.parameters())
+        return network, {"stats": list(map(list, input_stats(learn))), "parameters": parameters}
 
 
 @cache
@@ -187,20 +220,6 @@ def temporary_cache() -> TemporaryDirectory[str]:
     return TemporaryDirectory()
 
 # %% ../../nbs/api/training/17_embedding.ipynb #2d8eb6b8
-class _Unlabelled(Task):
-    "Stands in for the task while images are only decoded."
-
-    @classmethod
-    def from_labels(cls, labels: Sequence[str], classes: Sequence[str]) -> Self:
-        return cls(("first", "second"))
-
-    def target(self, label: str) -> np.ndarray:
-        return np.array(0)
-
-    def loss(self) -> nn.Module:
-        return nn.CrossEntropyLoss()
-
-
 def _labels(listing: Listing, positions: list[int], task_name: str | None) -> dict[str, Any]:
     "The `labels` and `classes` of `Features`."
     if listing.examples[0].label is None:
@@ -232,7 +251,7 @@ def embed(
     Args:
         source: A folder, zip, table or arrays, as in `image_dls`; or images without labels, as a folder or a list.
         arch: The pretrained network, as in `head_learner`.
-        size: A side or `(height, width)`; by default the network's own.
+        size: A side or `(height, width)`; by default the network's own, or half of that for small volumes.
         out: A folder for the features. They are kept by each image's pixels, so no image is embedded twice.
             By default they are kept for as long as Python runs.
         progress: Show a progress bar.

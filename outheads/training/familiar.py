@@ -94,12 +94,14 @@ class Summary:
     def __init__(self, model: nn.Module, reader: Reader) -> None:
         body: Any = model.networks[0].network if isinstance(model, Committee) else model
         self.taps = find_taps(body, reference(model).new_zeros(2, reader.channels, *reader.size))[::-2]
+        self.n_slices = reader.n_slices
         self.blocks, self.normalised = [body.get_submodule(tap.name) for tap in self.taps], has_layer_norms(body)
 
     def __call__(self, outputs: Sequence[Tensor], n: int) -> list[Tensor]:
         "Where several views of `n` images were one batch, the last view counts."
         each = zip(self.taps, outputs, strict=True)
-        return [block_reading(out[-n:], tap.layout, self.normalised)[0] for tap, out in each]
+        readings = [block_reading(out[-n * self.n_slices :], tap.layout, self.normalised)[0] for tap, out in each]
+        return [reading.unflatten(0, (n, self.n_slices)).mean(1) for reading in readings]
 
 
 @contextmanager
@@ -182,14 +184,14 @@ def class_shares(train: ImageSet, weights: Tensor | None = None) -> list[float] 
     "Each class's share of `train`, with `weights` for the classes."
     if train.task.view != "classes":
         return None
-    counts = torch.as_tensor(train.labels).bincount(minlength=train.c).double()
+    counts = torch.as_tensor(train.answers).bincount(minlength=train.c).double()
     counts *= 1 if weights is None else weights.cpu()
     return (counts / counts.sum()).tolist()
 
 # %% ../../nbs/api/training/14_familiar.ipynb #6dfcaa7f
-def predict_with_flags(learn: Learner, ds: ImageSet) -> tuple[list[Tensor], pd.Series]:
+def predict_with_flags(learn: Learner, ds: ImageSet, familiar: Familiar | None) -> tuple[list[Tensor], pd.Series]:
     "The outputs for `ds`, a part at a time, and whether each image is unfamiliar, which may not be known."
-    familiar, features = provenance(learn).familiar, list[list[Tensor]]()
+    features = list[list[Tensor]]()
     with _summarising(learn, ds) as last:
         outputs = list(set_outputs(learn, ds, [Callback(after_pred=lambda each: features.append(last(len(each.x))))]))
     if familiar is None or not features[0]:

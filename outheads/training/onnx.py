@@ -31,6 +31,8 @@ from torchvision.transforms.v2.functional import center_crop
 from .. import __version__
 from ..data.loaders import ImageLoaders
 from ..data.reader import Reader
+from ..data.scan_reader import ScanReader
+from ..data.volume_reader import VolumeReader
 from ..heads.decisions import ByCutOff, ByThreshold, rule_as_json
 from ..models.pooling import watch
 from ..sources.listing import Example
@@ -47,6 +49,9 @@ from outheads.training.framing import (
     runner,
 )
 from .onnx_covariates import describe_inputs, trial_inputs, trial_row, with_covariates
+from .onnx_masks import Segmenting, slice_note, slice_reading
+from .patients import pools_patients
+from .predict import reader_of
 from .predictor import Predictor, get_preds, missing_activation
 from ..utils.files import write_bytes
 
@@ -65,9 +70,9 @@ def _check_exportable(learn: Learner) -> None:
     if not isinstance(learn.dls, ImageLoaders):
         return
     reader = learn.dls.valid_ds.reader
-    if not isinstance(reader, Reader):
-        raise ValueError(f"to_onnx does not export segmentation, whose scans are not 8-bit images. {bare}")
-    if reader.ranges:
+    if isinstance(reader, VolumeReader):
+        raise ValueError("to_onnx takes models of images and of masks, and not of volumes. Use predict.")
+    if isinstance(reader, Reader) and reader.ranges:
         raise ValueError(f"This model was trained on images of more than 8 bits, and to_onnx takes bytes. {bare}")
 
 # %% ../../nbs/api/training/10_onnx.ipynb #88ac06e2
@@ -127,7 +132,7 @@ def _trials(learn: Learner, folder: Path) -> list[_Trial]:
                 f"to_onnx needs a learner that predicts for an image file. This one gave: {error}"
             ) from error
         if predicted.ndim > 1:
-            raise ValueError("to_onnx does not export segmentation. Use torch.onnx.export(fold(learn.model), …).")
+            raise ValueError("to_onnx exports segmentation only with loaders from mask_dls. Use those.")
     return trials
 
 # %% ../../nbs/api/training/10_onnx.ipynb #512ec647
@@ -168,6 +173,11 @@ class _Exported(nn.Module):
                 self.steps.append((_plain(each.mean), _plain(each.std)))
         self.eval()
 
+    @property
+    def output_names(self) -> list[str]:
+        names = ["values"] if self.classes is None else ["probabilities", "decision"]
+        return names + ["unfamiliar"] * bool(self.familiar)
+
     def standardised(self, x: Tensor, *, whole: bool = False) -> Tensor:
         "What the validation loader makes of the pixels `x`: their centre, or with `whole` the frame for ten crops."
         if self.resizing is not None:
@@ -198,9 +208,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _predicting(module: _Exported, resized: list[Tensor], offsets: list[Tensor]) -> "ModelProto":
-    names = ["values"] if module.classes is None else ["probabilities", "decision"]
-    names += ["unfamiliar"] if module.familiar else []
+def _predicting(module: nn.Module, names: list[str], resized: list[Tensor], offsets: list[Tensor]) -> "ModelProto":
     how: dict[str, Any] = {
         "input_names": ["resized", "offset"][: 1 + len(offsets)],
         "output_names": names,
@@ -214,7 +222,7 @@ def _predicting(module: _Exported, resized: list[Tensor], offsets: list[Tensor])
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(
-            f"torch cannot export this {type(module.predictor.network).__name__} to ONNX: {cause}\n"
+            f"torch cannot export this network to ONNX: {cause}\n"
             "If that is in a head of your own, write it with other operations. "
             "Or use another network, or keep the learner with learn.export()."
         ) from error
@@ -258,8 +266,8 @@ def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
     notes = {"input": _input_note(learn)}
     if isinstance(learn.dls, ImageLoaders):
         notes["task"] = learn.dls.valid_ds.task.name
-    if card := known_provenance(learn).about.get("card"):
-        notes["model_card"] = card
+    if pools_patients(learn):
+        notes["patients"] = "It was fitted to and scored on patients. Each image is taken for a patient of one image."
     if module.predictor.temperature != 1:
         notes["temperature"] = str(module.predictor.temperature)
     if module.classes is not None:
@@ -294,24 +302,8 @@ def _check_output(predicted: ndarray, expected: ndarray, are_values: bool) -> No
         )
 
 # %% ../../nbs/api/training/10_onnx.ipynb #2cb0f190
-def to_onnx(
-    learn: Learner,  # From `head_learner`, `open_model`, a study, or fastai's `vision_learner`
-    path: str | os.PathLike[str],  # The file to write
-    *,
-    unfamiliar: bool = False,  # Add a last output, which says whether the image is unlike the training set's
-) -> Path:
-    "Write `learn` as one ONNX file, with its resizing, normalisation, calibration and decision rule."
-    _check_exportable(learn)
-    path = Path(path).expanduser()
-    if path.is_dir():
-        raise IsADirectoryError(f"path ({path}) is a folder. Name a file, such as {path / 'model.onnx'}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    onnx, *_ = map(onnx_library, ("onnx", "onnxruntime", "onnxscript"))
-    if sum(tensor.numel() for tensor in learn.model.parameters()) > 5e8:
-        raise ValueError("This network's weights pass 2 GB, the most that one ONNX file holds. Use a smaller one.")
-    familiar = provenance(learn).familiar if unfamiliar and isinstance(learn.dls, ImageLoaders) else None
-    if unfamiliar and familiar is None:
-        raise ValueError("This model knows nothing of its training images, so leave unfamiliar out, or fit it anew.")
+def _of_images(learn: Learner, familiar: Familiar | None) -> tuple["ModelProto", dict[str, str]]:
+    "The checked model, and its metadata."
     with TemporaryDirectory() as folder:
         trials = _trials(learn, Path(folder))
         reading = _reading(learn, trials[0])
@@ -325,15 +317,64 @@ def to_onnx(
             expected.append(_predicted(learn, trial.dl, _Feed(x)).numpy())
 
     covariates = covariates_of(learn)
-    model = _joined(reading, _predicting(module, resized, [torch.tensor(covariates.bias)] if covariates else []))
+    offsets = [torch.tensor(covariates.bias)] if covariates else []
+    model = _joined(reading, _predicting(module, module.output_names, resized, offsets))
     notes, inputs = _metadata(learn, module), {}
     if covariates:
         model, inputs = with_covariates(model, covariates), trial_inputs(covariates)
         notes["covariates"] = describe_inputs(covariates)
-    onnx.helper.set_model_props(model, notes)
-    data = model.SerializeToString()
-    predict = runner(data)
+    predict = runner(model.SerializeToString())
     for trial, theirs in zip(trials, expected, strict=True):
         _check_output(predict(trial.image, **inputs)[0], theirs, module.classes is None)
-    write_bytes(path, data)
+    return model, notes
+
+
+def _of_masks(learn: Learner) -> tuple["ModelProto", dict[str, str]]:
+    "The same, for [a model of masks](21_onnx_masks.ipynb)."
+    ds, module = learn.dls.valid_ds, Segmenting(learn)
+    images = [each if ds.reader.photos else each / np.float32(255) for each in _trial_images(ds.reader.channels)]
+    pixels = [torch.from_numpy(image).permute(2, 0, 1)[None].float() for image in images]
+    model = _joined(slice_reading(ds.reader), _predicting(module, ["probabilities", "decision"], pixels, []))
+    predict = runner(model.SerializeToString())
+    for image, x in zip(images, pixels, strict=True):
+        with torch.no_grad():
+            expected = module(x)[0].numpy()
+        # The two libraries resize an image's outermost pixels differently, so it is the mean gap that counts.
+        _check_output(abs(predict(image)[0] - expected).mean(), np.zeros(()), are_values=False)
+    classes = json.dumps(ds.task.names, ensure_ascii=False)
+    return model, {"input": slice_note(ds.reader), "task": ds.task.name, "classes": classes}
+
+# %% ../../nbs/api/training/10_onnx.ipynb #6b7ca233
+def to_onnx(learn: Learner, path: str | os.PathLike[str], *, unfamiliar: bool = False) -> Path:
+    """Write a learner as one ONNX file, with its resizing, normalisation, calibration and decision rule.
+
+    Args:
+        learn: From `head_learner`, `open_model`, a study, or fastai's `vision_learner`.
+        path: The file to write.
+        unfamiliar: Add a last output, which says whether the image is out-of-distribution.
+
+    Returns:
+        The file's path. The file has been run, and agrees with the learner.
+
+    >>> learn = head_learner(image_dls(digits(), per_class=2, progress=False), "small")
+    >>> to_onnx(learn, "digits.onnx").name
+    'digits.onnx'
+    """
+    _check_exportable(learn)
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise IsADirectoryError(f"path ({path}) is a folder. Name a file, such as {path / 'model.onnx'}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx, *_ = map(onnx_library, ("onnx", "onnxruntime", "onnxscript"))
+    if sum(tensor.numel() for tensor in learn.model.parameters()) > 5e8:
+        raise ValueError("This network's weights pass 2 GB, the most that one ONNX file holds. Use a smaller one.")
+    familiar = provenance(learn).familiar if unfamiliar and isinstance(learn.dls, ImageLoaders) else None
+    if unfamiliar and familiar is None:
+        raise ValueError("This model knows nothing of its training images, so leave unfamiliar out, or fit it anew.")
+
+    model, notes = _of_masks(learn) if isinstance(reader_of(learn), ScanReader) else _of_images(learn, familiar)
+    if card := known_provenance(learn).about.get("card"):
+        notes["model_card"] = card
+    onnx.helper.set_model_props(model, notes)
+    write_bytes(path, model.SerializeToString())
     return path

@@ -18,7 +18,6 @@ from numpy import ndarray
 from ..data.copies import near_copies
 from ..data.decoding import Original
 from ..data.rows import attempts
-from ..formats.pictures import load_image
 from ..sources.groups import shared_groups
 from ..sources.listing import Example
 from ..utils.files import read_tensors, write_tensors
@@ -38,7 +37,7 @@ class TrainingRecord:
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Self:
         "The record of those `examples` that can be read."
-        found = zip(examples, attempts(lambda e: Original.of(load_image(e.image)), examples), strict=True)
+        found = zip(examples, attempts(lambda e: Original.read(e.image), examples), strict=True)
         read = {example: original for example, original in found if isinstance(original, Original)}
         return cls(list(read), list(read.values()))
 

@@ -228,7 +228,7 @@ def get_preds(learn: Learner, dl: DataLoader, **options: object) -> tuple[Tensor
 
 def _batch_size(learn: Learner, ds: ImageSet) -> int:
     "Small images go in large batches."
-    return max(learn.dls.valid.bs, 2**17 // math.prod(ds.reader.size))
+    return max(learn.dls.valid.bs, 2**17 // math.prod(ds.reader.frame))
 
 
 def set_outputs(
@@ -236,7 +236,7 @@ def set_outputs(
 ) -> Iterator[Tensor]:
     "What the loss would be given for the rows of `ds`, a part at a time. `dl` is by default the validation loader."
     like = learn.dls.valid if dl is None else dl
-    step = max(2**24 // math.prod(ds.reader.size), 1)
+    step = max(2**24 // math.prod(ds.reader.frame), 1)
     for start in range(0, len(ds), step):
         cases = ds.cases[start : start + step] if len(ds.cases) == len(ds) else ds.cases
         part = replace(ds, cases=cases, rows=ds.rows[start : start + step], targets=None, split_idx=1)
