@@ -24,6 +24,8 @@ website:
           - tutorials/03_choosing.ipynb
           - tutorials/07_backbones.ipynb
           - tutorials/04_fine_tuning.ipynb
+          - tutorials/06_patients.ipynb
+          - tutorials/06_volumes.ipynb
           - tutorials/06_segmentation.ipynb
       - section: Check it and use it
         contents:

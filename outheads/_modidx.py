@@ -5014,6 +5014,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'outheads/training/pixels.py'),
                                           'outheads.training.pixels.Slices.at': ( 'api/training/pixels.html#slices.at',
                                                                                   'outheads/training/pixels.py'),
+                                          'outheads.training.pixels._augmented': ( 'api/training/pixels.html#_augmented',
+                                                                                   'outheads/training/pixels.py'),
                                           'outheads.training.pixels._crops': ( 'api/training/pixels.html#_crops',
                                                                                'outheads/training/pixels.py'),
                                           'outheads.training.pixels._fit_patch_member': ( 'api/training/pixels.html#_fit_patch_member',

@@ -119,7 +119,7 @@ def test_the_shell_chooses_predicts_and_evaluates(capsys):
     assert main(["predict", "study", "new/images", "--out", "predicted"]) == 0
     assert len(list(Path("predicted").iterdir())) == 4
     assert main(["evaluate", "study", "new/images", "--masks", "new/masks"]) == 0
-    assert "external scans its Dice is" in capsys.readouterr().out
+    assert "external patients its Dice is" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_a_patients_images_are_scored_as_one(capsys):
     assert len(test.ids) == len(means) == 8
     assert study.runs["log_loss"][0] == pytest.approx(sk.log_loss(means["y"], means[[0, 1]]), abs=1e-5)
     with pytest.raises(ValueError, match="no one class"):
-        quick((PHOTOS, np.arange(160) % 2, patients), **options)
+        quick((PHOTOS, np.arange(160) % 3, patients), **options)
     with pytest.raises(ValueError, match="needs to know the patients"):
         quick((PHOTOS, labels), **options)
 

@@ -65,7 +65,7 @@ def _fit_patch_member(patches: Tensor, rows: Tensor, targets: Tensor, folds: Seq
     is_sampled.view(-1)[rows] = True
     parts = zip(patches.split(64), is_sampled.split(64), strict=True)
     z = torch.cat([with_neighbours(axes(part.float()))[sampled] for part, sampled in parts])
-    member, held_out = fit_member(z, targets, patch_loss, folds, targets.shape[1], penalty=0.01)
+    member, held_out = fit_member(z, targets, patch_loss, folds, targets.shape[1], penalty=0.002)
     weight = member.weight @ torch.block_diag(axes.turn, axes.turn).T
     return Member(weight, member.bias - weight @ axes.mean.repeat(2)), held_out
 
@@ -141,6 +141,13 @@ def _crops(slices: Slices, rows: Tensor, steps: int) -> Iterator[list[Tensor]]:
         ]
 
 
+def _augmented(x: Tensor, logits: Tensor, masks: Tensor) -> list[Tensor]:
+    "With another brightness and contrast, and flipped. The logits flip too, so an organ's side is not lost."
+    contrast, brightness = 0.25 * torch.randn(2, len(x), 1, 1, 1)
+    axes = [axis for axis in (-2, -1) if torch.rand(()) < 0.5]
+    return [each.flip(axes) for each in (x * contrast.exp() + brightness, logits, masks)]
+
+
 @torch.enable_grad()
 def _trained(slices: Slices, rows: Tensor, steps: int, device: torch.device) -> Refiner:
     refiner = Refiner(slices.images(rows[:1]).shape[1], slices.coarse.shape[1])
@@ -148,7 +155,7 @@ def _trained(slices: Slices, rows: Tensor, steps: int, device: torch.device) -> 
     optimizer, loss = torch.optim.AdamW(refiner.parameters()), MaskLoss()
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps, pct_start=0.1)
     for batch in _crops(slices, rows, steps):
-        x, logits, masks = (each.to(device) for each in batch)
+        x, logits, masks = (each.to(device) for each in _augmented(*batch))
         optimizer.zero_grad()
         loss(refiner(x, logits), masks).backward()
         optimizer.step()
