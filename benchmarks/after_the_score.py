@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 import torch
-from choose_autogluon import table_of
-from choose_cv import METRICS, Rows, chosen, training_images
+from choose_cv import Rows, chosen, training_images
 from PIL import Image, ImageDraw, ImageOps
 from scipy.ndimage import maximum_filter
+from shared_sets import METRICS, table_of
 
 import outheads as oh
 from outheads.study.prepare import prepare, with_lookalikes

@@ -16,12 +16,11 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-from choose_autogluon import table_of
+from shared_sets import METRICS, table_of
 
 import outheads as oh
 from outheads.training.embedding import Embedding
 
-METRICS = {"knee_oa": "kappa", "solar": "kappa", "blood": "accuracy", "cub20": "accuracy", "tiles": "balanced_accuracy"}
 Rows = Iterator[dict[str, Any]]
 
 

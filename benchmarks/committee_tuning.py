@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from choose_cv import METRICS
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
+from shared_sets import METRICS
 from sklearn.metrics import accuracy_score, cohen_kappa_score, log_loss
 
 import outheads as oh

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from choose_cv import METRICS
+from shared_sets import METRICS
 
 from outheads import compare
 

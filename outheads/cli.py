@@ -6,6 +6,8 @@
 __all__ = ['main']
 
 # %% ../nbs/api/90_cli.ipynb #df4b0c8e
+import atexit
+import gc
 import hashlib
 import io
 import os
@@ -121,11 +123,12 @@ def _train(**options: Any) -> int:
 
 def _stored_learner(model: str, head: str | None) -> "Learner":
     "The model in a file, or the best one in a study's folder."
-    from outheads.study.study import Study
     from outheads.training.saved import open_model
 
     path = Path(model).expanduser()
     if path.is_dir():
+        from outheads.study.study import Study  # slow to import, and a model file needs none of it
+
         return Study.open(path).learner(head)
     if head is not None:
         raise ValueError(f"head picks a model from a study's folder, and {path} is not one. Leave head out.")
@@ -160,7 +163,7 @@ def _evaluate(model: str, source: str, head: str | None = None, out: str | None 
     return 0
 
 # %% ../nbs/api/90_cli.ipynb #21c3b26a
-def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = False) -> int:
+def _onnx(model: str, out: str, head: str | None = None, **options: bool) -> int:
     from outheads.training.covariates import covariates_of
     from outheads.training.onnx import to_onnx
     from outheads.utils.files import check_new_file
@@ -168,7 +171,7 @@ def _onnx(model: str, out: str, head: str | None = None, unfamiliar: bool = Fals
     path = Path(out).expanduser()
     check_new_file(path)
     learn = _stored_learner(model, head)
-    to_onnx(learn, path, unfamiliar=unfamiliar)
+    to_onnx(learn, path, **options)
     if learn.dls.train_ds.task.writes == "masks":
         print(f"Wrote {path}. It segments one image or slice, as its metadata 'input' says.")
         return 0
@@ -272,7 +275,7 @@ def _predict_flags(parser: ArgumentParser) -> None:
     add(
         "--per-patient",
         action=BooleanOptionalAction,
-        help="a row for each patient, and not for each image (default: if the model was fitted to patients)",
+        help="a row for each patient, and not for each image (default: as in the model's study)",
     )
     add(
         "--groups",
@@ -300,6 +303,7 @@ def _onnx_flags(parser: ArgumentParser) -> None:
     _model_flags(parser)
     add = parser.add_argument
     add("out", metavar="OUT", help="the new file, such as model.onnx")
+    add("--batch", action="store_true", help="take several images of one size at once")
     add("--unfamiliar", action="store_true", help="add an output that flags images unlike the training set's")
 
 # %% ../nbs/api/90_cli.ipynb #03104010
@@ -380,6 +384,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     "Run the command line, and return its exit status."
     if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it cannot hold every class's name
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if argv is None:  # this process is the command's own
+        gc.set_threshold(200_000)  # importing torch and fastai makes millions of objects, none of them garbage
+        atexit.register(gc.freeze)
     options = vars(_parser().parse_args(argv))
     run, usage = options.pop("run"), options.pop("usage")()
     try:

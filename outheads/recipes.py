@@ -128,7 +128,7 @@ RECIPES = {
     "sgd_plain": Recipe(lr=0.02, wd=0.005),
     "strong": Recipe(schedule="cosine", lr=0.025, wd="auto", epochs=45, bs=16, reflect=True, flip_test=True),
     "digits": Recipe(flip=False),
-    "masks": Recipe(optimizer="adam", lr=1e-3, bs=16, shift=0.0625, zoom=0.1, flip=False, epoch_size=256),
+    "masks": Recipe(optimizer="adam", lr=5e-3, bs=16, shift=0.0625, zoom=0.1, flip=False, epoch_size=256),
     "cifar10": replace(_PAPER, size=32),
     "cifar100": replace(_PAPER, size=32),
     "stl10": replace(_PAPER, size=96, shift=4 / 96),

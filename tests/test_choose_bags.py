@@ -1,5 +1,6 @@
 """`choose` where the label belongs to a patient or to a volume."""
 
+import shutil
 from itertools import product
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from helpers import seeded_net
 from PIL import Image
-from pydicom import Dataset
+from pydicom import Dataset, dcmread
 from pydicom.uid import CTImageStorage, generate_uid
 from sklearn.metrics import roc_auc_score
 
@@ -92,6 +93,27 @@ def test_classes_without_an_order_get_a_question_and_a_missing_label_a_name():
     table.loc[table["patient_id"] == "patient7", "label"] = None
     with pytest.raises(ValueError, match="no value for label.*patient7"):
         chosen(table, images="data", per_patient=True)
+
+
+def test_new_patients_are_found_as_the_training_patients_were_named():
+    table = write_patients(18).drop(columns="spot")
+    learn = chosen(table.replace(r"^patient(\d+)$", r"P\1", regex=True), images="data", per_patient=True).learner()
+    for patient, visit, i in product(["P101", "P102"], ["first", "second"], range(2)):
+        Path("new", patient, visit).mkdir(parents=True, exist_ok=True)
+        shutil.copy(Path("data", table["file"][i]), Path("new", patient, visit, f"im{i}.png"))
+    for source in "new", shutil.make_archive("new", "zip", "new"):
+        assert predict(learn, source)[["patient", "images"]].to_numpy().tolist() == [["P101", 4], ["P102", 4]]
+    assert predict(learn, "new/P102")["patient"].tolist() == ["P102"]
+    by_folder = pd.DataFrame({"patient_id": ["P102", "P101"]})
+    assert predict(learn, by_folder, folder="new")["images"].tolist() == [4, 4]
+    with pytest.raises(ValueError, match="has no patient in the column"):
+        predict(learn, table.assign(patient_id=table["patient_id"].mask(table.index == 3)), folder="data")
+
+
+def test_a_patients_folder_without_a_row_is_named():
+    table = write_patients(18).groupby("patient_id", as_index=False)["label"].first()
+    found = check(table.query("patient_id != 'patient7'"), images="data", per_patient=True)
+    assert any("no row in the table, such as patient7" in text for text in found.warnings)
 
 
 def volume(rng, ill, n_slices=8):
@@ -187,7 +209,7 @@ def test_medmnist_arrays_are_volumes_also_in_the_shell(capsys):
     assert main(["choose", "organmnist3d.npz", "--arch", "small", "--slices", "4", "--out", "study"]) == 0
     assert "on 8 volumes" in capsys.readouterr().out
     assert len(embed("organmnist3d.npz", arch=seeded_net, slices=2, progress=False)) == 34
-    assert "28 axial slices" in check("organmnist3d.npz").summary
+    assert "28 slices" in check("organmnist3d.npz").summary
     for call in image_dls, compare:
         with pytest.raises(ValueError, match="is a volume.*use choose"):
             call("organmnist3d.npz")
@@ -214,6 +236,25 @@ def test_slices_with_their_own_labels_stay_images():
     )
     with pytest.raises(ValueError, match="slices of one series, and differ in label"):
         chosen(table, slices=8)
+
+
+@pytest.mark.parametrize("change", ["no positions", "one series for all", "a series for each file", "a localizer"])
+def test_a_slice_of_an_anonymised_series_is_no_example(change):
+    write_volumes(write_series, 12)
+    for file in Path("data").rglob("*.dcm"):
+        data = dcmread(file)
+        data.Modality, data.StudyInstanceUID = "CT", generate_uid(entropy_srcs=[file.parent.name])
+        if change == "no positions":
+            del data.ImagePositionPatient
+        elif change != "a localizer":
+            data.SeriesInstanceUID = "1.2.3" if change == "one series for all" else generate_uid()
+        elif file.name == "0.dcm":
+            data.SeriesInstanceUID, data.ImageType = generate_uid(), ["ORIGINAL", "PRIMARY", "LOCALIZER"]
+        data.save_as(file)
+    study = chosen("data", folds=2)
+    assert len(study.predictions) == len(predict(study.learner(), "data")) == 12
+    with pytest.raises(ValueError, match="it is one slice"):
+        predict(study.learner(), "data/ill/case1/1.dcm")
 
 
 def test_bad_volumes_are_named():

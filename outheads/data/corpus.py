@@ -331,6 +331,7 @@ def describe(corpus: Corpus, sets: Sequence[ImageSet], recipe: Recipe) -> str:
     names = ("training", "validation", "test")
     counts = ", ".join(f"{len(ds):,} {name}" for ds, name in zip(sets, names, strict=False) if len(ds))
     rows = "volumes" if corpus.listing.decoder == "volumes" else "images"
+    rows = "slices" if len(sets[0]) > len(sets[0].cases) else rows
     found = f"{corpus.task.describe()} at {'×'.join(map(str, corpus.reader.size))}; {counts} {rows}"
     if any(sets[0].groups):
         found += (

@@ -39,7 +39,7 @@ def _counts(sets: Sequence[ImageSet]) -> pd.DataFrame:
         counts = {}
         if ds.labels is not None and len(ds):
             counts = dict(zip(ds.task.names, ds.task.counts(ds.labels), strict=True))
-        counts["(images)"] = len(ds)
+        counts["(volumes)" if ds.task.units == "volumes" else "(images)"] = len(ds)
         if any(ds.groups):
             counts[f"({plural(ds.task.group_noun)})"] = len(set(ds.groups))
         columns[name] = counts
@@ -159,7 +159,10 @@ def check(
         origins = Origins.read(listing, reading, Splitting(), size=size, recipe=recipe, memory=memory, progress=True)
         corpus = origins.corpus
         [sets] = corpus.sets([origins.fold])
+        for ds in filter(len, sets):
+            ds.task.answers(ds.cases)  # which refuses a patient without one label
     if not options.get("skip_broken") and any(text.startswith("Skipped") for text in warnings):
         warnings.append("Training refuses what was skipped here, unless you say skip_broken=True (--skip-broken).")
     tables = _counts(sets), _sizes(corpus), _copies(corpus, origins.fold)
-    return Check(describe(corpus, sets, origins.recipe), corpus.task.name, *tables, warnings, sets[0])
+    used = Recipe(shift=0, flip=False) if listing.decoder == "volumes" else origins.recipe
+    return Check(describe(corpus, sets, used), corpus.task.name, *tables, warnings, sets[0])

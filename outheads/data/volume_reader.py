@@ -30,7 +30,8 @@ CT_WINDOWS = ((-160, 240), (-1000, 400), (-200, 1500))
 
 
 def is_hounsfield(scan: Scan) -> bool:
-    return scan.voxels.shape[3] == 1 and float(scan.voxels.min()) <= -100
+    sample = scan.voxels[::3, ::3]
+    return bool(scan.voxels.shape[3] == 1 and (sample <= -50).mean() > 0.005 and (sample > 4000).mean() < 0.01)
 
 
 def ct_windows(slices: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ class VolumeReader(Reader):
     "Takes each volume to `n_slices` slices of `size`, one below another."
 
     n_slices: int = MOST_SLICES  # type: ignore[misc]
-    plane: str = "axial"
+    plane: str = "axial"  # empty if the training volumes have no geometry
     hounsfield: bool = False
 
     name = "volumes"
@@ -68,10 +69,9 @@ class VolumeReader(Reader):
     def suiting(cls, scans: Iterable[Scan], size: tuple[int, int], most_slices: int | None) -> Self:
         "The reader for training volumes such as `scans`."
         facts = [
-            (len(to_slices(scan)), "axial" if scan.affine is None else plane(scan), is_hounsfield(scan))
-            for scan in scans
+            (len(to_slices(scan)), "" if scan.affine is None else plane(scan), is_hounsfield(scan)) for scan in scans
         ]
-        counts, planes, are_ct = zip(*facts or [(1, "axial", False)], strict=True)
+        counts, planes, are_ct = zip(*facts or [(1, "", False)], strict=True)
         n_slices = min(max(counts), most_slices or MOST_SLICES)
         return cls(size, squash=True, n_slices=n_slices, plane=mode(planes), hounsfield=mode(are_ct))
 
@@ -103,8 +103,8 @@ class VolumeReader(Reader):
             raise ValueError(
                 f"it has {channels} channels, and a volume may have 1 or 3; save those that are to be used"
             )
-        if scan.affine is None and min(scan.voxels.shape[:3]) == 1 < self.n_slices:
-            raise ValueError("it is one image, and the others are volumes")
+        if min(scan.voxels.shape[:3]) == 1 < self.n_slices:
+            raise ValueError("it is one slice, and the training volumes have several; give the whole volume or series")
         if self.hounsfield and scan.voxels.min() >= 0:
             raise ValueError("it has no value below 0, and the training volumes are CT; convert it to Hounsfield units")
         if is_hounsfield(scan) and not self.hounsfield:
@@ -132,4 +132,5 @@ class VolumeReader(Reader):
     def description(self) -> str:
         values = "CT is shown in soft-tissue, lung and bone windows" if self.hounsfield else ""
         values = values or "one of more than 8 bits is scaled by its own 99th percentile"
-        return f"Each volume is resampled to {self.n_slices} {self.plane} slices, and {values}."
+        count = f"{self.n_slices} {self.plane}".strip()
+        return f"Each volume is resampled to {count} slices, and {values}."

@@ -63,7 +63,7 @@ def _tags(path: Path, version: tuple[int, int]) -> dict[str, str]:
         "ImageType",
         "BitsStored",
     )
-    names += ("ImagePositionPatient",)
+    names += "ImagePositionPatient", "Modality"
     places = "Manufacturer", "ManufacturerModelName", "StationName", "InstitutionName"
     return {name: str(header.get(name) or "").strip() for name in (*names, *places)}
 

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .depths import MAX_SIDE, block_reading, find_taps, has_layer_norms, remove_heads
+from .depths import MAX_SIDE, Wiring, block_reading, has_layer_norms, read_taps
 from .nets import UNet, set_channels
-from .pooling import watch
 from .probe import probing
 
 # %% ../../nbs/api/models/14_pixels.ipynb #b338d2eb
@@ -24,9 +23,8 @@ class Patches(nn.Module):
 
     def __init__(self, network: nn.Module, x: Tensor, side: int) -> None:
         super().__init__()
-        remove_heads(network)
         self.network, self.side, self.normalised = network, side, has_layer_norms(network)
-        taps = find_taps(network, self._resized(x))
+        taps = Wiring.of(network, self._resized(x[:1])).taps
         if not taps:
             raise ValueError("Masks need a network with feature maps. Give another arch, or leave arch out.")
         self.taps = taps if len(taps) < 6 else [taps[i] for i in (1, 2, 4, 5)]
@@ -36,7 +34,7 @@ class Patches(nn.Module):
         return F.interpolate(x, (self.side, self.side), mode="bilinear", antialias=True)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        _, outputs = watch(self.network, self._resized(x), [self.network.get_submodule(tap.name) for tap in self.taps])
+        _, outputs = read_taps(self.network, self._resized(x), self.taps)
         patches = [
             block_reading(out, tap.layout, self.normalised)[1] for tap, out in zip(self.taps, outputs, strict=True)
         ]
@@ -99,7 +97,7 @@ class PixelCommittee(nn.Module):
         super().__init__()
         self.patches = Patches(network, x, side)
         with probing(self):
-            widths = [2 * each.shape[2] for each in self.patches(x).values()]
+            widths = [2 * each.shape[2] for each in self.patches(x[:1]).values()]
         self.members = nn.ModuleList(nn.Linear(width, n_classes * CELLS**2) for width in widths)
         self.refiner = Refiner(x.shape[1], n_classes)
         self.to(x.device).train(network.training)

@@ -112,7 +112,10 @@ class WithOutputLayer(Wrapper):
 # %% ../../nbs/api/models/06_pooling.ipynb #c1c2fbda
 def _trial_inputs(model: nn.Module, example: Tensor | None) -> Inputs | None:
     if is_transformers(model):
-        side = getattr(model.config, "image_size", 224)
+        config: Any = model.config
+        side = getattr(config, "image_size", 224)
+        if config.model_type.startswith("dinov2"):  # it takes any size, and its own has 1,369 patches
+            side = 2 * config.patch_size
         sides = [side, side] if isinstance(side, int) else side
         return (reference(model).new_zeros(1, getattr(model.config, "num_channels", 3), *sides),)
     if any(map(nn.parameter.is_lazy, model.parameters())) or (example is not None and example.ndim != 4):
@@ -145,6 +148,8 @@ def as_classifier(
     inputs = _trial_inputs(model, example)
     if inputs is None:
         return model
+    if is_transformers(model) and type(model).__name__.endswith("Model") and not named:  # a bare encoder
+        return WithOutputLayer(model, inputs)
     with probing(model):
         out = model(*inputs)
     if isinstance(_part(out, "logits"), Tensor):

@@ -6,6 +6,7 @@
 __all__ = ['with_groups', 'shared_groups', 'patients_of']
 
 # %% ../../nbs/api/sources/03_groups.ipynb #0c3e2bc2
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -245,6 +246,12 @@ def _said(listing: Listing, found: Candidate) -> Listing:
     return replace(listing, examples=examples, note="\n".join(filter(None, [listing.note, note])))
 
 
+def _common_form(groups: Sequence[str | None]) -> str | None:
+    "A pattern that all identifiers match, if they differ only in their digits. It names nobody."
+    forms = {re.sub(r"\d+", r"\\d+", re.escape(group.lower())) for group in groups if group}
+    return forms.pop() if len(forms) == 1 and len(set(groups)) > 1 else None
+
+
 def with_groups(listing: Listing, options: Options, *, keep_splits: bool = True) -> Listing:
     "`listing`, with each example's group. Cross-validation does not `keep_splits`."
     found = given = _given(listing)
@@ -258,6 +265,8 @@ def with_groups(listing: Listing, options: Options, *, keep_splits: bool = True)
         facts = {"noun": noun} | ({"units": plural(noun)} if options.per_patient else {})
         if isinstance(options.groups, str) and not found.column:
             facts["pattern"] = options.groups
+        if options.per_patient and (form := _common_form(found.values)):
+            facts["id_form"] = form
         listing.reading = (
             listing.reading | facts | ({"group": found.column} if found.column and all(found.values) else {})
         )
@@ -282,13 +291,25 @@ def shared_groups(known: Sequence[Example], new: Sequence[Example], task: str) -
     return sorted({*shared, *(group for group, *_ in (_parted(both, found) if found else ()))})
 
 # %% ../../nbs/api/sources/03_groups.ipynb #3a276d5c
+def _folders_like(files: Sequence[Path], form: str | None) -> Candidate | None:
+    "For each file, the one folder whose name has the `form` of the training patients' identifiers."
+    found = [[name for name in file.parts[:-1] if form and re.fullmatch(form, name, re.IGNORECASE)] for file in files]
+    return Candidate([names[0] for names in found]) if all(len(names) == 1 for names in found) else None
+
+
 def patients_of(
-    files: list[Path], groups: Groups | None = None, classes: Sequence[str] = (), rows: Sequence[dict[str, str]] = ()
+    files: list[Path],
+    groups: Groups | None = None,
+    classes: Sequence[str] = (),
+    rows: Sequence[dict[str, str]] = (),
+    id_form: str | None = None,
 ) -> list[str]:
     "The patient of each of `files`, which may have `rows` of a table, by `groups` or else as in training."
     labels = [next((name for name in file.parts[-2::-1] if name in classes), None) for file in files]
     examples = [Example(file, labels[i], str(file), columns=rows[i] if rows else {}) for i, file in enumerate(files)]
     found = next((each for each in from_columns(examples) if each.column == groups), None)
+    if found and not all(found.values):
+        raise ValueError(f"{files[found.values.index(None)]} has no patient in the column {groups!r}. Fill it in.")
     if groups and not found:
         found = Candidate([find_group(groups, file.as_posix()) for file in files])
     if groups is None:
@@ -301,10 +322,13 @@ def patients_of(
         ]
         is_plain = max(map(len, finder.paths.words)) <= 2  # a longer name could be cut in several places
         presumed = finder.paths.presumed(flat=True, finest=True) if is_plain else None
-        found = finder.find() or presumed or next((each for each in lone if any(each.values)), None)
+        found = finder.find()
+        if not (found and found.noun in PEOPLE):
+            found = _folders_like(files, id_form) or found
+        found = found or presumed or next((each for each in lone if any(each.values)), None)
     if found is None or sum(map(bool, found.values)) < len(files) / 2:
         raise ValueError(
-            "per_patient needs to know the patients. Give their column or a pattern that finds them with groups=, or "
-            "a folder for each. For a row for each image, say per_patient=False."
+            "per_patient needs to know the patients. Give their column, or a pattern that finds them, with groups=. "
+            'If each folder is one patient, that is groups="(.*)/". For a row for each image, say per_patient=False.'
         )
     return [group or str(file) for file, group in zip(files, _one_spelling(found.values), strict=True)]

@@ -246,7 +246,8 @@ def loose_examples(images: Any, *, volumes: bool = False) -> list[Example]:
     examples = []
     for i, item in enumerate([images] if is_one else images):
         if isinstance(item, str | os.PathLike):
-            examples += [Example(file, None, str(file)) for file in find_images([item])]
+            root = existing(item, "image files, or folders of them")
+            examples += [_finished(Example(file, None, str(file)), root, item, None) for file in find_images([item])]
         else:
             examples.append(Example(item, None, f"item {i}"))
     if not examples:

@@ -10,20 +10,24 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from warnings import warn
 
 import pandas as pd
 
+from ..formats.volumes import is_image_or_volume
 from .cells import plain_value
 from outheads.sources.columns import (
     NotLabels,
     Sheet,
     file_column,
+    folder_column,
     interpret,
     is_header,
     is_label,
     named_column,
+    row_for_each_image,
     split_values,
 )
 from .folders import has_class_folders
@@ -40,7 +44,7 @@ from outheads.sources.listing import (
     split_named,
 )
 from .options import TABLE_OPTIONS, Options, Recalling
-from .paths import Finder, entries
+from .paths import Finder, entries, walk
 from .sheets import SHEET_TYPES, as_text, frame_sheets, read_sheets
 from .strays import named_masks, without_strays
 
@@ -111,8 +115,8 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
 
 # %% ../../nbs/api/sources/10_tables.ipynb #07395075
 def _with_splits(examples: list[Example], table_split: str | None, root: Path, options: Options) -> list[Example]:
-    top_folders = [Path(os.path.relpath(e.image, root)).parts[0] for e in examples]
-    homes = [SPLITS.get(folder.lower()) for folder in top_folders]
+    top_folder = cache(lambda folder: os.path.relpath(folder, root).partition(os.sep)[0])
+    homes = [SPLITS.get(top_folder(e.image.parent).lower()) for e in examples]
     if "train" not in homes or options.split_col is False:
         homes = [None] * len(examples)
     return [
@@ -146,6 +150,19 @@ def _once_each(examples: list[Example], problems: list[str]) -> dict[str, list[E
     return splits
 
 # %% ../../nbs/api/sources/10_tables.ipynb #9e4a3ae0
+def _warn_of_unlisted(examples: Sequence[Example], root: Path) -> None:
+    "Where each row names a folder, another folder at the depth of those is most likely a patient without a label."
+    listed = {folder for home in {e.image.parent for e in examples} for folder in (home, *home.parents)}
+    levels = [{f for f in listed if f.is_relative_to(root) and len(f.parts) == len(root.parts) + n} for n in (1, 2, 3)]
+    homes = {folder.parent for folder in max(levels, key=len)}
+    others = [path for home in homes if home.is_dir() for path in entries(home) if path.is_dir() and path not in listed]
+    if others := sorted(path for path in others if any(map(is_image_or_volume, walk(path)))):
+        names = ", ".join(str(path.relative_to(root)) for path in others[:5])
+        warn(
+            f"Left out {len(others)} folder(s) of images that have no row in the table, such as {names}.", stacklevel=2
+        )
+
+
 def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Sequence[str] = ()) -> Listing:
     "The examples of `sheets`, which come with their files' names."
     examples: list[Example] = []
@@ -159,6 +176,7 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
     examples = [replace(e, label=label) for e, label in zip(examples, labels, strict=True)]
     *_, last = sheets.values()
     if last.by_folder:
+        _warn_of_unlisted(examples, find.root)
         masks = named_masks({e.image: e.image.parent.parts or ("",) for e in examples})
         examples = without_strays([e for e in examples if e.image not in masks], options)
     if options.task == "multilabel":
@@ -203,10 +221,15 @@ def unlabelled_rows(source: Path | pd.DataFrame, options: Options) -> list[Examp
     tables = frame_sheets(source) if isinstance(source, pd.DataFrame) else _file_sheets(source, find, options)
     try:
         [table] = tables
-        file = named_column(table, options.file_col, "file_col") if options.file_col else file_column(table, find)
+        if folders := folder_column(table, find, options):
+            table, file = row_for_each_image(table, folders, find)
+        else:
+            file = named_column(table, options.file_col, "file_col") if options.file_col else file_column(table, find)
     except ValueError as error:
         cause = error if len(tables) == 1 else f"it has {len(tables)} sheets with rows. Give one"
-        raise ValueError(f"Cannot take images from the table: {str(cause).rstrip('.')}.") from error
+        raise ValueError(
+            f"Cannot take images from the table: {str(cause).rstrip('.').replace('images=', 'folder=')}."
+        ) from error
     examples, problems = [], []
     for number, cells in zip(table.index, table.to_numpy(), strict=True):
         row = dict(zip(table, cells, strict=True))

@@ -6,6 +6,7 @@
 __all__ = ['volumes_among', 'with_volumes']
 
 # %% ../../nbs/api/sources/13_volumes.ipynb #1c7dd0cd
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ..formats.dicom import dicom_tags, is_dicom
 from ..formats.volumes import VOLUME_TYPES, array_scan
 from .listing import Example, Listing, report
 from .options import Options
-from .paths import entries, walk
+from .paths import empty_folders
 from .scans import scan_key
 from ..utils.checks import check_int
 
@@ -41,27 +42,54 @@ def _is_volume_array(example: Example, slices: int | None) -> bool:
     return min(shape) > 16
 
 # %% ../../nbs/api/sources/13_volumes.ipynb #a318a696
+def _by_series(files: Sequence[Example]) -> list[list[Example]]:
+    by_folder: dict[Path, list[Example]] = {}
+    for example in files:
+        by_folder.setdefault(example.image.parent, []).append(example)
+    series: dict[object, list[Example]] = {}
+    for folder, examples in by_folder.items():
+        uids, studies = (_tag_values(examples, name) for name in ("SeriesInstanceUID", "StudyInstanceUID"))
+        is_one = len(uids) == len(examples) and len(studies) == 1 and _is_stack(examples)
+        for e in examples:
+            key = (folder, None) if is_one or not dicom_tags(e.image) else scan_key(e.image)
+            series.setdefault(key, []).append(e)
+    return list(series.values())
+
+
+def _tag_values(examples: Sequence[Example], name: str) -> set[str]:
+    return {dicom_tags(example.image).get(name, "") for example in examples} - {""}
+
+
+def _is_stack(examples: Sequence[Example]) -> bool:
+    if places := _tag_values(examples, "ImagePositionPatient"):
+        return len(places) >= 3
+    return len(examples) >= 3 and bool(_tag_values(examples, "Modality") & {"CT", "MR", "PT"})
+
+
+def _is_labelled_by_slice(series: Sequence[Sequence[Example]]) -> bool:
+    "A series may be spread over class folders. One identifier for all series says nothing."
+    labels: dict[str, set[str | None]] = {}
+    for examples in series:
+        for uid in _tag_values(examples, "SeriesInstanceUID"):
+            labels.setdefault(uid, set()).update(example.label for example in examples)
+    is_spread = len(labels) > 1 and any(len(each) > 1 for each in labels.values())
+    return is_spread or any(len({example.label for example in examples}) > 1 for examples in series)
+
+
 def _series(examples: Sequence[Example], slices: int | None) -> list[list[Example]]:
     "The DICOM files among `examples` by their series, if those are volumes."
     files = [e for e in examples if isinstance(e.image, Path) and e.image.is_file() and is_dicom(e.image)]
-    series: dict[object, list[Example]] = {}
-    labels: dict[str, set[str | None]] = {}
-    for example in files:
-        uid = dicom_tags(example.image).get("SeriesInstanceUID", "")
-        series.setdefault(scan_key(example.image) if uid else (example.image.parent, None), []).append(example)
-        labels.setdefault(uid, set()).add(example.label)
+    series = _by_series(files)
     if slices is None:
-        places = [{dicom_tags(e.image).get("ImagePositionPatient") for e in each} - {""} for each in series.values()]
-        in_stacks = sum(len(each) for each in places if len(each) >= 3)
-        is_labelled_by_slice = any(len(each) > 1 for uid, each in labels.items() if uid)
-        return list(series.values()) if in_stacks > len(files) / 2 and not is_labelled_by_slice else []
-    for first, *others in series.values():
+        in_stacks = sum(len(each) for each in series if _is_stack(each))
+        return series if in_stacks > len(files) / 2 and not _is_labelled_by_slice(series) else []
+    for first, *others in series:
         if other := next((e for e in others if (e.label, e.split) != (first.label, first.split)), None):
             raise ValueError(
                 f"{first.id} and {other.id} are slices of one series, and differ in label or split. Give the series "
                 "one of each; or to label slices, say slices=False (--no-slices)."
             )
-    return list(series.values())
+    return series
 
 
 def _as_volumes(series: Sequence[Sequence[Example]]) -> dict[Example, Example]:
@@ -93,10 +121,13 @@ def _not_a_volume(example: Example) -> str:
 
 
 def _empty_series(volumes: Sequence[Example]) -> list[str]:
-    "An empty folder beside the folders of the series is a volume too, which no listing of files has shown."
-    series = [e.image.files for e in volumes if isinstance(e.image, ScanFiles) and len(e.image.files) > 1]
-    folders = [path for home in sorted({files[0].parent.parent for files in series}) for path in entries(home)]
-    return [f"{folder}: the series is empty" for folder in folders if folder.is_dir() and not any(walk(folder))]
+    "An empty folder among the folders of the series is a volume too, which no listing of files has shown."
+    folders: dict[str, list[Path]] = {}
+    for e in volumes:
+        if isinstance(e.image, ScanFiles) and len(e.image.files) > 1:
+            folders.setdefault(e.split, []).append(e.image.files[0].parent)
+    roots = [Path(os.path.commonpath(each)) for each in folders.values()]
+    return [f"{folder}: the series is empty" for folder in sorted({f for root in roots for f in empty_folders(root)})]
 
 
 def with_volumes(listing: Listing, options: Options) -> Listing:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import __version__
 from ..sources.options import Source
 from .added_value import jobs_by_inputs
 from .decide import decide, stored_predictions
@@ -37,9 +38,10 @@ from .workers import count_workers
 from ..tasks.base import Task
 from ..tasks.metrics import Metric
 from ..training.embedding import temporary_cache
+from ..training.overlap import RECORD
 from ..utils.arguments import takes
 from ..utils.checks import check_int
-from ..utils.files import check_new_file, check_outside, read_tensors, write_tensors, write_text
+from ..utils.files import check_new_file, check_outside, fingerprint, read_tensors, write_tensors, write_text
 from ..utils.notices import announce, notebook_warnings, progress_bar
 
 # %% ../../nbs/api/study/24_api.ipynb #4930d83a
@@ -77,11 +79,24 @@ def run_study(given: Settings) -> Study:
 
         results = Results(store, manifest, prepared.found.metric)
         study = Study(results, prepared.folds, temporary, prepared.found.listing.examples)
+        stamp = store.home / ".published"
+        if stamp.exists() and stamp.read_text() == _state(store, prepared) and not callable(given.metric):
+            return study
         if study.is_scored and prepared.corpus.task.writes == "table":
             _examine(study, prepared)
         if not temporary:
             _publish(study)
+            write_text(stamp, _state(store, prepared))
     return study
+
+
+def _state(store: Store, prepared: Prepared) -> str:
+    "A hash that changes if the report would: with the study, the user's table, or any of the study's files."
+    files = [path for pattern in ("*", "runs/*", "figures/*") for path in store.home.glob(pattern) if path.is_file()]
+    rewritten = "study.json", RECORD, ".published", ".lock"
+    stats = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.name not in rewritten]
+    rows = [(example.id, example.columns) for example in prepared.corpus.examples]
+    return fingerprint([__version__, (store.home / "study.json").read_bytes(), sorted(stats), rows])
 
 
 def _examine(study: Study, prepared: Prepared) -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 from warnings import catch_warnings
 
 import pandas as pd
@@ -24,7 +24,7 @@ from ..heads.decisions import Rule, rule_as_json, rule_from_json
 from ..heads.grades import RuledHead
 from ..heads.paper import TrainedHead
 from ..heads.table import make_head
-from ..models.depths import is_peak
+from ..models.depths import Committee, is_peak
 from ..models.outputs import is_head
 from ..recipes import Recipe
 from .arms import Arm, Rank, mean_rank, spoken, with_sets
@@ -374,7 +374,7 @@ class CommitteeArm(FrozenArm):
         card |= {"reader": reader_as_json(reader), "pools_patients": self.bags}
         with own_randomness():
             model = committee_of(networks, card, torch.zeros(2, reader.channels, *reader.size))
-        return model.state_dict() | state, card
+        return model.state_dict() | state, card | {"structure": cast(Committee, model).structure()}
 
     def describe(self, job: Job) -> str:
         kind = "a committee of heads" if self.head == "committee" else "the peak head"

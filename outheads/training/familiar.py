@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from torch import Tensor, nn
 from ..data.reader import Reader
 from ..data.sets import ImageSet
 from ..data.splits import patient_numbers
-from ..models.depths import Committee, block_reading, find_taps, has_layer_norms
+from ..models.depths import Committee, Depths, Tap, block_reading, find_taps, has_layer_norms
 from ..models.probe import hooked, reference
 from .predictor import set_logits, set_outputs
 from ..utils.files import fingerprint
@@ -88,12 +89,25 @@ class Familiar(nn.Module):
         return (self.distances(features) > self.limit).any(1)
 
 # %% ../../nbs/api/training/14_familiar.ipynb #8179d27f
+_found_taps: WeakKeyDictionary[nn.Module, tuple[list[str], list[Tap]]] = WeakKeyDictionary()
+
+
+def _taps(model: nn.Module, reader: Reader) -> list[Tap]:
+    "A committee knows its own. Finding another model's takes a trial pass, so they are kept while its parts stay."
+    if isinstance(model, Committee):
+        return cast(Depths, model.networks[0]).taps
+    names = [name for name, _ in model.named_modules()]
+    if model not in _found_taps or _found_taps[model][0] != names:
+        _found_taps[model] = names, find_taps(model, reference(model).new_zeros(2, reader.channels, *reader.size))
+    return _found_taps[model][1]
+
+
 class Summary:
     "Makes the features of each image at each block from the outputs of the `blocks` of `model`."
 
     def __init__(self, model: nn.Module, reader: Reader) -> None:
         body: Any = model.networks[0].network if isinstance(model, Committee) else model
-        self.taps = find_taps(body, reference(model).new_zeros(2, reader.channels, *reader.size))[::-2]
+        self.taps = _taps(model, reader)[::-2]
         self.n_slices = reader.n_slices
         self.blocks, self.normalised = [body.get_submodule(tap.name) for tap in self.taps], has_layer_norms(body)
 
@@ -137,34 +151,34 @@ def fit_familiar(learn: Learner, train: ImageSet, valid: ImageSet) -> Familiar |
     return familiar
 
 # %% ../../nbs/api/training/14_familiar.ipynb #dd40e05e
-def _weights(model: nn.Module) -> str:
-    return fingerprint(model.parameters())
-
-
-def _buffers(model: nn.Module) -> str:
-    stored = model.state_dict()
-    return fingerprint(each for name, each in model.named_buffers() if name in stored)
+def _checksum(model: nn.Module) -> str:
+    "Of all that `model` saves. It is checked before each prediction, and summing the bits is far quicker than a hash."
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    tensors = [each for each in model.state_dict().values() if isinstance(each, Tensor)]
+    bits = [each.view(integers[each.element_size()]) for each in tensors]
+    return "sum " + fingerprint([[int(each.sum(dtype=each.dtype)) for each in bits]])
 
 
 @dataclass
 class Provenance:
-    weights: str  # a hash
+    weights: str  # a checksum; in a learner that was exported before format 5, a hash of the parameters
     familiar: Familiar | None = None
     shares: Sequence[float] | None = None  # of the classes, in training
     about: dict[str, Any] = field(default_factory=dict)  # from a study: its `scores` and its `card`
-    buffers: str = ""  # a hash of fixed weights and statistics, which an exported learner may lack
 
     @classmethod
     def give(cls, learn: Learner, **facts: Any) -> Self:
-        vars(learn)["provenance"] = provenance = cls(_weights(learn.model), buffers=_buffers(learn.model), **facts)
+        vars(learn)["provenance"] = provenance = cls(_checksum(learn.model), **facts)
         return provenance
 
 
 def known_provenance(learn: Learner) -> Provenance:
     "What `learn` came with; an empty one, if that has lapsed."
     known = vars(learn).get("provenance")
-    holds = known and known.weights == _weights(learn.model) and known.buffers in ("", _buffers(learn.model))
-    return known if known and holds else Provenance("")
+    if known is None:
+        return Provenance("")
+    now = _checksum(learn.model) if known.weights.startswith("sum ") else fingerprint(learn.model.parameters())
+    return known if known.weights == now else Provenance("")
 
 
 def provenance(learn: Learner) -> Provenance:

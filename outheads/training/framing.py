@@ -105,13 +105,14 @@ class GraphImage:
     "An image whose crops and resizings are written into an ONNX graph."
 
     pixels: Value
+    batch: bool = False  # whether the graph's input has an axis for several images
 
     @classmethod
-    def from_input(cls) -> Self:
-        "The graph's input, which is `(H, W, C)` bytes."
+    def from_input(cls, *, batch: bool = False) -> Self:
+        "The graph's input, which is `(H, W, C)` bytes, or a `batch` of those."
         image = Value([], "image")
-        bands_first = image.add("Transpose", image, perm=[2, 0, 1])
-        return cls(image.add("Unsqueeze", bands_first, np.array([0])).cast(np.float32))
+        images = image if batch else image.add("Unsqueeze", image, np.array([0]))
+        return cls(image.add("Transpose", images, perm=[0, 3, 1, 2]).cast(np.float32), batch)
 
     def side(self, axis: int) -> Value:
         return self.pixels.add("Shape", self.pixels, start=axis, end=axis + 1).cast(np.float64)
@@ -132,7 +133,7 @@ class GraphImage:
         how = {"mode": mode, "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1}
         image, channels = self, self.side(1)
         for sides in [(self.side(2), size[1]), size]:
-            shape = self.integers(1, channels, *sides)
+            shape = self.integers(self.side(0), channels, *sides)
             image = image.as_bytes(self.pixels.add("Resize", image.pixels, None, None, shape, **how))
         return image
 
@@ -182,8 +183,8 @@ class GraphImage:
         "An ONNX model from an `image` of `bands` bands, or of any number if that is a name, to these `pixels`."
         onnx = onnx_library("onnx")
         make, kinds = onnx.helper, onnx.TensorProto
-        image = make.make_tensor_value_info("image", kinds.UINT8, ["height", "width", bands])
-        pixels = make.make_tensor_value_info("pixels", kinds.FLOAT, [1, None, None, None])
+        image = make.make_tensor_value_info("image", kinds.UINT8, [*["images"] * self.batch, "height", "width", bands])
+        pixels = make.make_tensor_value_info("pixels", kinds.FLOAT, [None] * 4)
         nodes = [*self.pixels.nodes, make.make_node("Identity", [self.pixels.name], ["pixels"])]
         graph = make.make_graph(nodes, "reading", [image], [pixels])
         return make.make_model(graph, opset_imports=[make.make_opsetid("", OPSET)], ir_version=10)

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..heads.loss import EnsembleLoss
 from ..heads.places import soft_peak
+from ..models.kernels import fast_linear_layers
 from ..tasks.rules import Loss
 from ..utils.state import own_randomness
 
@@ -145,7 +147,8 @@ class Axes:
         return cls(mean, axes * scale[:, None], variances)
 
     def __call__(self, features: Tensor) -> Tensor:
-        return (features - self.mean) @ self.turn
+        with torch.no_grad(), fast_linear_layers():
+            return F.linear(features - self.mean, self.turn.T.contiguous())
 
 # %% ../../nbs/api/training/04_linear.ipynb #67b35c35
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -136,8 +136,8 @@ def _trials(learn: Learner, folder: Path) -> list[_Trial]:
     return trials
 
 # %% ../../nbs/api/training/10_onnx.ipynb #512ec647
-def _reading(learn: Learner, trial: _Trial) -> "ModelProto":
-    image, bands, ours = GraphImage.from_input(), trial.image.shape[2], isinstance(learn.dls, ImageLoaders)
+def _reading(learn: Learner, trial: _Trial, batch: bool = False) -> "ModelProto":
+    image, bands, ours = GraphImage.from_input(batch=batch), trial.image.shape[2], isinstance(learn.dls, ImageLoaders)
     if bands == 3:
         image = image.rgb(over_white=ours)
     if ours:
@@ -152,7 +152,7 @@ def _plain(value: Tensor) -> Tensor:
 
 
 class _Exported(nn.Module):
-    "From the pixels `(1, C, H, W)` of one resized image to what `learn` predicts, and with classes what it decides."
+    "From the pixels `(B, C, H, W)` of resized images to what `learn` predicts, and with classes what it decides."
 
     def __init__(self, learn: Learner, size: tuple[int, int], familiar: Familiar | None = None) -> None:
         super().__init__()
@@ -192,8 +192,8 @@ class _Exported(nn.Module):
         predicted = self.predictor.probabilities(logits if offset is None else self.scale * logits + offset)
         outputs = [predicted] if self.classes is None else [predicted, self.predictor.decisions(predicted).long()]
         if self.familiar and self.summary:
-            outputs.append(self.familiar(torch.cat(self.summary(seen, 1), dim=1)))
-        return tuple(each[0] for each in outputs)
+            outputs.append(self.familiar(torch.cat(self.summary(seen, pixels.shape[0]), dim=1)))
+        return tuple(outputs)
 
 # %% ../../nbs/api/training/10_onnx.ipynb #2c8d5fbe
 @contextmanager
@@ -208,17 +208,39 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _predicting(module: nn.Module, names: list[str], resized: list[Tensor], offsets: list[Tensor]) -> "ModelProto":
+class _OfOne(nn.Module):
+    "The outputs of `module` for a batch of one image, without that axis."
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module.eval()
+        self.eval()
+
+    def forward(self, pixels: Tensor, offset: Tensor | None = None) -> tuple[Tensor, ...]:
+        outputs = self.module(pixels) if offset is None else self.module(pixels, offset)
+        return tuple(each[0] for each in outputs)
+
+
+def _predicting(
+    module: nn.Module, names: list[str], resized: list[Tensor], offsets: list[Tensor], batch: bool
+) -> "ModelProto":
+    inputs, any_size = (resized[0], *offsets), torch.export.Dim.AUTO
+    axes: list[dict[int, Any]] = [{} for _ in inputs]
+    if len({pixels.shape for pixels in resized}) > 1:
+        axes[0] |= {2: any_size, 3: any_size}
+    if batch:  # torch would take an example of one image for a fixed size
+        inputs, axes = tuple(torch.cat([each] * 2) for each in inputs), [each | {0: any_size} for each in axes]
     how: dict[str, Any] = {
-        "input_names": ["resized", "offset"][: 1 + len(offsets)],
+        "input_names": ["resized", "offset"][: len(inputs)],
         "output_names": names,
         "opset_version": OPSET,
+        "dynamic_shapes": axes if any(axes) else None,
     }
-    if len({pixels.shape for pixels in resized}) > 1:
-        how["dynamic_shapes"] = [{2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}, *[None] * len(offsets)]
     try:
         with _quietly(), torch.no_grad():
-            return torch.onnx.export(module, (resized[0], *offsets), dynamo=True, verbose=False, **how).model_proto  # type: ignore[union-attr]
+            return torch.onnx.export(
+                module if batch else _OfOne(module), inputs, dynamo=True, verbose=False, **how
+            ).model_proto  # type: ignore[union-attr]
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise ValueError(
@@ -302,12 +324,19 @@ def _check_output(predicted: ndarray, expected: ndarray, are_values: bool) -> No
         )
 
 # %% ../../nbs/api/training/10_onnx.ipynb #2cb0f190
-def _of_images(learn: Learner, familiar: Familiar | None) -> tuple["ModelProto", dict[str, str]]:
+def _first_output(model: "ModelProto", batch: bool) -> Callable[..., ndarray]:
+    "A function from one image and its covariates to the first output. A file for batches is given three copies."
+    run = runner(model.SerializeToString())
+    if not batch:
+        return lambda image, /, **others: run(image, **others)[0]
+    return lambda image, /, **others: run(np.stack([image] * 3), **{k: v.repeat(3) for k, v in others.items()})[0][2]
+
+
+def _of_images(learn: Learner, familiar: Familiar | None, batch: bool) -> tuple["ModelProto", dict[str, str]]:
     "The checked model, and its metadata."
     with TemporaryDirectory() as folder:
         trials = _trials(learn, Path(folder))
-        reading = _reading(learn, trials[0])
-        resize = runner(reading.SerializeToString())
+        resize = runner(_reading(learn, trials[0]).SerializeToString())
         resized = [torch.from_numpy(resize(trial.image)[0]) for trial in trials]
         module, expected = _Exported(learn, (resized[0].shape[2], resized[0].shape[3]), familiar), []
         for pixels, trial in zip(resized, trials, strict=True):
@@ -317,41 +346,46 @@ def _of_images(learn: Learner, familiar: Familiar | None) -> tuple["ModelProto",
             expected.append(_predicted(learn, trial.dl, _Feed(x)).numpy())
 
     covariates = covariates_of(learn)
-    offsets = [torch.tensor(covariates.bias)] if covariates else []
-    model = _joined(reading, _predicting(module, module.output_names, resized, offsets))
+    offsets = [torch.tensor([covariates.bias])] if covariates else []
+    model = _joined(
+        _reading(learn, trials[0], batch), _predicting(module, module.output_names, resized, offsets, batch)
+    )
     notes, inputs = _metadata(learn, module), {}
     if covariates:
-        model, inputs = with_covariates(model, covariates), trial_inputs(covariates)
+        model, inputs = with_covariates(model, covariates, batch=batch), trial_inputs(covariates)
         notes["covariates"] = describe_inputs(covariates)
-    predict = runner(model.SerializeToString())
+    predict = _first_output(model, batch)
     for trial, theirs in zip(trials, expected, strict=True):
-        _check_output(predict(trial.image, **inputs)[0], theirs, module.classes is None)
+        _check_output(predict(trial.image, **inputs), theirs, module.classes is None)
     return model, notes
 
 
-def _of_masks(learn: Learner) -> tuple["ModelProto", dict[str, str]]:
+def _of_masks(learn: Learner, batch: bool) -> tuple["ModelProto", dict[str, str]]:
     "The same, for [a model of masks](21_onnx_masks.ipynb)."
     ds, module = learn.dls.valid_ds, Segmenting(learn)
     images = [each if ds.reader.photos else each / np.float32(255) for each in _trial_images(ds.reader.channels)]
     pixels = [torch.from_numpy(image).permute(2, 0, 1)[None].float() for image in images]
-    model = _joined(slice_reading(ds.reader), _predicting(module, ["probabilities", "decision"], pixels, []))
-    predict = runner(model.SerializeToString())
+    model = _joined(
+        slice_reading(ds.reader, batch), _predicting(module, ["probabilities", "decision"], pixels, [], batch)
+    )
+    predict = _first_output(model, batch)
     for image, x in zip(images, pixels, strict=True):
         with torch.no_grad():
-            expected = module(x)[0].numpy()
+            expected = module(x)[0][0].numpy()
         # The two libraries resize an image's outermost pixels differently, so it is the mean gap that counts.
-        _check_output(abs(predict(image)[0] - expected).mean(), np.zeros(()), are_values=False)
+        _check_output(abs(predict(image) - expected).mean(), np.zeros(()), are_values=False)
     classes = json.dumps(ds.task.names, ensure_ascii=False)
     return model, {"input": slice_note(ds.reader), "task": ds.task.name, "classes": classes}
 
 # %% ../../nbs/api/training/10_onnx.ipynb #6b7ca233
-def to_onnx(learn: Learner, path: str | os.PathLike[str], *, unfamiliar: bool = False) -> Path:
+def to_onnx(learn: Learner, path: str | os.PathLike[str], *, unfamiliar: bool = False, batch: bool = False) -> Path:
     """Write a learner as one ONNX file, with its resizing, normalisation, calibration and decision rule.
 
     Args:
         learn: From `head_learner`, `open_model`, a study, or fastai's `vision_learner`.
         path: The file to write.
         unfamiliar: Add a last output, which says whether the image is out-of-distribution.
+        batch: Take several images of one size at once. Every input and output then has a first axis for them.
 
     Returns:
         The file's path. The file has been run, and agrees with the learner.
@@ -372,7 +406,11 @@ def to_onnx(learn: Learner, path: str | os.PathLike[str], *, unfamiliar: bool = 
     if unfamiliar and familiar is None:
         raise ValueError("This model knows nothing of its training images, so leave unfamiliar out, or fit it anew.")
 
-    model, notes = _of_masks(learn) if isinstance(reader_of(learn), ScanReader) else _of_images(learn, familiar)
+    model, notes = (
+        _of_masks(learn, batch) if isinstance(reader_of(learn), ScanReader) else _of_images(learn, familiar, batch)
+    )
+    if batch:
+        notes["batch"] = "Every input and output has a further first axis, for images of one size."
     if card := known_provenance(learn).about.get("card"):
         notes["model_card"] = card
     onnx.helper.set_model_props(model, notes)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 # %% ../../nbs/api/training/21_onnx_covariates.ipynb #8a4118e3
-def with_covariates(model: "ModelProto", covariates: Covariates) -> "ModelProto":
+def with_covariates(model: "ModelProto", covariates: Covariates, *, batch: bool = False) -> "ModelProto":
     "`model`, with an input for each of the `covariates` in place of its last."
     onnx, nodes, inputs = onnx_library("onnx"), list[Any](), []
     if clashes := set(covariates.names) & {each.name for each in (*model.graph.input, *model.graph.output)}:
@@ -32,15 +32,17 @@ def with_covariates(model: "ModelProto", covariates: Covariates) -> "ModelProto"
     def constant(values: object) -> str:
         return node("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.float32)))
 
-    effects = [constant(covariates.bias)]
+    effects, shape = [constant([covariates.bias])], ["images" if batch else 1]
+    last_axis = node("Constant", value_ints=[1])
     for name, effect in covariates.numbers.items():
-        inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]))
-        sloped = node("Mul", node("Sub", name, constant(effect["centre"])), constant(effect["slope"]))
+        inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        column = node("Unsqueeze", name, last_axis)
+        sloped = node("Mul", node("Sub", column, constant(effect["centre"])), constant(effect["slope"]))
         effects.append(
-            node("Where", node("IsNaN", name), constant(0), node("Add", sloped, constant(effect["at_centre"])))
+            node("Where", node("IsNaN", column), constant(0), node("Add", sloped, constant(effect["at_centre"])))
         )
     for name, levels in covariates.categories.items():
-        inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.STRING, [1]))
+        inputs.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.STRING, shape))
         # In the locale that every machine has, only ASCII letters are lowered. The others are listed in each case.
         spellings = [(case(level), row) for row, level in enumerate(levels) for case in (str, str.upper, str.title)]
         rows = {text.encode().lower().decode(): row for text, row in spellings}
@@ -48,7 +50,7 @@ def with_covariates(model: "ModelProto", covariates: Covariates) -> "ModelProto"
         lowered = node("StringNormalizer", name, case_change_action="LOWER", is_case_sensitive=1, locale="C")
         row = node("LabelEncoder", lowered, domain="ai.onnx.ml", **how)
         table = constant([*levels.values(), np.zeros(len(covariates.bias))])
-        effects.append(node("Squeeze", node("Gather", table, row)))
+        effects.append(node("Gather", table, row))
     nodes.append(onnx.helper.make_node("Sum", effects, [model.graph.input.pop().name]))
 
     nodes += model.graph.node

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/training/21_onnx_masks.ipynb #92a2e7cc
 class Segmenting(nn.Module):
-    "From the pixels `(1, C, H, W)` of one slice to its probabilities and its mask."
+    "From the pixels `(B, C, H, W)` of some slices to their probabilities and masks."
 
     def __init__(self, learn: Learner) -> None:
         super().__init__()
@@ -39,12 +39,12 @@ class Segmenting(nn.Module):
         )
         logits = self.network((x - self.mean) / self.std)
         probabilities = F.interpolate(logits, pixels.shape[2:], mode="bilinear", antialias=True).softmax(1)
-        return probabilities[0], (self.rule.decide(probabilities) if self.rule else probabilities.argmax(1))[0]
+        return probabilities, self.rule.decide(probabilities) if self.rule else probabilities.argmax(1)
 
 
-def slice_reading(reader: ScanReader) -> "ModelProto":
+def slice_reading(reader: ScanReader, batch: bool) -> "ModelProto":
     "The first part of the file: from its input to the pixels that `Segmenting` takes."
-    image = GraphImage.from_input()
+    image = GraphImage.from_input(batch=batch)
     if reader.channels == 3:
         image = image.rgb(over_white=bool(reader.photos))
     model = image.model("bands" if reader.channels == 3 else reader.channels)

@@ -10,9 +10,11 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..heads.places import bag_peak
+from ..models.kernels import fast_linear_layers
 from .linear import Axes, Probes, Problem, eigh
 
 # %% ../../nbs/api/training/04_peaks.ipynb #e9185a32
@@ -26,15 +28,17 @@ def place_axes(places: Tensor) -> Axes:
     rows = places[::step].flatten(0, 1).float()
     mean, spread = rows.mean(0), rows.std(0, correction=0)
     scale = torch.where(spread > 1e-4 * spread.max(), 1 / spread, 0)
-    z = (rows - mean) * scale
-    variances, axes = (each[..., -PEAK_AXES:] for each in eigh(z.T @ z / len(z)))
+    z = ((rows - mean) * scale).T.contiguous()
+    with torch.no_grad(), fast_linear_layers():
+        covariance = F.linear(z, z) / len(rows)
+    variances, axes = (each[..., -PEAK_AXES:] for each in eigh(covariance))
     evened = (variances + variances.mean()).clamp(min=1e-12)
     return Axes(mean, scale[:, None] * axes * evened.rsqrt(), variances / evened)
 
 # %% ../../nbs/api/training/04_peaks.ipynb #b5717b51
 def map_patches(function: Callable[[Tensor], Tensor], patches: Tensor) -> Tensor:
     "`function` of `patches` `(n, patches, N)` as floats, where it gives a row for each of the `n`."
-    dtype, step = torch.promote_types(patches.dtype, torch.float32), max(2**16 // patches.shape[1], 1)
+    dtype, step = torch.promote_types(patches.dtype, torch.float32), max(2**12 // patches.shape[1], 1)
     return torch.cat([function(part.to(dtype)) for part in patches.split(step)])
 
 # %% ../../nbs/api/training/04_peaks.ipynb #7ddd5fec

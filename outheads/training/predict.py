@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from warnings import warn
 
 import numpy as np
 import pandas as pd
@@ -35,8 +36,9 @@ from ..sources.groups import patients_of
 from ..sources.layouts import loose_examples
 from ..sources.listing import Example, Listing, report
 from ..sources.options import Groups, Options
-from ..sources.paths import existing
+from ..sources.paths import empty_folders, existing
 from ..sources.sheets import SHEET_TYPES
+from ..sources.strays import without_scouts
 from ..sources.tables import unlabelled_rows
 from ..sources.volumes import with_volumes
 from ..tasks.base import Case, Task, by_unit
@@ -50,7 +52,6 @@ from outheads.training.patients import (
     MemberRecord,
     most_influential,
     patient_outputs,
-    pools_patients,
     recording_members,
 )
 from .predictor import Predictor, deciding_task, finite, get_preds, missing_activation
@@ -134,9 +135,15 @@ def predicted_for(learn: Learner, examples: Sequence[Example]) -> Predicted:
     return Predicted(values.double().numpy(), pd.Series(pd.NA, range(len(images)), "boolean"))
 
 
-def _examples(images: Any, options: Options) -> list[Example]:
-    "An example for each image, or for each volume if `options` has `slices`."
-    return with_volumes(Listing(_files(images, options), []), options).examples
+def _examples(images: Any, options: Options, *, pooled: bool) -> list[Example]:
+    "An example for each image, or for each volume if `options` has `slices`. Files that are `pooled` must all belong."
+    examples = _files(images, options)
+    if pooled or options.slices:
+        places = [each for each in (images if isinstance(images, list) else [images]) if isinstance(each, str | Path)]
+        if empty := [folder for place in map(Path, places) if place.is_dir() for folder in empty_folders(place)]:
+            warn(f"{len(empty)} folder(s) are empty and get no row, such as {empty[0]}.", stacklevel=2)
+        examples = without_scouts(examples)
+    return with_volumes(Listing(examples, []), options).examples
 
 
 def _files(images: Any, options: Options) -> list[Example]:
@@ -161,7 +168,9 @@ def _with_patients(examples: list[Example], groups: Groups | None, task: Task) -
         groups = pattern
     if groups is None and task.reading.get("group") in examples[0].columns:
         groups = task.reading["group"]
-    patients = patients_of(files, groups, task.names, [example.columns for example in examples])
+    patients = patients_of(
+        files, groups, task.names, [example.columns for example in examples], task.reading.get("id_form")
+    )
     return [replace(example, unit=patient) for example, patient in zip(examples, patients, strict=True)]
 
 
@@ -205,7 +214,7 @@ def predict(
         images: Files, folders, PIL images or arrays; or a table of files, with any covariates.
         folder: Where a table's images are, if not beside it.
         file_col: The table's column of file names, if that is not obvious.
-        per_patient: A row for each patient. That is the default if the model was fitted to patients.
+        per_patient: A row for each patient. That is the default if the model's study had `per_patient`.
         groups: The patients' column, or a pattern or function of a path. By default they are found.
         prevalence: Of the positive class, or of each class by name, where the images come from.
         out: For a model of masks, a new folder to write them into.
@@ -229,15 +238,21 @@ def predict(
     if out is not None:
         raise ValueError("out is for the masks of a model of masks. Save this table with its to_csv.")
     slices = isinstance(reader, VolumeReader) and reader.n_slices
-    examples = _examples(images, Options(images=folder, file_col=file_col, skip_broken=skip_broken, slices=slices))
-    task = task_of_learner(learn)
+    task, options = (
+        task_of_learner(learn),
+        Options(images=folder, file_col=file_col, skip_broken=skip_broken, slices=slices),
+    )
+    by_default = per_patient is None and task.scored_units != task.units
+    examples = _examples(images, options, pooled=bool(per_patient or groups or by_default))
     factors = None
     if prevalence is not None:
         shares = provenance(learn).shares if isinstance(learn.dls, ImageLoaders) else None
         factors = prevalence_factors(task, shares, prevalence)
     if skip_broken:
         examples = readable(learn, examples)
-    if per_patient or groups or (per_patient is None and pools_patients(learn) and len(examples) > 1):
+    if by_default and not groups and len(examples) == 1:
+        examples = [replace(examples[0], unit=examples[0].id)]
+    elif per_patient or groups or by_default:
         examples = _with_patients(examples, groups, task)
     found = predicted_for(learn, examples)
     predicted, unfamiliar, names = found.values, found.unfamiliar, pd.DataFrame({"file": [e.id for e in examples]})

@@ -29,13 +29,13 @@ from ..heads.own import OwnHead
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
 from ..models.backbone import Arch, Backbone, as_backbone, stored_backbone
-from ..models.depths import Committee
+from ..models.depths import Committee, Wiring
 from ..models.expects import Stats
 from ..models.fold import tests_flipped
 from ..models.hub import with_current_names
 from ..models.nets import add_halvings, low_res_stem
 from ..models.pixels import PixelCommittee
-from ..models.swap import put_head
+from ..models.swap import make_plain, put_head
 from ..recipes import Recipe
 from ..tasks.kinds import task_as_json, task_from_json
 from ..tasks.rules import rule_of
@@ -74,7 +74,7 @@ def model_card(learn: Learner, backbone: Backbone, head: Spec) -> Card:
     "What it takes to rebuild `learn`, which was made from our loaders, `backbone` and `head`."
     if isinstance(learn.model, Committee):
         card = _card_of(learn, cast(nn.Module, learn.model.networks[0].network), backbone, "trained")
-        return card | {"head": "committee", "committee": [card]}
+        return card | {"head": "committee", "committee": [card], "structure": learn.model.structure()}
     return _card_of(learn, learn.model, backbone, head)
 
 
@@ -150,15 +150,17 @@ def _backbones(card: Card, arch: Arch | Sequence[Arch] | None, path: Path) -> li
     return [known or as_backbone(own, pretrained=False) for known, own in zip(found, given, strict=True)]
 
 
-def committee_of(networks: Sequence[nn.Module], card: Card, example: torch.Tensor) -> nn.Module:
-    "The unfitted committee that `card` describes. That has a card for each of `networks` too."
+def committee_of(networks: Sequence[nn.Module], card: Card, example: torch.Tensor, **known: Any) -> nn.Module:
+    "The unfitted committee that `card` describes. That has a card for each of `networks`. `known` is for `Committee`."
     stats = [(each["mean"], each["std"]) for each in card["committee"]]
     peaks_only, volumes = card["head"] == "peak", card["reader"]["name"] == VolumeReader.name
     if card["task"]["name"] == Masks.name:
         side = card["committee"][0]["reader"]["size"][0]
         model: nn.Module = PixelCommittee(networks[0], example, side, len(card["classes"]))
     else:
-        model = Committee(networks, stats, example, len(card["classes"]), peaks_only=peaks_only, volumes=volumes)
+        model = Committee(
+            networks, stats, example, len(card["classes"]), peaks_only=peaks_only, volumes=volumes, **known
+        )
         vars(model)["pools_patients"] = card.get("pools_patients", False)
     vars(model)["trained_stats"] = stats[0]
     return model
@@ -170,8 +172,9 @@ def _black(card: Card) -> torch.Tensor:
     return torch.zeros(2, reader.channels, *reader.size)
 
 
-def _model(card: Card, backbone: Backbone, head: Spec) -> nn.Module:
-    (backbone, head), example = ingredients(backbone, head), _black(card)
+def _network(card: Card, backbone: Backbone) -> nn.Module:
+    "With its own output layer."
+    example = _black(card)
     model = backbone.build(example.shape[1], example=example)
     add_halvings(model, card["halvings"])
     if card["low_res"]:
@@ -180,9 +183,28 @@ def _model(card: Card, backbone: Backbone, head: Spec) -> nn.Module:
         vars(model)["transform_input"] = True
     vars(model)["flip_test"] = card["flip_test"]
     vars(model)["trained_stats"] = card["mean"], card["std"]
-    n_out = len(card["classes"])
-    put_head(model, head, n_out, layer=None, example=example, signed=card["signed"], for_warm_start=card["adapter"])
     return model
+
+
+def _with_head(network: nn.Module, card: Card, head: Spec) -> nn.Module:
+    how = {"signed": card["signed"], "for_warm_start": card["adapter"]}
+    put_head(network, head, len(card["classes"]), layer=None, example=_black(card), **how)
+    return network
+
+
+def _committee(card: Card, backbones: Sequence[Backbone]) -> nn.Module:
+    "It is put together as the card says; or, if that says nothing or no longer fits, by trial passes."
+    cards, structure = card["committee"], card.get("structure")
+    networks = [_network(each, backbone.fresh()) for each, backbone in zip(cards, backbones, strict=True)]
+    if structure:
+        for network in networks:
+            make_plain(network, len(card["classes"]))
+        wirings = [Wiring.from_json(each) for each in structure["wirings"]]
+        if all(map(Wiring.fits, wirings, networks)):
+            widths = {(network, reading): width for network, reading, width in structure["widths"]}
+            return committee_of(networks, card, _black(card), wirings=wirings, widths=widths)
+    networks = [_with_head(network, each, "trained") for network, each in zip(networks, cards, strict=True)]
+    return committee_of(networks, card, _black(card))
 
 # %% ../../nbs/api/training/07_saved.ipynb #9cf487e7
 def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: Path) -> None:
@@ -197,10 +219,11 @@ def _load(model: nn.Module, weights: dict[str, torch.Tensor], card: Card, path: 
     predict_as_stored(model, weights)
 
 # %% ../../nbs/api/training/07_saved.ipynb #6aa36321
-def _empty_loaders(card: Card, model: nn.Module, black: torch.Tensor) -> ImageLoaders:
+def _empty_loaders(card: Card, model: nn.Module) -> ImageLoaders:
     task = task_from_json(card["task"]).deciding_by(None)  # the rule is the learner's, and loaders may be shared
-    with torch.no_grad():
-        _, decisions = Predictor(model, task.loss())(black)
+    black, predictor = _black(card), Predictor(model, task.loss())
+    logits = torch.zeros(2, len(task.names), *(black.shape[2:] if task.view == "masks" else ()))
+    decisions = predictor.decisions(predictor.probabilities(logits))
     blank = ImageSet(task, _reader(card), [], list(black.numpy()), list(decisions.numpy()))
     return make_loaders([blank, blank], Recipe(), stats=(card["mean"], card["std"])).new_empty()
 
@@ -221,14 +244,13 @@ def open_model(
     familiar = {
         name.removeprefix("familiar."): weights.pop(name) for name in list(weights) if name.startswith("familiar.")
     }
-    black = _black(card)
     if "committee" in card:
-        networks = [_model(*each, "trained") for each in zip(card["committee"], backbones, strict=True)]
-        model: nn.Module = committee_of(networks, card, black)
+        model = _committee(card, backbones)
     else:
-        model = _model(card, backbones[0], head)
+        backbone, head = ingredients(backbones[0], head)
+        model = _with_head(_network(card, backbone), card, head)
     _load(model, weights, card, Path(path))
-    dls = _empty_loaders(card, model.cpu().eval(), black)
+    dls = _empty_loaders(card, model.cpu().eval())
     task = task_from_json(card["task"])
     learn = Learner(dls, model, task.loss(), splitter=head_splitter, cbs=[EnsembleLossCallback(), *task.callbacks()])
     if isinstance(model, Committee):

@@ -22,7 +22,7 @@ from ..formats.base import UNREADABLE, Scan, ScanFiles
 from ..formats.masks import mask_suffix, write_mask
 from ..formats.volumes import to_slices
 from ..sources.listing import report
-from ..sources.paths import walk
+from ..sources.paths import existing, walk
 from ..sources.scans import find_cases, looks_like_mask
 from ..tasks.base import Case
 from ..tasks.segmentation import unpacked
@@ -32,8 +32,7 @@ from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/training/24_segmenting.ipynb #b5b9d2a0
 def _files_by_root(places: list[Path]) -> list[tuple[Path, list[Path]]]:
-    if missing := [place for place in places if not place.exists()]:
-        raise FileNotFoundError(f"{missing[0]} does not exist. Give scans, or folders of them.")
+    places = [existing(place, "scans, or folders of them") for place in places]
     folders = {place: list(walk(place)) for place in places if place.is_dir()}
     masks = {file for root, files in folders.items() for file in files if looks_like_mask(file, root)}
     if masks:
