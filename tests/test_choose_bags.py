@@ -240,7 +240,7 @@ def test_slices_with_their_own_labels_stay_images():
 
 @pytest.mark.parametrize("change", ["no positions", "one series for all", "a series for each file", "a localizer"])
 def test_a_slice_of_an_anonymised_series_is_no_example(change):
-    write_volumes(write_series, 12)
+    write_volumes(write_series, 20)
     for file in Path("data").rglob("*.dcm"):
         data = dcmread(file)
         data.Modality, data.StudyInstanceUID = "CT", generate_uid(entropy_srcs=[file.parent.name])
@@ -252,7 +252,7 @@ def test_a_slice_of_an_anonymised_series_is_no_example(change):
             data.SeriesInstanceUID, data.ImageType = generate_uid(), ["ORIGINAL", "PRIMARY", "LOCALIZER"]
         data.save_as(file)
     study = chosen("data", folds=2)
-    assert len(study.predictions) == len(predict(study.learner(), "data")) == 12
+    assert len(study.predictions) == len(predict(study.learner(), "data")) == 20
     with pytest.raises(ValueError, match="it is one slice"):
         predict(study.learner(), "data/ill/case1/1.dcm")
 
