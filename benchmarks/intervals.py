@@ -32,9 +32,9 @@ class Design:
     signal: float = 2.0  # how far the right class's logit is ahead, in standard deviations of the noise
 
     def draw(self, rng: np.random.Generator, times: int = 1) -> Scored:
-        task, evidence, answers = getattr(self, self.task)(rng, times)
-        patients = np.arange(len(answers)) // self.images
-        return Scored(task, evidence, answers, patients, patients.astype(str), pd.DataFrame())
+        task, y_score, y_true = getattr(self, self.task)(rng, times)
+        patients = np.arange(len(y_true)) // self.images
+        return Scored(task, y_score, y_true, patients, patients.astype(str), pd.DataFrame())
 
     def noise(self, rng: np.random.Generator, n: int, k: int) -> np.ndarray:
         shared = rng.normal(size=(n // self.images, k)).repeat(self.images, 0)

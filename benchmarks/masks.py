@@ -107,7 +107,7 @@ def main(data: str, work: str, *names: str) -> None:
         began, began_cpu = time.perf_counter(), time.process_time()
         found = run(folder)
         times = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - began_cpu}
-        pooled = overlaps(found.scored.evidence.sum(0))["dice"][1:].mean()
+        pooled = overlaps(found.scored.y_score.sum(0))["dice"][1:].mean()
         row = {"pooled": pooled, **dict(zip(["dice", "low", "high"], found.score("dice"), strict=True)), **times}
         table = pd.read_csv(RESULTS, index_col="case") if RESULTS.exists() else pd.DataFrame(columns=list(row))
         table.loc[name] = row

@@ -35,8 +35,8 @@ def compared(folder: Path, metric: str, size: int) -> dict[str, float]:
             )
             views = [fitted.predict_proba(features[test + view * len(y)]) for view in range(n_views)]
             decisions[test] = fitted.classes_[fitted.task_.decisions(np.mean(views, axis=0))]
-        evidence = np.eye(y.max() + 1)[decisions]
-        draws[n_views] = Classes.metric(metric).function(evidence, y, leave_outs(list(map(str, patients))))
+        y_score = np.eye(y.max() + 1)[decisions]
+        draws[n_views] = Classes.metric(metric).function(y_score, y, leave_outs(list(map(str, patients))))
     gain = estimate(draws[2] - draws[1])
     return {"without": draws[1][0], "with": draws[2][0], "gain": gain.value, "low": gain.low, "high": gain.high}
 

@@ -29,8 +29,8 @@ class NoValidation(Callback):
 
 def score(learn: Learner, split: int, metric: str) -> float:
     ds = learn.dls[split].dataset
-    evidence = ds.task.evidence(ds.task.predict(set_logits(learn, ds), ds.cases), ds.cases)
-    return ds.task.metric(metric)(evidence.double().numpy(), ds.task.answers(ds.cases))
+    y_score = ds.task.y_score(ds.task.predict(set_logits(learn, ds), ds.cases), ds.cases)
+    return ds.task.metric(metric)(y_score.double().numpy(), ds.task.y_true(ds.cases))
 
 
 def report(learn: Learner, way: str, given: Any) -> None:

@@ -154,7 +154,7 @@ def _predict(model: str, images: list[str], head: str | None = None, out: str | 
 # %% ../nbs/api/90_cli.ipynb #31464bbd
 def _evaluate(model: str, source: str, head: str | None = None, out: str | None = None, **options: Any) -> int:
     from outheads.evaluation.evaluate import evaluate
-    from outheads.evaluation.outside import headline
+    from outheads.evaluation.external import headline
 
     found = evaluate(_stored_learner(model, head), source, out=out, **options)
     print(*headline(found)[:1], found, sep="\n\n")
@@ -282,7 +282,7 @@ def _predict_flags(parser: ArgumentParser) -> None:
         metavar="NAME|REGEX",
         help="the patients' column, or a pattern that finds the patient in each path (default: found)",
     )
-    add("--prevalence", type=float, metavar="SHARE", help="give the probabilities for this share of positives")
+    add("--prevalence", type=float, metavar="SHARE", help="give the probabilities for this prevalence")
     add("--skip-broken", action="store_true", help="leave out unreadable images")
 
 
@@ -294,7 +294,7 @@ def _evaluate_flags(parser: ArgumentParser) -> None:
     add("--out", metavar="DIR", help="a new folder for the report")
     add("--split", metavar="NAME", help="train, valid, test or all (default: its test images, if it sets any aside)")
     add("--positive", metavar="CLASS", help="the positive class; for grades a cut-off, such as '2 or above'")
-    add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this share of positives")
+    add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this prevalence")
     add("--new-patients", action="store_true", help="its patients are new, even those with a training patient's id")
     add_flags(parser, "reading the source", Options, without=["task", "same_scale", "slices"])
 

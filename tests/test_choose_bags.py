@@ -67,7 +67,7 @@ def test_a_committee_is_fitted_to_patients_and_names_the_image_that_counts():
     assert shuffled.loc[rows.index, "p(ill)"].to_numpy() == pytest.approx(rows["p(ill)"].to_numpy(), abs=1e-5)
     assert len(predict(learn, table, folder="data", per_patient=False)) == len(table)
     for found in evaluate(study.learner(), split="test"), evaluate(learn, "data/labels.csv"):
-        assert found.scored.evidence == pytest.approx(study.evaluate().scored.evidence, abs=2e-3)
+        assert found.scored.y_score == pytest.approx(study.evaluate().scored.y_score, abs=2e-3)
 
 
 @pytest.mark.parametrize(

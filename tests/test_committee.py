@@ -19,7 +19,7 @@ from test_rules import graded
 from torch import nn
 
 from outheads import CommitteeHead, Study, calibrate, compare, get_head, head_learner, image_dls, open_model, to_onnx
-from outheads.models.depths import find_taps
+from outheads.models.layers import find_taps
 from outheads.training import embedding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained", "ignore:load_learner")
@@ -99,7 +99,7 @@ def test_a_chosen_or_opened_model_refuses_to_train_blind():
 
 def test_the_peak_head_fits_frozen_features():
     study = compare(TRAIN, test=TEST, arch=net(8), heads=["peak"], frozen=True, progress=False)
-    stored = study.results.store.evidence(study._job_of("peak"))
+    stored = study.results.store.y_score(study._job_of("peak"))
     assert (stored.argmax(1) == TEST[1]).mean() > 0.6
     assert probabilities(study.learner("peak"), TEST[0]) == pytest.approx(stored, abs=2e-3)
 

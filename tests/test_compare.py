@@ -43,7 +43,7 @@ def test_the_table_sums_up_the_runs():
     # It is wider than SciPy's paired t interval over the test images alone, which leaves out the seeds and the rivals.
     labels = study.results.manifest.test[0].labels
     right = np.reshape(
-        [study.results.store.evidence(job).argmax(1) == labels for job in study.results.finals.values()], (4, 3, -1)
+        [study.results.store.y_score(job).argmax(1) == labels for job in study.results.finals.values()], (4, 3, -1)
     )
     by_images = np.array(
         [np.ptp(ttest_rel(each, right[0].mean(0)).confidence_interval()) for each in right[1:].mean(1)]
@@ -62,7 +62,7 @@ def test_one_seed_or_one_trial_gives_no_verdict():
 def test_runs_are_paired():
     study = quick(heads=["scaled:alpha=1", "dropout:p=0"], trials=2)  # two more spellings of the plain head
     assert set(study.runs.groupby(["setting", "seed"])["log_loss"].nunique()) == {1}
-    assert study.verdict.count("is not distinguishable: +0.0") == 2
+    assert study.verdict.count("is no significant difference: +0.0") == 2
 
 
 def test_a_clear_difference_is_called():
@@ -131,10 +131,7 @@ def test_grouped_folds_tune_inside_each_fold_and_test_every_image_once():
         patients = [{int(name[7:-1]) // 5 for name in ds.ids} for ds in sets]
         assert sum(map(len, patients)) == len(set.union(*patients)) == 60
     guesses = np.concatenate(
-        [
-            study.results.store.evidence(study.results.finals[Final("trained", "tuned", 0, k)]).argmax(1)
-            for k in range(3)
-        ]
+        [study.results.store.y_score(study.results.finals[Final("trained", "tuned", 0, k)]).argmax(1) for k in range(3)]
     )
     labels = np.concatenate([fold.labels for fold in study.results.manifest.test])
     assert study.table["kappa"].iloc[-1] == pytest.approx(cohen_kappa_score(labels, guesses, weights="quadratic"))

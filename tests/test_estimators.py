@@ -42,7 +42,7 @@ def test_choose_is_embed_and_the_estimator():
     features, rows = embed({"train": train, "test": test}, arch=net()), np.arange(120)
     splits = [(np.setdiff1d(rows, part), part.numpy()) for part in inner]
     fitted = CommitteeClassifier(metric="kappa", cv=splits).fit(features[:120], features.labels[:120])
-    stored = study.results.store.evidence(study._job_of("committee"))
+    stored = study.results.store.y_score(study._job_of("committee"))
     assert fitted.predict_proba(features[120:]) == pytest.approx(stored, abs=1e-4)
     theirs = cohen_kappa_score(test[1], fitted.predict(features[120:]), weights="quadratic")
     assert theirs == pytest.approx(study.table.set_index("head").loc["committee", "kappa"])

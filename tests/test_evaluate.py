@@ -26,7 +26,7 @@ from outheads.tasks.base import Task
 from outheads.tasks.classification import Classes, Grades
 from outheads.tasks.kinds import task_as_json, task_from_json
 from outheads.tasks.metrics import Metric, own_metric
-from outheads.training.predictor import deciding_task, evidence_on, set_temperature
+from outheads.training.predictor import deciding_task, set_temperature, y_score_on
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
 
@@ -86,7 +86,7 @@ def theirs(table, block, y, n_out, **kwargs):
 @pytest.mark.parametrize("kind", [Classes, Grades])
 def test_classes_match_sklearn(kind):
     scored = made_up(kind=kind)
-    p, y, given, evaluation = scored.evidence, scored.answers, scored.evidence.argmax(1), Evaluation(scored)
+    p, y, given, evaluation = scored.y_score, scored.y_true, scored.y_score.argmax(1), Evaluation(scored)
     expected = [sk.accuracy_score(y, given), sk.roc_auc_score(y, p, multi_class="ovr")]
     expected += [sk.average_precision_score(y, p), sk.f1_score(y, given, average="macro")]
     assert values(evaluation, "accuracy", "auc", "average_precision", "macro_f1") == approx(expected)
@@ -104,7 +104,7 @@ def test_classes_match_sklearn(kind):
 
 def test_calibration_bins_match_sklearn():
     scored = made_up(2)
-    true, claimed = calibration_curve(scored.answers, scored.evidence[:, 1], n_bins=10)
+    true, claimed = calibration_curve(scored.y_true, scored.y_score[:, 1], n_bins=10)
     bins = Evaluation(scored).view.bins()
     assert bins["value"].tolist() == approx(true) and bins["probability"].tolist() == approx(claimed)
 
@@ -119,14 +119,14 @@ def test_copies_of_a_patient_add_no_certainty():
 
 def test_three_of_three_is_not_certain():
     y = (np.arange(100) < 3).astype(int)
-    found = Evaluation(made_up(2, 100, answers=y, evidence=np.eye(2)[y])).table
+    found = Evaluation(made_up(2, 100, y_true=y, y_score=np.eye(2)[y])).table
     assert found.loc["sensitivity", "low"] == approx(stats.binomtest(3, 3).proportion_ci().low)
     assert found.loc["auc", "low"] < 0.5 and found.loc["balanced_accuracy", "low"] < 0.8
 
 
 @pytest.mark.parametrize("k, n", [(2, 10), (3, 10), (2, 1)])
 def test_absent_classes_are_nan(k, n):
-    evaluation = Evaluation(made_up(k, n, answers=np.zeros(n, int)))
+    evaluation = Evaluation(made_up(k, n, y_true=np.zeros(n, int)))
     assert np.isnan(values(evaluation, "auc", "average_precision")).all()
     assert evaluation.tables()["Each class"]["sensitivity"][1] == "–"
     assert list(evaluation.figures())[:2] == ["Confusion matrix", "Calibration"]
@@ -136,9 +136,9 @@ def test_absent_classes_are_nan(k, n):
 @pytest.mark.parametrize("wanted", [0.5, 0.9, 1])
 def test_threshold_is_the_best_point_of_the_roc_curve(positive, wanted):
     scored = made_up(2)
-    scored = replace(scored, evidence=scored.evidence.round(2))  # with ties
-    task = scored.task.at_sensitivity(scored.evidence, scored.answers, wanted, positive)
-    true, scores = scored.answers == int(positive), scored.evidence[:, int(positive)]
+    scored = replace(scored, y_score=scored.y_score.round(2))  # with ties
+    task = scored.task.at_sensitivity(scored.y_score, scored.y_true, wanted, positive)
+    true, scores = scored.y_true == int(positive), scored.y_score[:, int(positive)]
     alarms, hits, cuts = sk.roc_curve(true, scores, drop_intermediate=False)
     i = np.flatnonzero(alarms == alarms[np.argmax(hits >= wanted)])[-1]
     expected = [hits[i], 1 - alarms[i], sk.accuracy_score(true, scores >= cuts[i])]
@@ -151,9 +151,9 @@ def test_threshold_is_the_best_point_of_the_roc_curve(positive, wanted):
 
 def test_given_decisions_overrule_the_task():
     scored = made_up(2)
-    evaluation = Evaluation(replace(scored, decisions=scored.answers))
+    evaluation = Evaluation(replace(scored, decisions=scored.y_true))
     assert values(evaluation, "accuracy", "sensitivity") == [1, 1]
-    assert values(evaluation, "log_loss") == approx([sk.log_loss(scored.answers, scored.evidence)])
+    assert values(evaluation, "log_loss") == approx([sk.log_loss(scored.y_true, scored.y_score)])
     assert evaluation.by(np.arange(150) % 2).loc[("1", "accuracy"), "value"] == 1
 
 
@@ -166,7 +166,7 @@ def test_odd_names_are_drawn_and_escaped():
 
 def test_a_score_is_the_tables_and_rests_on_the_rarer_class():
     y = (np.arange(102) < 2).astype(int)
-    evaluation = Evaluation(made_up(2, 102, answers=y, evidence=np.eye(2)[y]))
+    evaluation = Evaluation(made_up(2, 102, y_true=y, y_score=np.eye(2)[y]))
     for name, row in evaluation.table.iterrows():
         assert list(evaluation.score(name)) == approx(row.tolist(), nan_ok=True)
     assert evaluation.score("average_precision").low < 0.2
@@ -180,10 +180,10 @@ def test_an_own_metric_has_an_interval_without_its_function():
     running = made_up(deciding=mine)
     found, draws = (
         Evaluation(running).score(mine),
-        mine.function(running.evidence, running.answers, leave_outs(running.patients, 40)),
+        mine.function(running.y_score, running.y_true, leave_outs(running.patients, 40)),
     )
     assert found.low < found.value < found.high and len(draws) == 41
-    assert found.value == approx(sk.matthews_corrcoef(running.answers, running.given))
+    assert found.value == approx(sk.matthews_corrcoef(running.y_true, running.y_pred))
     reopened = Evaluation(made_up(deciding=replace(mine, function=None), deciding_draws=draws))
     assert reopened.table.iloc[0].tolist() == list(found)
     assert reopened.table_by(np.arange(150) % 2).equals(Evaluation(made_up()).table_by(np.arange(150) % 2))
@@ -253,22 +253,22 @@ def test_patients_are_scored_as_one(table):
     learn = ours(table, per_patient=True)
     p, y = preds(learn)
     evaluation = evaluate(learn)
-    assert evaluation.scored.evidence == approx(p.reshape(20, 2, 2).mean(1))
-    assert evaluation.scored.answers.tolist() == y[::2].tolist()
+    assert evaluation.scored.y_score == approx(p.reshape(20, 2, 2).mean(1))
+    assert evaluation.scored.y_true.tolist() == y[::2].tolist()
     assert set(evaluation.scored.columns["tags"]) == {"mixed"}
 
 
 def test_evaluate_predicts_as_a_study_does_and_heeds_callbacks(table):
     learn = set_temperature(ours(table, recipe="strong"), 2.0)
-    evidence = evidence_on(learn, learn.dls.valid_ds).numpy()
-    assert evaluate(learn).scored.evidence == approx(evidence, abs=1e-6)
+    y_score = y_score_on(learn, learn.dls.valid_ds).numpy()
+    assert evaluate(learn).scored.y_score == approx(y_score, abs=1e-6)
     learn.add_cb(fv.Callback(after_pred=lambda cb: setattr(cb.learn, "pred", cb.pred.flip(1))))
-    assert evaluate(learn).scored.evidence == approx(evidence[:, ::-1], abs=1e-6)
+    assert evaluate(learn).scored.y_score == approx(y_score[:, ::-1], abs=1e-6)
 
 
 def test_ten_crops_are_used(table):
     learn = ours(table, size=8, recipe=replace(RECIPES["sgd"], short_side=(280, 300), ten_crop=True))
-    assert evaluate(learn).scored.evidence == approx(preds(learn)[0], abs=1e-6)
+    assert evaluate(learn).scored.y_score == approx(preds(learn)[0], abs=1e-6)
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -303,7 +303,7 @@ def test_anyones_classifier(table, tmp_path, loss):
     assert values(evaluation, "auc", "sensitivity") == approx([sk.roc_auc_score(y, p[:, 1] - p[:, 0]), 1])
     assert evaluation.scored.ids == valid["file"].tolist() and "of 20 patients" in repr(evaluation)
     assert np.array_equal(evaluation.scored.picture(3), Image.open(valid["file"].iloc[3]))
-    assert evaluate(learn, split="train").scored.answers.tolist() == [0, 0, 1, 1] * 20
+    assert evaluate(learn, split="train").scored.y_true.tolist() == [0, 0, 1, 1] * 20
 
     evaluation.apply(learn).export(tmp_path / "learner.pkl")
     loaded = fv.load_learner(tmp_path / "learner.pkl")
@@ -366,7 +366,7 @@ def test_columns_of_a_table_of_pixels(tmp_path):
 def test_an_overstated_class_shows_in_the_calibration_error():
     "The likeliest class is as likely as is said, but the rest goes to the wrong one."
     y = np.repeat([0, 1, 2], [700, 250, 50])
-    evaluation = Evaluation(made_up(3, 1000, answers=y, evidence=np.tile([0.7, 0.05, 0.25], (1000, 1))))
+    evaluation = Evaluation(made_up(3, 1000, y_true=y, y_score=np.tile([0.7, 0.05, 0.25], (1000, 1))))
     value, low, high = evaluation.score("calibration_error")
     assert value == approx(0.2) and 0.15 < low < high < 0.25
     assert "ratio is 5 for '1', 0.2 for '2'" in repr(evaluation)

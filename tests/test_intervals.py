@@ -43,9 +43,9 @@ def test_cross_validation_on_labels_without_signal_covers_chance():
     for _ in range(200):
         x, y, fold = rng.normal(size=(100, 10)), rng.integers(2, size=100), np.arange(100) % 5
         similarity = (x @ x.T) * (fold[:, None] != fold)
-        evidence = np.eye(2)[(similarity @ (2 * y - 1) > 0).astype(int)]
+        y_score = np.eye(2)[(similarity @ (2 * y - 1) > 0).astype(int)]
         for folds, found in covered.items():
-            scored = Scored(Classes(("a", "b")), evidence, y, y, [None] * 100, pd.DataFrame(), folds=folds)
+            scored = Scored(Classes(("a", "b")), y_score, y, y, [None] * 100, pd.DataFrame(), folds=folds)
             _, low, high = scored.estimate(Classes.metric("accuracy"))
             found.append(low <= 0.5 <= high)
     assert np.mean(covered[1]) < 0.93 <= np.mean(covered[5])

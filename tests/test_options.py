@@ -187,7 +187,7 @@ def check_the_model(study, case):
     outside = evaluate(learn, write_table(case["task"], 6, first=100, folder="new"), per_patient=False, **groups)
     rows, table = predict(learn, "new/labels.csv", per_patient=False), pd.read_csv("new/labels.csv")
     numbers = rows.filter(regex=r"^p\(|^value").to_numpy()
-    assert numbers == pytest.approx(outside.scored.evidence, abs=1e-5)
+    assert numbers == pytest.approx(outside.scored.y_score, abs=1e-5)
 
     session = onnxruntime.InferenceSession(to_onnx(learn, "model.onnx"))
     outputs = []
@@ -197,7 +197,7 @@ def check_the_model(study, case):
     assert np.stack([each[0] for each in outputs]) == pytest.approx(numbers, abs=1e-4)
     if LABELS[case["task"]]:
         assert rows["predicted"].tolist() == outside.predictions["predicted"].tolist()
-        assert np.array_equal(np.stack([each[1] for each in outputs]), outside.scored.given)
+        assert np.array_equal(np.stack([each[1] for each in outputs]), outside.scored.y_pred)
     if case["sensitivity"]:
         assert float(re.search(r"threshold of (\S+) for", study.verdict)[1]) == pytest.approx(outside.threshold, 1e-3)
 

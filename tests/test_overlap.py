@@ -81,7 +81,7 @@ def test_a_shared_model_tells_nothing_and_says_that_it_checked_nothing():
     source = people("data", "patient{p}_{i}.png", 0)
     study_of(source)
     study = Study.open("study")
-    shared = Path(shutil.copy(study.model_file(study.decision.given), "shared.safetensors"))
+    shared = Path(shutil.copy(study.model_file(study.decision.delivered), "shared.safetensors"))
     study.learner().export(Path("shared.pkl").absolute())
     marks = [hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in Path(source).rglob("*.png")]
     for path in shared, Path("shared.pkl"):

@@ -101,10 +101,8 @@ def test_what_the_files_show_is_examined_without_a_table():
     assert chosen("data").shortcuts["flagged"].to_dict() == {"file format": True}
 
 
-def made_up(task, evidence, answers, **columns):
-    return Scored(
-        task, evidence, answers, range(len(answers)), [None] * len(answers), pd.DataFrame(columns).astype(str)
-    )
+def made_up(task, y_score, y_true, **columns):
+    return Scored(task, y_score, y_true, range(len(y_true)), [None] * len(y_true), pd.DataFrame(columns).astype(str))
 
 
 def test_ten_columns_of_noise_are_seldom_flagged():
@@ -121,9 +119,9 @@ def test_a_shortcut_for_one_class_of_many_is_not_averaged_away():
     y = rng.integers(8, size=1200)
     clinic = (y == 7) ^ (rng.random(1200) < 0.1)
     logits = rng.normal(np.eye(8)[y]) + 3 * np.outer(clinic, np.eye(8)[7])
-    evidence = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    y_score = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     found = shortcut_table(
-        made_up(Classes(tuple("abcdefgh")), evidence, y, clinic=clinic, is_h=y == 7, vowel=y % 4 == 0)
+        made_up(Classes(tuple("abcdefgh")), y_score, y, clinic=clinic, is_h=y == 7, vowel=y % 4 == 0)
     )
     assert found["flagged"].to_dict() == {"clinic": True, "is_h": False, "vowel": False}
 
@@ -253,17 +251,17 @@ def test_calibration_is_that_of_a_logistic_regression_on_the_logit():
 
 
 def test_the_worst_failure_among_grades_is_named():
-    answers, given = np.repeat([0, 1, 2, 3, 4], [100, 60, 60, 20, 10]), np.repeat([0, 1, 2, 3, 4], [110, 55, 67, 13, 5])
-    found = Evaluation(made_up(Grades(tuple("01234")), np.eye(5)[given], answers)).view.weakness()
+    y_true, given = np.repeat([0, 1, 2, 3, 4], [100, 60, 60, 20, 10]), np.repeat([0, 1, 2, 3, 4], [110, 55, 67, 13, 5])
+    found = Evaluation(made_up(Grades(tuple("01234")), np.eye(5)[given], y_true)).view.weakness()
     assert found.startswith("17/30 images of grade '3' or above (57%) are called lower")
 
 
 def test_a_class_keeps_its_colour_and_small_subgroups_get_no_score():
     rng = np.random.default_rng(0)
     y = rng.integers(3, size=90)
-    evidence = rng.dirichlet(np.ones(3), 90) + np.eye(3)[y] * [0.6, 0.3, 0.1]
+    y_score = rng.dirichlet(np.ones(3), 90) + np.eye(3)[y] * [0.6, 0.3, 0.1]
     found = Evaluation(
-        made_up(Classes(tuple("abc")), evidence / evidence.sum(1, keepdims=True), y, site=["x"] * 88 + ["y"] * 2)
+        made_up(Classes(tuple("abc")), y_score / y_score.sum(1, keepdims=True), y, site=["x"] * 88 + ["y"] * 2)
     )
     colours = set()
     for legend in (legend for figure in found.figures(private=False).values() for legend in figure.legends):

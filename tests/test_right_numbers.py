@@ -34,7 +34,7 @@ from outheads.data.reader import Reader
 from outheads.study import manifest, workers
 from outheads.training.familiar import Familiar
 from outheads.training.linear import Axes
-from outheads.training.peaks import place_axes
+from outheads.training.peaks import patch_axes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
 
@@ -61,8 +61,8 @@ def test_a_callback_that_changes_predictions_counts_on_every_route():
     source, files = write("new", pictures, label=labels), [f"new/{i}.png" for i in range(40)]
     expected = learn.get_preds(dl=learn.dls.test_dl(files))[0].numpy()
     assert predict(learn, files).filter(like="p(").to_numpy() == pytest.approx(expected, abs=1e-5)
-    assert evaluate(learn, source).scored.evidence == pytest.approx(expected, abs=1e-5)
-    assert evaluate(learn).scored.evidence == pytest.approx(learn.get_preds()[0].numpy(), abs=1e-5)
+    assert evaluate(learn, source).scored.y_score == pytest.approx(expected, abs=1e-5)
+    assert evaluate(learn).scored.y_score == pytest.approx(learn.get_preds()[0].numpy(), abs=1e-5)
 
 
 def test_cuts_for_patients_follow_the_patients_proportions():
@@ -105,7 +105,7 @@ def test_one_flag_column_in_another_case_is_scored():
     (pictures, first), (others, truth) = two_classes(60), two_classes(30, seed=1)
     source = write("data", pictures, oa=first, cyst=np.arange(60) % 2, spur=np.arange(60) // 2 % 2)
     found = evaluate(chosen(source, folds=2).learner(), write("outside", others, OA=truth))
-    assert found.scored.answers[:, 0].tolist() == truth.tolist() and set(found.scored.unknown) == {"cyst", "spur"}
+    assert found.scored.y_true[:, 0].tolist() == truth.tolist() and set(found.scored.unknown) == {"cyst", "spur"}
 
 
 def test_numbers_for_a_model_of_names_are_asked_about_without_a_guess():
@@ -139,7 +139,7 @@ def test_dead_channels_leave_the_axes_finite():
     places = torch.randn(60, 4, 512).relu()
     places[..., 100:] = 0
     with patch("torch.linalg.eigh", wraps=torch.linalg.eigh) as eigh:
-        assert place_axes(places)(places).isfinite().all()
+        assert patch_axes(places)(places).isfinite().all()
     assert (eigh.call_args[0][0].dtype, eigh.call_args[0][0].device.type) == (torch.float64, "cpu")
 
 

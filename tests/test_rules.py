@@ -26,7 +26,7 @@ from outheads.tasks.metrics import own_metric
 from outheads.tasks.names import evident_positive, grade_order
 from outheads.tasks.rules import rule_of, threshold_for
 from outheads.tasks.segmentation import Masks
-from outheads.training.predictor import deciding_task, evidence_on, keep_threshold, set_temperature
+from outheads.training.predictor import deciding_task, keep_threshold, set_temperature, y_score_on
 from outheads.training.saved import model_card
 from outheads.utils.files import write_tensors
 
@@ -186,7 +186,7 @@ def test_masks_are_decided_by_the_rule():
 def test_scores_of_decisions_follow_the_rule_and_scores_of_probabilities_do_not():
     learn = fitted("adjusted")
     task, valid = deciding_task(learn), learn.dls.valid_ds
-    p, y = evidence_on(learn, valid).double().numpy(), task.answers(valid.cases)
+    p, y = y_score_on(learn, valid).double().numpy(), task.y_true(valid.cases)
     given = (p / learn.dls.train_ds.labels.bincount().numpy()).argmax(1)
     scores = task.scores(p, y)
     assert scores["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(y, given))

@@ -200,8 +200,8 @@ def test_a_studys_own_threshold_is_where_the_slider_starts(undrawn):
     assert slider.value == pytest.approx(1 - evaluation.threshold, abs=0.02) and "publishable" not in words(panel)
 
 
-def scored(task, evidence, answers):
-    return Scored(task, evidence, answers, list(map(str, range(len(answers)))), [None] * len(answers), pd.DataFrame())
+def scored(task, y_score, y_true):
+    return Scored(task, y_score, y_true, list(map(str, range(len(y_true)))), [None] * len(y_true), pd.DataFrame())
 
 
 def test_of_many_classes_the_most_confused_are_shown():
@@ -213,7 +213,7 @@ def test_of_many_classes_the_most_confused_are_shown():
 
 def test_each_label_is_a_question():
     _, second = questions(scored(MultiLabel(("a", "b")), [[0.9, 0.2], [0.1, 0.7]], [[1, 1], [0, 1]]))
-    assert (second.yes, second.true.tolist(), second.given.tolist()) == ("b", [True, True], [False, True])
+    assert (second.yes, second.true.tolist(), second.y_pred.tolist()) == ("b", [True, True], [False, True])
 
 
 def test_a_finished_study_shows_no_bar(capsys, monkeypatch):

@@ -168,7 +168,9 @@ class _Tail(nn.Module):
 def _check_cache(a: Tensor, y: Tensor, out: object, logits: Tensor) -> None:
     "`out` and `logits` are what the model and the copy made of the last batch."
     if not a.isfinite().all():
-        raise ValueError("The model's features are not finite, so its training diverged. Train it at a lower rate.")
+        raise ValueError(
+            "The model's features are not finite, so its training diverged. Train it at a lower learning rate."
+        )
     p = logits.softmax(1)
     flat = out.flatten(1).float().cpu() if isinstance(out, Tensor) else logits  # `layer` picked one of several
     if flat.shape != p.shape or not any(torch.allclose(each, p, atol=2e-2) for each in (flat.softmax(1), flat)):

@@ -25,9 +25,9 @@ from ..data.volume_reader import VolumeReader
 from ..evaluation.matching import class_names
 from ..heads.committee import CommitteeHead
 from ..heads.places import soft_peak
-from ..models.depths import Committee, layout_of
+from ..models.layers import Committee, layout_of
 from ..models.probe import hooked, probing, reference
-from ..models.spread import has_places, place_logits, votes_by_place
+from ..models.spread import is_feature_map, place_logits, votes_by_place
 from ..plots import by_name, short, show_image, tile_rows
 from ..tasks.base import Task
 from ..training.predictor import Predictor
@@ -81,7 +81,7 @@ def _by_gradient(model: nn.Module, layers: list[nn.Module], x: Tensor, contrast:
     maps: list[Tensor] = []
 
     def record(module: nn.Module, args: object, out: object) -> None:
-        if isinstance(out, Tensor) and has_places(out) and (out.ndim == 4 or isinstance(module, nn.LayerNorm)):
+        if isinstance(out, Tensor) and is_feature_map(out) and (out.ndim == 4 or isinstance(module, nn.LayerNorm)):
             maps.extend([out] if len(out) == 1 else [])
 
     with hooked(model.modules(), record):
@@ -115,10 +115,10 @@ def _share(mapped: Tensor, others: Tensor) -> float:
 
 def _of_committee(model: Committee, x: Tensor, contrast: Tensor, rivals: Tensor) -> tuple[Tensor, float]:
     "The peaks' map of `contrast`, and their share of the evidence that sets the class apart from its `rivals`."
-    votes, weights = model.votes(x), cast(CommitteeHead, model.fc).weights
+    votes, weights = model.member_logits(x), cast(CommitteeHead, model.fc).weights
     is_peak = torch.tensor([each.ndim == 3 for each in votes])
     if not is_peak.any():
-        raise ValueError("This committee's network has no feature map of several places, and so no map.")
+        raise ValueError("This committee's network has no feature map of several positions, and so no map.")
     evidence = weights[:, None] * torch.cat([soft_peak(each) if each.ndim == 3 else each for each in votes]) @ rivals.T
     peaks = [(each, weight.abs() + 1e-6) for each, weight in zip(votes, weights, strict=True) if each.ndim == 3]
     maps = [_enlarged(_as_grid(weight * each @ contrast, x), x) for each, weight in peaks]

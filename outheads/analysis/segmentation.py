@@ -48,7 +48,7 @@ def mask_report(
     "The `dice` and `jaccard` of each volume and foreground class."
     task = masks_of(getattr(learn, "dls", None))
     ds = learn.dls[split_index(learn, split)].dataset
-    counts = task.evidence(predict_set(learn, ds), ds.cases)
+    counts = task.y_score(predict_set(learn, ds), ds.cases)
     return task.breakdown(counts.numpy(), list(dict.fromkeys(case.unit for case in ds.cases)))
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #b71a9a47

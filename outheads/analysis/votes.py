@@ -136,6 +136,6 @@ def plot_votes(
             share_kept = np.arange(1, len(images) + 1) / len(images)
             right.plot(share_kept, accuracy, style, color=line.get_color(), label=f"{name}, by {score}")
     left.set(xlabel="heads, worst to best", ylabel="accuracy", title="each head; the line is all together")
-    right.set(xlabel="share of images kept", title="setting doubtful images aside")
+    right.set(xlabel="fraction of images kept", title="setting doubtful images aside")
     add_legend(right)
     return figure

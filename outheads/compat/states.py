@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['upgrade_weights', 'OldLogits', 'predict_as_stored', 'upgrade_head', 'second_is_positive', 'with_one_rule',
-           'upgrade_task']
+           'upgrade_task', 'upgrade_committee']
 
 # %% ../../nbs/api/compat/05_states.ipynb #8294e7d9
 from collections.abc import Mapping, MutableMapping
@@ -114,3 +114,7 @@ def upgrade_task(state: dict[str, Any], *, has_classes: bool) -> dict[str, Any]:
         state = second_is_positive(state)
     state = with_one_rule(state | {"carried": rule_as_json(state.get("carried"))})
     return state | {"rule": rule_from_json(state["rule"]), "reading": {}}
+
+# %% ../../nbs/api/compat/05_states.ipynb #1e677bc8
+def upgrade_committee(state: dict[str, Any]) -> dict[str, Any]:
+    return {"member_layers" if name == "seats" else name: value for name, value in state.items()}

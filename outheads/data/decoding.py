@@ -213,7 +213,7 @@ def _recall_image(example: Example, target: ndarray, reader: Reader, memo: Memo 
     return decoded
 
 # %% ../../nbs/api/data/07_decoding.ipynb #1cc29692
-def _settle_channels(decoded: dict[Example, Decoded | str]) -> int:
+def _common_channels(decoded: dict[Example, Decoded | str]) -> int:
     bands = {example: each.bands for example, each in decoded.items() if isinstance(each, Decoded)}
     votes = Counter(suited for _, suited in bands.values())
     channels = max(votes, key=lambda n: votes[n], default=3)
@@ -260,7 +260,7 @@ def decode_images(listing: Listing, how: Decoding) -> Contents:
             if room < 0:
                 pixels.array = None
 
-    channels = _settle_channels(decoded)
+    channels = _common_channels(decoded)
     notes = [listing.note, reader.description if isinstance(reader, VolumeReader) else ""]
     if channels != 3:
         notes.append(f"The images have {channels} bands, and the network is given them all.")

@@ -160,7 +160,7 @@ def check(
         corpus = origins.corpus
         [sets] = corpus.sets([origins.fold])
         for ds in filter(len, sets):
-            ds.task.answers(ds.cases)  # which refuses a patient without one label
+            ds.task.y_true(ds.cases)  # which refuses a patient without one label
     if not options.get("skip_broken") and any(text.startswith("Skipped") for text in warnings):
         warnings.append("Training refuses what was skipped here, unless you say skip_broken=True (--skip-broken).")
     tables = _counts(sets), _sizes(corpus), _copies(corpus, origins.fold)

@@ -142,9 +142,9 @@ class ImageSet:
         self.targets = labels.numpy()
 
     @property
-    def answers(self) -> Tensor | ndarray | None:
+    def y_true(self) -> Tensor | ndarray | None:
         "The `labels`; or, where patients are what is scored, one for each patient."
-        return self.task.answers(self.cases) if self.task.scored_units != self.task.units else self.labels
+        return self.task.y_true(self.cases) if self.task.scored_units != self.task.units else self.labels
 
     def at(self, positions: Sequence[int]) -> Self:
         "Some of these images. Scans, which have several rows each, cannot be picked so."

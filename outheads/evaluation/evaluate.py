@@ -23,8 +23,8 @@ from torch import Tensor
 
 from ..data.dls import MatchReader
 from ..data.sets import ImageSet
+from .external import check_out, read_external, scored_external, write_external_report
 from .matching import MatchClasses, Matching, class_names, matched_case, standardised_for
-from .outside import check_out, read_outside, scored_outside, write_outside_report
 from .page import data_name
 from .scored import YES_OR_NO, Scored, item_ids, main_question, questions, scored_set, small
 from .summary import Evaluation, Values, values_for
@@ -79,7 +79,7 @@ def _of_our_set(learn: Learner, dl: DataLoader, matching: Matching, split: str) 
         prediction = task.kept(_outputs(learn, dl), cases)
     if record:
         prediction = task.kept([patient_outputs(learn, record, cases)], cases)
-    return scored_set(task, task.evidence(prediction, cases), cases, ds, split)
+    return scored_set(task, task.y_score(prediction, cases), cases, ds, split)
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #818d36fb
 def _read(learn: Learner, predicted: object, targets: object) -> tuple[Task, np.ndarray, np.ndarray]:
@@ -110,14 +110,14 @@ def _of_any_set(learn: Learner, dl: DataLoader, matching: Matching, split: str) 
     predicted, targets, decoded = get_preds(learn, dl, with_decoded=True, cbs=[MatchClasses(matching)])
     if rule_of_learner(learn) and predicted.ndim > 2:  # a mask's evidence is counted from its decisions
         predicted = torch.zeros_like(predicted).scatter(1, decoded[:, None], 1.0)
-    task, evidence, answers = _read(learn, predicted, targets)
+    task, y_score, y_true = _read(learn, predicted, targets)
     task = _learners_task(learn, task, matching)
     items = getattr(dl.dataset, "items", None)
     columns = items.reset_index(drop=True) if isinstance(items, pd.DataFrame) else pd.DataFrame()
-    ids = item_ids(dl.dataset, len(answers))
-    scored = Scored(task, evidence, answers, ids, [None] * len(ids), columns, partial(_picture, dl.dataset), split)
-    if task.rule is None and decoded.shape == answers.shape and not decoded.is_floating_point():
-        return replace(scored, decisions=decoded.numpy().astype(answers.dtype))
+    ids = item_ids(dl.dataset, len(y_true))
+    scored = Scored(task, y_score, y_true, ids, [None] * len(ids), columns, partial(_picture, dl.dataset), split)
+    if task.rule is None and decoded.shape == y_true.shape and not decoded.is_floating_point():
+        return replace(scored, decisions=decoded.numpy().astype(y_true.dtype))
     return scored
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #acc18b5a
@@ -173,7 +173,7 @@ def _as_asked(
         scored = _with_groups(scored, groups)
     if sensitivity is not None:
         valid = scored if scored.split == "valid" else scored_by(learn, "valid")
-        task = scored.task.at_sensitivity(valid.evidence, valid.answers, sensitivity, positive)
+        task = scored.task.at_sensitivity(valid.y_score, valid.y_true, sensitivity, positive)
         scored = replace(scored, task=task, decisions=None, internal={})
     elif positive is not None:
         scored = _with_positive(scored, positive)
@@ -198,7 +198,7 @@ def evaluate(
     split: str | None = None,  # `"train"`, `"valid"` or `"test"`; of a source also `"all"`, and by default its test set
     dl: DataLoader | None = None,  # A loader with labels to score in place of `split`; classes are matched by name
     groups: Values | Groups | None = None,  # The patients' column, or each scored example's patient; ours know theirs
-    sensitivity: float | None = None,  # Choose, on validation data, a threshold that finds this share of positives
+    sensitivity: float | None = None,  # Choose, on validation data, a threshold that finds this prevalence
     positive: str | None = None,  # The positive class, by default the evident one; for grades, such as `"2 or above"`
     prevalence: float | None = None,  # Of the positive class, in a population for which PPV and NPV are wanted
     new_patients: bool = False,  # The `source` numbers its own patients, so one with a training patient's id is another
@@ -231,11 +231,11 @@ def evaluate(
         check_out(folder)
     finder = groups if isinstance(groups, str | bool) or callable(groups) else None
     with collected_warnings() as warnings:
-        outside = read_outside(
+        external = read_external(
             learn, source, masks, Options(**options, groups=finder), split, new_patients=new_patients
         )
-        evaluation = asked(scored_outside(learn, outside), groups if finder is None else None)
+        evaluation = asked(scored_external(learn, external), groups if finder is None else None)
     if folder:
         card = known_provenance(learn).about.get("card", "")
-        write_outside_report(evaluation, outside, card, data_name(source), warnings, folder)
+        write_external_report(evaluation, external, card, data_name(source), warnings, folder)
     return evaluation

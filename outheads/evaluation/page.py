@@ -43,7 +43,7 @@ def _class_counts(examples: Sequence[Example], task: Task) -> dict[str, int]:
     if task.view not in ("classes", "labels") or not examples:
         return {}
     cases = [Case(e.id, unit=e.unit, truth=task.target(str(e.label))) for e in examples]
-    return dict(zip(task.names, task.counts(torch.from_numpy(task.answers(cases))), strict=True))
+    return dict(zip(task.names, task.counts(torch.from_numpy(task.y_true(cases))), strict=True))
 
 
 def cohort(parts: Mapping[str, Sequence[Example]], task: Task, levels: Mapping[str, Mapping[str, str]]) -> pd.DataFrame:
@@ -70,7 +70,7 @@ def by_outcome(scored: Scored) -> dict[str, pd.DataFrame]:
     if question:
         outcomes = {question.no: ~question.true, question.yes: question.true}
     elif scored.task.view == "numbers":
-        middle, values = np.median(scored.answers), scored.answers[:, 0]
+        middle, values = np.median(scored.y_true), scored.y_true[:, 0]
         outcomes = {f"up to {middle:.3g}": values <= middle, f"above {middle:.3g}": values > middle}
     elif scored.task.view == "masks" or len(scored.task.names) > 8:
         return {}
@@ -158,7 +158,7 @@ def outcome_in_words(scored: Scored) -> str:
         return f"{tested}, {question.true.sum():,} ({question.true.mean():.0%}) are {question.yes!r}."
     if scored.task.view != "numbers":
         return ""
-    values = scored.answers
+    values = scored.y_true
     spread = f"SD {values.std():.3g}, range {values.min():.3g} to {values.max():.3g}"
     return f"{tested}, the mean is {values.mean():.3g} ({spread})."
 
@@ -278,16 +278,16 @@ _TERMS = {
     "penalty": "How strongly a head on frozen features is kept to small weights.",
     "pooling": "Which features the head reads: the backbone's own, or rich, with statistics of its patches too.",
     "unfamiliar": "Unlike the training images, by its features. The model's answer for it should not be trusted.",
-    "PPV": "Positive predictive value: the share of the positive decisions that are right.",
-    "NPV": "Negative predictive value: the share of the negative decisions that are right.",
+    "PPV": "Positive predictive value: the fraction of the positive decisions that are right.",
+    "NPV": "Negative predictive value: the fraction of the negative decisions that are right.",
     "decision curve": "Cases found less false alarms, weighed by the probability at which one would act.",
     "seed": "What sets a run's random start and order of images. Runs with other seeds show how much is luck.",
     "balanced accuracy": "The mean of the classes' sensitivities, so that a rare class counts as much as a common one.",
     "quadratic kappa": "Agreement on grades, where an error costs the square of its size. 0 is chance.",
     "grade error": "The mean number of grades by which a prediction is off.",
-    "within one": "The share of predictions that are right, or off by one grade.",
+    "within one": "The fraction of predictions that are right, or off by one grade.",
     "AUC": "The chance that a positive example is ranked above a negative one; 0.5 is guessing.",
-    "average precision": "The mean share of true positives among the examples ranked at or above each true positive.",
+    "average precision": "The mean fraction of true positives among examples ranked at or above each true positive.",
     "macro F1": "The harmonic mean of sensitivity and positive predictive value, averaged over the classes.",
     "log loss": "How little probability went to the right answer. Less is better.",
     "calibration error": "The mean gap between how sure the model is and how often it is right.",

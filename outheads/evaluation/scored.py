@@ -49,8 +49,8 @@ class Scored:
     "Evidence and answers, as the metrics of `task` take them."
 
     task: Task
-    evidence: ndarray
-    answers: ndarray
+    y_score: ndarray
+    y_true: ndarray
     ids: Sequence[str]
     groups: Sequence[str | None]  # the patients; a unit with `None` is a patient of its own
     columns: pd.DataFrame  # what else is known of each unit
@@ -67,16 +67,16 @@ class Scored:
     overlap: str = ""  # for external data: what was checked against the training data, in words
 
     def __post_init__(self) -> None:
-        self.evidence, self.answers = np.asarray(self.evidence), np.asarray(self.answers)
+        self.y_score, self.y_true = np.asarray(self.y_score), np.asarray(self.y_true)
         self.ids, self.groups = list(self.ids), list(self.groups)
 
     def __len__(self) -> int:
-        return len(self.answers)
+        return len(self.y_true)
 
     @cached_property
-    def given(self) -> ndarray:
+    def y_pred(self) -> ndarray:
         "The decisions that count."
-        return self.task.decisions(self.evidence) if self.decisions is None else np.asarray(self.decisions)
+        return self.task.decisions(self.y_score) if self.decisions is None else np.asarray(self.decisions)
 
     @cached_property
     def patients(self) -> ndarray:
@@ -90,7 +90,7 @@ class Scored:
     @cached_property
     def sample(self) -> Sample:
         "What gives the intervals. Very large sets go out in fewer blocks, which saves time."
-        return Sample(self.patients, self.folds, blocks=min(max(5 * 10**7 // self.evidence.size, 50), 400))
+        return Sample(self.patients, self.folds, blocks=min(max(5 * 10**7 // self.y_score.size, 50), 400))
 
     @property
     def threshold(self) -> float | None:
@@ -107,8 +107,8 @@ class Scored:
     def seen_by(self, metric: Metric) -> ndarray:
         "What `metric` is given: the decisions that count if it looks only at those, and otherwise the evidence."
         if self.decisions is not None and self.task.judges_decisions(metric):
-            return self.task.as_evidence(self.given)
-        return self.task.seen_by(metric, self.evidence)
+            return self.task.as_y_score(self.y_pred)
+        return self.task.seen_by(metric, self.y_score)
 
     def estimate(self, metric: Metric) -> Estimate:
         "`metric`, with the kind of interval that it names."
@@ -116,20 +116,20 @@ class Scored:
             return estimate(self.deciding_draws.round(12), inflation=self.sample.inflation)
         if metric.function is None:
             return UNDEFINED
-        seen, answers = self.seen_by(metric), self.answers
+        seen, y_true = self.seen_by(metric), self.y_true
         sample = replace(self.sample, blocks=OWN_BLOCKS) if metric == self.own_metric else self.sample
-        score = partial(metric.function, seen, answers)
+        score = partial(metric.function, seen, y_true)
         match metric.interval:
             case "proportion":
                 return sample.proportion(score, np.ones(len(self)))
             case "composite":
-                their_evidence, their_answers, alike = zip(*self.task.extremes(metric, seen, answers), strict=True)
-                extended = np.concatenate([seen, their_evidence]), np.concatenate([answers, their_answers])
+                their_y_score, their_y_true, alike = zip(*self.task.extremes(metric, seen, y_true), strict=True)
+                extended = np.concatenate([seen, their_y_score]), np.concatenate([y_true, their_y_true])
                 return sample.composite(partial(metric.function, *extended), metric.bounds, alike)
             case "auc" | "precision":
-                return _of_ranking(sample, metric, score, self.task.positive_examples(answers))
+                return _of_ranking(sample, metric, score, self.task.positive_examples(y_true))
             case "calibration":
-                return sample.calibration(partial(binned_claims, seen, answers))
+                return sample.calibration(partial(binned_claims, seen, y_true))
         return sample.jackknife(score, metric.bounds)
 
     def without(self, names: Sequence[str]) -> Self:
@@ -142,22 +142,22 @@ class Scored:
         if len(known) <= (view == "masks"):
             raise ValueError(f"These data have none of the model's labels, {list(names)}. Use the same names.")
         unknown = [name for name in self.task.names if name not in known]
-        scored = replace(self, task=replace(self.task, names=known), evidence=self.evidence[:, kept], unknown=unknown)
+        scored = replace(self, task=replace(self.task, names=known), y_score=self.y_score[:, kept], unknown=unknown)
         if view == "masks":
             return scored
-        return replace(scored, answers=self.answers[:, kept], decisions=self.given[:, kept])
+        return replace(scored, y_true=self.y_true[:, kept], decisions=self.y_pred[:, kept])
 
     def subset(self, rows: ndarray) -> Self:
         "The units in `rows`, with what their scores need."
         return replace(
             self,
-            evidence=self.evidence[rows],
-            answers=self.answers[rows],
+            y_score=self.y_score[rows],
+            y_true=self.y_true[rows],
             ids=[self.ids[i] for i in rows],
             groups=[self.groups[i] for i in rows],
             columns=pd.DataFrame(),
             picture=None,
-            decisions=self.given[rows],
+            decisions=self.y_pred[rows],
             deciding_draws=None,
             unfamiliar=None,
             internal={},
@@ -174,27 +174,27 @@ YES_OR_NO = (SENSITIVITY, SPECIFICITY, PPV, NPV, AUC, AVERAGE_PRECISION)
 
 @dataclass(frozen=True)
 class Question:
-    "For each example: the probability of `yes`, whether that is `true`, and whether it is `given`."
+    "For each example: the probability of `yes`, whether that is `true`, and whether it is `y_pred`."
 
     yes: str
     no: str
     scores: ndarray
     true: ndarray
-    given: ndarray
+    y_pred: ndarray
 
     def at(self, threshold: float) -> Self:
         "This question, answered with yes at a probability of `threshold` or more."
-        return replace(self, given=self.scores >= threshold)
+        return replace(self, y_pred=self.scores >= threshold)
 
     def figures(self, sample: Sample, prevalence: float | None = None) -> dict[str, Estimate]:
         "Those of `YES_OR_NO`, by name. At another `prevalence`, the predictive values' intervals err on the wide side."
-        true, given = self.true, self.given
+        true, y_pred = self.true, self.y_pred
         area, precision = partial(auc, self.scores, true), partial(average_precision, self.scores, true)
         found = {
-            "sensitivity": sample.ratio(given, true),
-            "specificity": sample.ratio(~given, ~true),
-            "ppv": sample.ratio(true, given),
-            "npv": sample.ratio(~true, ~given),
+            "sensitivity": sample.ratio(y_pred, true),
+            "specificity": sample.ratio(~y_pred, ~true),
+            "ppv": sample.ratio(true, y_pred),
+            "npv": sample.ratio(~true, ~y_pred),
             "auc": _of_ranking(sample, AUC, area, true[:, None]),
             "average_precision": _of_ranking(sample, AVERAGE_PRECISION, precision, true[:, None]),
         }
@@ -215,11 +215,11 @@ class Question:
 
 def question_of(scored: Scored, k: int) -> Question:
     "Whether an example has class or label `k`."
-    names, scores = scored.task.names, scored.evidence[:, k]
+    names, scores = scored.task.names, scored.y_score[:, k]
     if scored.task.view == "labels":
-        return Question(names[k], f"not {names[k]}", scores, scored.answers[:, k] > 0.5, scored.given[:, k] > 0.5)
+        return Question(names[k], f"not {names[k]}", scores, scored.y_true[:, k] > 0.5, scored.y_pred[:, k] > 0.5)
     no = names[1 - k] if len(names) == 2 else f"not {names[k]}"
-    return Question(names[k], no, scores, scored.answers == k, scored.given == k)
+    return Question(names[k], no, scores, scored.y_true == k, scored.y_pred == k)
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #ecdfe8cc
 def cell(metric: Metric, found: Estimate) -> str:
@@ -233,8 +233,8 @@ def cell(metric: Metric, found: Estimate) -> str:
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #0688cfd9
 def _at_least(scored: Scored, k: int) -> Question:
-    name, scores = scored.task.names[k], scored.evidence[:, k:].sum(1)
-    return Question(f"{name} or above", f"below {name}", scores, scored.answers >= k, scored.given >= k)
+    name, scores = scored.task.names[k], scored.y_score[:, k:].sum(1)
+    return Question(f"{name} or above", f"below {name}", scores, scored.y_true >= k, scored.y_pred >= k)
 
 
 def main_question(scored: Scored) -> Question | None:
@@ -290,12 +290,12 @@ def unit_columns(cases: Sequence[Case]) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("")
 
 
-def scored_set(task: Task, evidence: Tensor, cases: list[Case], ds: ImageSet | None, split: str) -> Scored:
-    "The `evidence` for the units of `cases`, beside all that is known of them. `ds` has their pictures."
+def scored_set(task: Task, y_score: Tensor, cases: list[Case], ds: ImageSet | None, split: str) -> Scored:
+    "The `y_score` for the units of `cases`, beside all that is known of them. `ds` has their pictures."
     groups = [cases[first].group for first, *_ in by_unit(cases)]
     pictures = None if ds is None else unit_pictures(replace(ds, cases=cases))
     known = unit_ids(cases), groups, unit_columns(cases), pictures
-    return Scored(task, evidence.double().numpy(), task.answers(cases), *known, split)
+    return Scored(task, y_score.double().numpy(), task.y_true(cases), *known, split)
 
 # %% ../../nbs/api/evaluation/01_scored.ipynb #819ab6bf
 def item_ids(dataset: Any, count: int) -> list[str]:

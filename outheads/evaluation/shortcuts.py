@@ -46,8 +46,8 @@ def levels_of(cells: pd.Series, patients: ndarray) -> ndarray:
 def _outcomes(scored: Scored) -> tuple[list[str], ndarray, ndarray]:
     "Their names, the model's scores `(n, outcomes)`, and whether each is true."
     if scored.task.view == "numbers":
-        cuts = np.quantile(scored.answers, [0.25, 0.5, 0.75])
-        return [f"above {cut:.3g}" for cut in cuts], scored.evidence.repeat(3, axis=1), scored.answers > cuts
+        cuts = np.quantile(scored.y_true, [0.25, 0.5, 0.75])
+        return [f"above {cut:.3g}" for cut in cuts], scored.y_score.repeat(3, axis=1), scored.y_true > cuts
     main = main_question(scored)
     asked = [main] if main else [question_of(scored, k) for k in range(len(scored.task.names))]
     return [each.yes for each in asked], *(
@@ -106,7 +106,7 @@ def restates_label(cells: pd.Series, scored: Scored) -> bool:
         found.append(
             0.5 + abs(_aucs(np.tile(numbers.fillna(numbers.median()), (true.shape[1], 1)).T, true, equal) - 0.5)
         )
-    by_class = pd.Series(levels).groupby(scored.answers).nunique() if scored.task.view == "classes" else pd.Series([2])
+    by_class = pd.Series(levels).groupby(scored.y_true).nunique() if scored.task.view == "classes" else pd.Series([2])
     return bool(any((each >= 0.99).any() for each in found) or (by_class.max() == 1 < levels.max() + 1))
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #e34583a8

@@ -110,14 +110,12 @@ class Evaluation:
         "A row for each scored example."
         scored = self.scored
         table = pd.DataFrame({"id": scored.ids, "group": scored.groups})
-        table = table.join(scored.task.listed(scored.evidence, scored.answers, scored.given))
+        table = table.join(scored.task.listed(scored.y_score, scored.y_true, scored.y_pred))
         return table if scored.unfamiliar is None else table.assign(unfamiliar=scored.unfamiliar)
 
     def notes(self) -> list[str]:
         "Sentences that say what was scored, and how decisions were made."
-        split = {"train": "training", "valid": "validation", "outside": "external"}.get(
-            self.scored.split, self.scored.split
-        )
+        split = {"train": "training", "valid": "validation"}.get(self.scored.split, self.scored.split)
         count, patients = len(self.scored), self.scored.n_patients
         noun = self.scored.task.group_noun
         first = f"{count:,} {split} examples of {patients:,} {plural(noun)}, with 95% CIs."
@@ -128,11 +126,11 @@ class Evaluation:
         notes = [first, *filter(None, [self.scored.overlap]), *self.view.notes()]
         if (flags := self.scored.unfamiliar) is not None and flags.notna().all():
             notes.append(
-                f"{flags.sum():,} of them ({flags.mean():.0%}) are unfamiliar to the model, against at most 3% of "
-                "images like its own. They are scored with the rest."
+                f"{flags.sum():,} of them ({flags.mean():.0%}) are out-of-distribution (unfamiliar), against at "
+                "most 3% of images like its own. They are scored with the rest."
             )
-        if self.scored.split == "outside" and self.scored.task.view == "classes":
-            absent = [name for k, name in enumerate(self.scored.task.names) if k not in self.scored.answers]
+        if self.scored.split == "external" and self.scored.task.view == "classes":
+            absent = [name for k, name in enumerate(self.scored.task.names) if k not in self.scored.y_true]
             caution = f"There is no example of {absent}, so means over classes do not compare with internal ones."
             notes += [caution] * bool(absent)
         if patients < 2:

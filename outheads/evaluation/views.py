@@ -120,7 +120,7 @@ def _curve_panels(asked: list[tuple[Question, dict[str, Estimate]]], names: Sequ
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #48945fc7
 def _misses(question: Question, units: str) -> str:
-    true, given = question.true, question.given
+    true, given = question.true, question.y_pred
     if not true.any():
         return (
             f"None of these {units} is {question.yes!r}, and there are {given.sum():,}/{len(true):,} false positives."
@@ -140,7 +140,7 @@ class LabelsView(View):
         super().__init__(scored)
         self.questions = [question_of(scored, k) for k in range(len(self.task.names))]
         self.true = np.stack([question.true for question in self.questions], axis=1)
-        self.given = np.stack([question.given for question in self.questions], axis=1)
+        self.given = np.stack([question.y_pred for question in self.questions], axis=1)
 
     @cached_property
     def each(self) -> list[dict[str, Estimate]]:
@@ -156,7 +156,7 @@ class LabelsView(View):
     def _calibration_table(self) -> dict[str, pd.DataFrame]:
         if len(self.questions) > 20 or (self.kind == "class" and len(self.questions) == 2):
             return {}
-        counts = zip(self.true.sum(0), self.scored.evidence.sum(0), strict=True)
+        counts = zip(self.true.sum(0), self.scored.y_score.sum(0), strict=True)
         table = pd.DataFrame({self.kind: self.task.names, "observed/expected": [f"{o}/{e:.1f}" for o, e in counts]})
         each = [calibration(question, self.scored.sample) for question in self.questions]
         for metric in CALIBRATION:
@@ -166,8 +166,8 @@ class LabelsView(View):
     def misstated(self) -> dict[str, float]:
         "The outputs whose probabilities add up to over 1.5 times their count, or under 2/3 of it, beyond chance."
         by_patient = np.zeros((self.scored.n_patients, len(self.questions)))
-        np.add.at(by_patient, self.scored.patients, self.scored.evidence - self.true)
-        sums, counts = self.scored.evidence.sum(0), self.true.sum(0)
+        np.add.at(by_patient, self.scored.patients, self.scored.y_score - self.true)
+        sums, counts = self.scored.y_score.sum(0), self.true.sum(0)
         error = np.sqrt(np.maximum((by_patient**2).sum(0), sums))
         clear = abs(sums - counts) > special.ndtri(1 - 0.025 / len(sums)) * error
         large = np.maximum(sums, counts) > 1.5 * np.minimum(sums, counts)
@@ -188,7 +188,7 @@ class LabelsView(View):
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
         "Probabilities `(n, M)`, whether each came true, and what to call the two."
-        return self.scored.evidence, self.true, "probability of a label", "observed proportion"
+        return self.scored.y_score, self.true, "probability of a label", "observed proportion"
 
     @property
     def colour(self) -> str:
@@ -212,13 +212,13 @@ class LabelsView(View):
             "Calibration": Subplot(partial(figures.draw_reliability, self.bins(), x, y, self.colour))
         }
         if len(self.questions) > (2 if self.kind == "class" else 1):
-            draw = partial(figures.draw_calibrations, self.task.names, self.scored.evidence, self.true)
+            draw = partial(figures.draw_calibrations, self.task.names, self.scored.y_score, self.true)
             panels[f"Calibration of each {self.kind}"] = Subplot(draw, 4)
         return panels
 
     def confidence(self) -> ndarray:
         "For each unit, the probability of its wrong decision."
-        return (abs(self.scored.evidence - self.true) * (self.given != self.true)).max(1)
+        return (abs(self.scored.y_score - self.true) * (self.given != self.true)).max(1)
 
     def distance(self) -> ndarray:
         "For each unit, how far off its decision is."
@@ -228,8 +228,8 @@ class LabelsView(View):
         distance, confidence = self.distance(), self.confidence()
         rows = np.lexsort([-confidence, -distance])[: min(WORST, np.count_nonzero(distance))]
         columns = {
-            "true": [label or "none" for label in self.task.labels_of(self.scored.answers[rows])],
-            "predicted": [label or "none" for label in self.task.labels_of(self.scored.given[rows])],
+            "true": [label or "none" for label in self.task.labels_of(self.scored.y_true[rows])],
+            "predicted": [label or "none" for label in self.task.labels_of(self.scored.y_pred[rows])],
             "confidence": [f"{each:.1%}" for each in confidence[rows]],
         }
         return pd.DataFrame(columns, index=rows.tolist())
@@ -237,7 +237,7 @@ class LabelsView(View):
 # %% ../../nbs/api/evaluation/03_views.ipynb #14927179
 def confusion(scored: Scored) -> ndarray:
     "Counts, with a row for each true class and a column for each given one."
-    return confusion_matrix(scored.answers, scored.given, labels=range(len(scored.task.names)))
+    return confusion_matrix(scored.y_true, scored.y_pred, labels=range(len(scored.task.names)))
 
 
 def most_confused(counts: ndarray, most: int) -> ndarray:
@@ -310,10 +310,10 @@ class ClassesView(LabelsView):
 
     def _worst_grades(self) -> str:
         "The end of the scale that is most often called wrongly in one direction."
-        answers, given, names, ends = self.scored.answers, self.scored.given, self.task.names, []
+        y_true, given, names, ends = self.scored.y_true, self.scored.y_pred, self.task.names, []
         for k in range(1, len(names)):
-            ends.append((answers >= k, given < answers, f"{names[k]!r}{' or above' * (k < len(names) - 1)}", "lower"))
-            ends.append((answers < k, given > answers, f"{names[k - 1]!r}{' or below' * (k > 1)}", "higher"))
+            ends.append((y_true >= k, given < y_true, f"{names[k]!r}{' or above' * (k < len(names) - 1)}", "lower"))
+            ends.append((y_true < k, given > y_true, f"{names[k - 1]!r}{' or below' * (k > 1)}", "higher"))
         worst = [max(ends[way::2], key=lambda end: (end[0] & end[1]).sum() / (end[0].sum() + 5)) for way in (0, 1)]
         units, sentences = self.task.scored_units, []
         for among, wrong, grades, way in worst:
@@ -321,11 +321,11 @@ class ClassesView(LabelsView):
                 which = f"{count:,}/{among.sum():,} {units} of grade {grades} ({count / among.sum():.0%})"
                 sentences.append(f"{which} are called {way} than they are.")
         return " ".join(
-            [*sentences, f"{(self.distance() > 1).sum():,} of all {len(answers):,} are two or more grades off."]
+            [*sentences, f"{(self.distance() > 1).sum():,} of all {len(y_true):,} are two or more grades off."]
         )
 
     def distance(self) -> ndarray:
-        return abs(self.scored.given - self.scored.answers) if self.ordered else super().distance()
+        return abs(self.scored.y_pred - self.scored.y_true) if self.ordered else super().distance()
 
     def drawn(self) -> list[tuple[Question, dict[str, Estimate]]]:
         if self.positive is None:
@@ -333,7 +333,7 @@ class ClassesView(LabelsView):
         return [(self.positive, self.positive.figures(self.scored.sample))]
 
     def claimed(self) -> tuple[ndarray, ndarray, str, str]:
-        evidence = self.scored.evidence
+        y_score = self.scored.y_score
         if asked := self.positive:
             return (
                 asked.scores[:, None],
@@ -341,11 +341,11 @@ class ClassesView(LabelsView):
                 f"probability of {short(asked.yes)}",
                 "observed proportion",
             )
-        right = evidence.argmax(1) == self.scored.answers
-        return evidence.max(1)[:, None], right[:, None], "probability of the likeliest class", "proportion right"
+        right = y_score.argmax(1) == self.scored.y_true
+        return y_score.max(1)[:, None], right[:, None], "probability of the likeliest class", "proportion right"
 
     def confidence(self) -> ndarray:
-        return self.scored.evidence[self.given]
+        return self.scored.y_score[self.given]
 
     def panels(self) -> dict[str, Subplot]:
         counts = confusion(self.scored)
@@ -388,12 +388,12 @@ class NumbersView(View):
         return [*self.metrics()[:2], AGREEMENT[0]]
 
     def weakness(self) -> str:
-        errors = abs(self.scored.evidence - self.scored.answers)
+        errors = abs(self.scored.y_score - self.scored.y_true)
         often, worst = np.quantile(errors, [0.9, 1])
         return f"One prediction in ten is off by {often:.3g} or more, and the worst by {worst:.3g}."
 
     def panels(self) -> dict[str, Subplot]:
-        pairs = self.scored.answers[:, 0], self.scored.evidence[:, 0]
+        pairs = self.scored.y_true[:, 0], self.scored.y_score[:, 0]
         levels = [self.score(metric) for metric in AGREEMENT]
         return {
             "Predicted against true": Subplot(partial(figures.draw_against, *pairs)),
@@ -401,7 +401,7 @@ class NumbersView(View):
         }
 
     def worst(self) -> pd.DataFrame:
-        true, predicted = self.scored.answers[:, 0], self.scored.evidence[:, 0]
+        true, predicted = self.scored.y_true[:, 0], self.scored.y_score[:, 0]
         rows = np.argsort(-abs(predicted - true), kind="stable")[:WORST]
         return pd.DataFrame({"true": true[rows], "predicted": predicted[rows]}, rows.tolist()).map("{:.5g}".format)
 
@@ -411,14 +411,14 @@ class MasksView(View):
 
     def each(self, name: str) -> list[Estimate]:
         found = []
-        for scores in overlaps(self.scored.evidence)[name][:, 1:].T:
+        for scores in overlaps(self.scored.y_score)[name][:, 1:].T:
             present = ~np.isnan(scores)
             sample = Sample(np.unique(self.scored.patients[present], return_inverse=True)[1], self.scored.folds)
             found.append(sample.jackknife(scores[present].__rmatmul__, SHARE) if present.any() else UNDEFINED)
         return found
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        present = (self.scored.evidence[:, 1:, 2] > 0).sum(0)
+        present = (self.scored.y_score[:, 1:, 2] > 0).sum(0)
         table = pd.DataFrame({"class": self.task.names[1:], "scans": present.astype(str)})
         for metric in self.metrics():
             table[metric.title] = [cell(metric, found) for found in self.each(metric.name)]
@@ -429,7 +429,7 @@ class MasksView(View):
         return {"Dice by class": figures.estimates_panel(found, "Dice")}
 
     def worst(self) -> pd.DataFrame:
-        dice = foreground_mean(overlaps(self.scored.evidence)["dice"])
+        dice = foreground_mean(overlaps(self.scored.y_score)["dice"])
         rows = np.argsort(dice, kind="stable")[:WORST]
         return pd.DataFrame({"Dice": [f"{each:.3f}" for each in dice[rows]]}, rows.tolist())
 

@@ -218,7 +218,7 @@ def _default_classes(masks: list[Mask], values: list[int]) -> dict[int, str]:
     return names
 
 # %% ../../nbs/api/formats/04_masks.ipynb #aab528c1
-def _settle_palettes(masks: list[Mask], by_colour: bool) -> None:
+def _resolve_palettes(masks: list[Mask], by_colour: bool) -> None:
     "Replace the palette indices in `masks` by their colours, unless the indices can be trusted."
     meanings = {(value, mask.palette.get(value, value)) for mask in masks if mask.palette for value in mask.values}
     indices = {index for index, _ in meanings}
@@ -263,7 +263,7 @@ def map_values(masks: list[Mask], classes: Mapping[Any, str] | None = None) -> d
         raise ValueError(f"classes must map values to names, as {{0: 'background', 255: 'liver'}}; got {classes!r}.")
     given = {parse_value(value): str(name) for value, name in (classes or {}).items()}
     mapping = dict(sorted(given.items(), key=lambda item: item[1].lower() != "background"))
-    _settle_palettes(masks, by_colour=any(value >= COLOUR for value in mapping))
+    _resolve_palettes(masks, by_colour=any(value >= COLOUR for value in mapping))
     counts: Counter[int] = Counter()
     for mask in masks:
         counts.update(dict(zip(mask.values, mask.counts, strict=True)))

@@ -19,7 +19,7 @@ from ..heads.grades import RuledHead
 from ..heads.places import PeakHead
 from .adapters import Adapted, KeepHeads
 from .blocks import FixedBatchNorm
-from .depths import Committee
+from .layers import Committee
 from .nets import UNet, WideBlock
 from .outputs import plain_layer
 from .pooling import Logits, WithOutputLayer, Wrapper

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .depths import MAX_SIDE, Wiring, block_reading, has_layer_norms, read_taps
+from .layers import MAX_SIDE, Wiring, block_features, has_layer_norms, read_taps
 from .nets import UNet, set_channels
 from .probe import probing
 
@@ -36,7 +36,7 @@ class Patches(nn.Module):
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         _, outputs = read_taps(self.network, self._resized(x), self.taps)
         patches = [
-            block_reading(out, tap.layout, self.normalised)[1] for tap, out in zip(self.taps, outputs, strict=True)
+            block_features(out, tap.layout, self.normalised)[1] for tap, out in zip(self.taps, outputs, strict=True)
         ]
         grids = [as_grid(each.flatten(1, -2)) for each in patches]
         side = min(grids[0].shape[2], MAX_SIDE)

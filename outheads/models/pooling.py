@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TIMM_FAMILIES', 'TRANSFORMERS_FAMILIES', 'is_transformers', 'Wrapper', 'Pick', 'Logits', 'pick_features',
-           'WithOutputLayer', 'as_classifier', 'mean_and_spread', 'Rich', 'RichResNet', 'RichTimm', 'timm_pools_richly',
+           'WithOutputLayer', 'as_classifier', 'mean_and_std', 'Rich', 'RichResNet', 'RichTimm', 'timm_pools_richly',
            'watch', 'RichTransformers', 'can_pool_richly', 'pool_richly']
 
 # %% ../../nbs/api/models/06_pooling.ipynb #6b9d18c9
@@ -168,7 +168,7 @@ def _earlier(n_blocks: int) -> int:
     return max(n_blocks - 1 - max(1, n_blocks // 3), 0)
 
 
-def mean_and_spread(positions: Tensor) -> list[Tensor]:
+def mean_and_std(positions: Tensor) -> list[Tensor]:
     "Of `(B, positions, channels)`."
     mean = positions.mean(1, keepdim=True)
     variance = (positions - mean).square().mean(1)
@@ -197,7 +197,7 @@ class Rich(Wrapper):
             positions = (block.flatten(2).mT if block.ndim == 4 else block).float()
             if self.normalised:
                 positions = F.layer_norm(positions, positions.shape[2:])
-            columns += mean_and_spread(positions)
+            columns += mean_and_std(positions)
         return torch.cat([column.to(own.dtype) for column in columns], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:

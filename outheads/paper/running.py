@@ -120,8 +120,9 @@ def _refits(name: str, full: bool, refit: bool) -> bool:
 
 _HELD_OUT = "A fifth of the training images is set aside for validation, and not trained on."
 _REFITTED = (
-    "The columns 'all images' are for runs on all training images. Their rate drops after 70% and 90% of the epochs, "
-    "where the paper's drops on a plateau. The other columns keep a fifth of those images to find the plateau by."
+    "The columns 'all images' are for runs on all training images. Their learning rate drops after 70% and 90% of the "
+    "epochs, where the paper's drops on a plateau. The other columns keep a fifth of those images to find the "
+    "plateau by."
 )
 _HARMLESS = {"images", "masks", "test", "seeds", "heads", "baseline", "memory", "n_jobs", "progress"}
 

@@ -49,8 +49,8 @@ def _answer(result: Record) -> object:
 def _annotation_rows(task: Record) -> list[Record]:
     rows = []
     for annotation in (each for each in task["annotations"] if not each.get("was_cancelled")):
-        answers = {each["from_name"]: _answer(each) for each in annotation["result"] if "from_name" in each}
-        rows.append(task["data"] | answers | {"annotation_id": "given", "annotator": ""})
+        y_true = {each["from_name"]: _answer(each) for each in annotation["result"] if "from_name" in each}
+        rows.append(task["data"] | y_true | {"annotation_id": "given", "annotator": ""})
     return rows or [task["data"] | {"annotation_id": "", "annotator": ""}]
 
 

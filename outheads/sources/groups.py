@@ -64,10 +64,10 @@ class _Finder:
         self.miniatures: dict[int, np.ndarray | None] = {}
 
     def find(self, given: Candidate | None = None, presumed: Candidate | None = None) -> Candidate | None:
-        if settled := next(filter(_settles, [given, *self.columns]), None):
+        if settled := next(filter(_is_conclusive, [given, *self.columns]), None):
             return settled
         found = reduce(_joined, self._named(), given if given and given.varies else None)
-        if _settles(found):
+        if _is_conclusive(found):
             return found
         measured = self._measured(found)
         if presumed and (not measured or self._agreement(presumed)):
@@ -149,7 +149,7 @@ class _Finder:
         return self.miniatures[position]
 
 
-def _settles(found: Candidate | None) -> bool:
+def _is_conclusive(found: Candidate | None) -> bool:
     return bool(found and found.noun in PEOPLE and all(found.values) and found.varies and found.repeats)
 
 # %% ../../nbs/api/sources/03_groups.ipynb #52e94039

@@ -113,7 +113,7 @@ def _examine(study: Study, prepared: Prepared) -> None:
 def _publish(study: Study) -> None:
     results, home = study.results, study.results.store.home
     if results.manifest.settings.choosing and study.decision:  # first, so that no fault in drawing can lose it
-        _put_model(study, study.decision.given, home / "model.safetensors")
+        _put_model(study, study.decision.delivered, home / "model.safetensors")
     if results.ranking not in results.task.metrics:
         _ = study.table, study.verdict  # which take every score that a later reader can ask for
         results.keep_own_scores()

@@ -18,7 +18,7 @@ from .verdict import at_threshold, how_good
 def card_of(study: Findings) -> dict[str, str]:
     "Of the model that a scored `study` gives."
     assert study.decision is not None
-    manifest, job = study.results.manifest, study.decision.given
+    manifest, job = study.results.manifest, study.decision.delivered
     arm = study.results.plan.arm(job.arm)
     made = ", ".join(filter(None, [f"outheads {manifest.versions['outheads']}", manifest.date]))
     size = " × ".join(map(str, arm.framing["size"]))
@@ -32,7 +32,7 @@ def card_of(study: Findings) -> dict[str, str]:
         "Earlier analyses": "These test images had been scored before." * bool(manifest.earlier),
         "Where it fails": study.evaluation.view.weakness(),
         "Limits": "That score is internal: it holds for images like these, from the same source and in the same "
-        "proportions. Validate it before any use elsewhere, and do not trust its answer for an unfamiliar image.",
+        "proportions. Validate it before any use elsewhere, and do not trust it on out-of-distribution images.",
     }
     return {topic: text.strip() for topic, text in card.items() if text.strip()}
 

@@ -69,7 +69,7 @@ def frozen_for(results: Results, job: Job) -> Job | None:
 # %% ../../nbs/api/study/19_decide.ipynb #174966eb
 class Decision(NamedTuple):
     last: Job  # whose model the study is to end with
-    given: Job  # the same, or the best validated run until that is done
+    delivered: Job  # the same, or the best validated run until that is done
     nested: list[Job]  # each fold's own choice; none until the study is finished
 
 
@@ -135,12 +135,12 @@ def stored_predictions(results: Results, jobs: Sequence[Job], split: str = "test
         ds, i = places[ids[row]]
         return unit_pictures(ds)(i)
 
-    decisions = [task.decisions(results.store.evidence(job, stored)) for task, job in zip(tasks, jobs, strict=True)]
+    decisions = [task.decisions(results.store.y_score(job, stored)) for task, job in zip(tasks, jobs, strict=True)]
     columns = [pd.DataFrame(each.columns, index=range(len(each.ids))) for each in sets]
     is_own = results.ranking not in results.task.metrics
     return Scored(
         tasks[0],
-        *results.evidence(jobs, stored),
+        *results.y_score(jobs, stored),
         ids=ids,
         groups=[None] * len(ids) if groups == ids else groups,
         columns=pd.concat(columns, ignore_index=True),

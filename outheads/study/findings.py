@@ -86,7 +86,7 @@ class Findings:
         results, scored = self.results, self.evaluation.scored
         jobs = [job for job in self.nested for _ in results.tested(job).ids]
         table = pd.DataFrame({"id": scored.ids, "group": results.groups(self.nested), "fold": [j.fold for j in jobs]})
-        table = table.join(results.task.listed(scored.evidence, scored.answers, scored.given))
+        table = table.join(results.task.listed(scored.y_score, scored.y_true, scored.y_pred))
         named = with_arms(pd.DataFrame({"head": [job.arm for job in jobs]}), results.plan)
         heads_alone = all(arm.name == arm.head and not arm.frozen for arm in self.arms)
         return table.join(named["head"] if heads_alone else named)
@@ -132,7 +132,7 @@ class Findings:
 
     @cached_property
     def members(self) -> pd.DataFrame:
-        return member_table(self.results, self.decision.given if self.decision else None)
+        return member_table(self.results, self.decision.delivered if self.decision else None)
 
     @cached_property
     def curves(self) -> pd.DataFrame:

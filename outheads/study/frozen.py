@@ -24,7 +24,7 @@ from ..heads.decisions import Rule, rule_as_json, rule_from_json
 from ..heads.grades import RuledHead
 from ..heads.paper import TrainedHead
 from ..heads.table import make_head
-from ..models.depths import Committee, is_peak
+from ..models.layers import Committee, is_peak
 from ..models.outputs import is_head
 from ..recipes import Recipe
 from .arms import Arm, Rank, mean_rank, spoken, with_sets
@@ -41,7 +41,7 @@ from ..training.committee import Member, out_of_fold, training_rows
 from ..training.covariates import Covariates, fit_covariates
 from ..training.embedding import Embedding
 from ..training.estimators import fit_for_task, loss_of_logits
-from ..training.familiar import Familiar, class_shares
+from ..training.familiar import Familiar, class_prevalences
 from ..training.features import Features
 from ..training.linear import Axes, Problem, fit_probes
 from ..training.pipeline import Pipeline
@@ -110,13 +110,13 @@ class FrozenArm(Arm):
 
     def with_covariates(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
         "The head of `job` on the `features`, stacked with the covariates; or either alone, as its `inputs` say."
-        key, (ds, rows), table = replace(job, inputs="").key, fold.fit, self.given.covariates
+        key, (ds, rows), table = replace(job, inputs="").key, fold.fit, self.study_data.covariates
         assert table is not None
         head = self._heads[key] = self._heads.get(key) or self.fit(job, fold, features)
         if job.inputs == "images":
             return head
         y, images = self.targets(ds), head.held_out * (job.inputs != "covariates")
-        loss = loss_of_logits(ds.task, y, self.given.pipeline.loss_for(ds))
+        loss = loss_of_logits(ds.task, y, self.study_data.pipeline.loss_for(ds))
         fitted = fit_covariates(table.iloc[rows], images, y, loss, fold.inner, ordinal=isinstance(ds.task, Grades))
         cases = self.embeddings(job)[0].everything.cases
 
@@ -133,9 +133,9 @@ class FrozenArm(Arm):
 
     def outcome(self, job: Job) -> Outcome:
         "Fit and judge the head of `job`."
-        began, fold, features = time.perf_counter(), self.given.fold(job.fold, job.share), self.features(job)
+        began, fold, features = time.perf_counter(), self.study_data.fold(job.fold, job.share), self.features(job)
         ds, rows = fold.fit
-        head = (self.fit if self.given.covariates is None else self.with_covariates)(job, fold, features[rows])
+        head = (self.fit if self.study_data.covariates is None else self.with_covariates)(job, fold, features[rows])
         scores, rule, threshold, _ = self.judged(job, fold, head.held_out, head.rule)
         own = sum(value.numel() for name, value in head.state.items() if name.endswith(("weight", "weights", "bias")))
         parameters = own + sum(each.notes["parameters"] for each in self.embeddings(job))
@@ -149,7 +149,7 @@ class FrozenArm(Arm):
             logits[rows] = head.held_out
             for name, part in {"inner": fold.fit, "valid": fold.valid, "test": fold.test}.items():
                 if part:
-                    tensors[name] = ds.task.evidence_from([logits[part.rows]], part.ds.cases)
+                    tensors[name] = ds.task.y_score_from([logits[part.rows]], part.ds.cases)
             tensors |= {} if job.share or job.inputs else {f"head.{name}": value for name, value in head.state.items()}
         run.covariates = asdict(head.covariates) if head.covariates and job.final else None
         run.members, run.images, run.seconds = list(head.members), len(rows), time.perf_counter() - began
@@ -157,7 +157,9 @@ class FrozenArm(Arm):
 
     def judged(self, job: Job, fold: FrozenFold, held_out: Tensor, of_head: Rule | None = None) -> Judged:
         ds = fold.fit.ds
-        return self.given.judging.judge(job.rule, ds, ds.task.evidence_from([held_out], ds.cases), ds.cases, of_head)
+        return self.study_data.judging.judge(
+            job.rule, ds, ds.task.y_score_from([held_out], ds.cases), ds.cases, of_head
+        )
 
     def untuned(self, search: Search, fold: int) -> Job:
         return Job(self.head, 0.0, 0.0, 0, 0, fold, arm=self.name, arch=self.arch, pool=self.pools[0], rule=self.rule)
@@ -189,16 +191,16 @@ class FrozenArm(Arm):
 
     def stored_model(self, job: Job, tensors: dict[str, Tensor], run: Run) -> tuple[dict[str, Tensor], Card]:
         "The content of the model file, from the `tensors` that the `run` of `job` has stored."
-        (ds, rows), state = self.given.fold(job.fold).fit, head_state(tensors)
+        (ds, rows), state = self.study_data.fold(job.fold).fit, head_state(tensors)
         weights, card = self.model(job, ds.task, state)
         if features := self.embeddings(job)[0].summaries(rows):
             weights |= Familiar.fitted(features, ds.groups).state_dict(prefix="familiar.")
-        has_own_rule = "settled" in state and not self.given.judging.class_weights
+        has_own_rule = "settled" in state and not self.study_data.judging.class_weights
         of_head = rule_from_json(run.rule) if has_own_rule else None
-        judged = self.given.judging.judge(job.rule, ds, tensors["inner"], ds.cases, of_head)
+        judged = self.study_data.judging.judge(job.rule, ds, tensors["inner"], ds.cases, of_head)
         return weights, card | {
             "task": task_as_json(judged.task),
-            "shares": class_shares(ds),
+            "shares": class_prevalences(ds),
             "covariates": run.covariates,
         }
 
@@ -209,16 +211,16 @@ class FrozenArm(Arm):
 
     def sets(self, job: Job) -> list[ImageSet]:
         "The images that `job` was fitted to, and any that it was tested on, as its backbones read them."
-        fold, everything = self.given.fold(job.fold), self.embeddings(job)[0].everything
+        fold, everything = self.study_data.fold(job.fold), self.embeddings(job)[0].everything
         parts = [part for part in (fold.fit, fold.test) if part]
         return [replace(ds, reader=everything.reader, rows=[everything.rows[i] for i in rows]) for ds, rows in parts]
 
     def embeddings(self, job: Job | None = None) -> list[Embedding]:
         "One for each of its backbones."
-        return [self.given.embeddings[arch, job.pool if job else self.pools[0]] for arch in self.backbones]
+        return [self.study_data.embeddings[arch, job.pool if job else self.pools[0]] for arch in self.backbones]
 
     @property
-    def given(self) -> FrozenData:
+    def study_data(self) -> FrozenData:
         assert self.data is not None
         return self.data
 
@@ -276,7 +278,7 @@ class ProbeArm(FrozenArm):
     ) -> dict[float, tuple[Member, Tensor]]:
         ds, x = fold.fit.ds, features.layer("own")
         y, axes = torch.as_tensor(ds.labels), Axes.of(x)
-        loss = loss_of_logits(ds.task, y, self.given.pipeline.loss_for(ds))
+        loss = loss_of_logits(ds.task, y, self.study_data.pipeline.loss_for(ds))
         terms = ds.c if y.is_floating_point() else 1  # a penalty is for the mean over any labels
         problem = Problem(axes(x), y, axes.variances, training_rows(len(y), fold.inner), loss)
         fitted = fit_probes(problem, basis, [terms * penalty for penalty in penalties])
@@ -297,7 +299,7 @@ class ProbeArm(FrozenArm):
         return f"the {spoken(job.spec)} head on the {features} of {self.label}, at a penalty of {job.wd:g}"
 
 # %% ../../nbs/api/study/10_frozen.ipynb #031a3fcc
-def _evidence(layer: str, layers: Sequence[str]) -> str:
+def _kind_of_layer(layer: str, layers: Sequence[str]) -> str:
     blocks = [each for each in layers if each.startswith("block")]
     if layer in blocks[: len(blocks) // 2]:
         return "early layers"
@@ -325,7 +327,7 @@ class CommitteeArm(FrozenArm):
         members = [(label, features, name) for label, features in backbones for name in features.names]
         if members := [each for each in members if self.head == "committee" or is_peak(each[2])]:
             return members
-        raise ValueError(f"The peak head needs a feature map of several places, and {self.label} has none.")
+        raise ValueError(f"The peak head needs a feature map of several positions, and {self.label} has none.")
 
     def features(self, job: Job) -> Features:
         layers = {f"{name} of {label}": features.layers[name] for label, features, name in self._members()}
@@ -340,20 +342,20 @@ class CommitteeArm(FrozenArm):
         return features.bagged(by_unit(cases)), torch.tensor(unit_numbers(cases))
 
     def targets(self, ds: ImageSet) -> Tensor:
-        return torch.from_numpy(ds.task.answers(ds.cases))[unit_numbers(ds.cases)] if self.bags else super().targets(ds)
+        return torch.from_numpy(ds.task.y_true(ds.cases))[unit_numbers(ds.cases)] if self.bags else super().targets(ds)
 
     def fit(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
         ds, y, inner = fold.fit.ds, self.targets(fold.fit.ds), fold.inner
         features, numbers = self._examples(job, features)
         if self.bags:
-            y, inner = torch.from_numpy(ds.task.answers(ds.cases)), [numbers[part].unique() for part in inner]
+            y, inner = torch.from_numpy(ds.task.y_true(ds.cases)), [numbers[part].unique() for part in inner]
         splits = list(zip(training_rows(len(y), inner), inner, strict=False))
-        how = {"cv": splits, "loss": self.given.pipeline.loss_for(ds), "verbose": self.given.progress}
+        how = {"cv": splits, "loss": self.study_data.pipeline.loss_for(ds), "verbose": self.study_data.progress}
         estimator = fit_for_task(ds.task, features, y.numpy(), **how)
         fitted, members = estimator.committee_, []
         alone = fitted.member_logits * fitted.member_scales[:, None] + fitted.member_biases
         for i, (label, of_backbone, name) in enumerate([] if job.share else self._members()):
-            names = {"backbone": label, "member": name, "evidence": _evidence(name, of_backbone.names)}
+            names = {"backbone": label, "member": name, "evidence": _kind_of_layer(name, of_backbone.names)}
             members.append(
                 names | {"weight": float(fitted.influence[i])} | self.judged(job, fold, alone[numbers, i]).scores
             )

@@ -50,25 +50,25 @@ class Judging:
             )
         return weighted_rule(self.class_weights, training.task.names, _counts(training))
 
-    def thresholded(self, task: Task, evidence: ndarray, answers: ndarray) -> Task:
-        "`task`, with the threshold that this held-out `evidence` gives, if one is wanted."
+    def thresholded(self, task: Task, y_score: ndarray, y_true: ndarray) -> Task:
+        "`task`, with the threshold that this held-out `y_score` gives, if one is wanted."
         if self.sensitivity is None:
             return task.with_positive(self.positive)
-        return task.at_sensitivity(evidence, answers, self.sensitivity, self.positive)
+        return task.at_sensitivity(y_score, y_true, self.sensitivity, self.positive)
 
     def judge(
-        self, rule_name: str, training: ImageSet, evidence: Tensor, cases: Sequence[Case], of_head: Rule | None = None
+        self, rule_name: str, training: ImageSet, y_score: Tensor, cases: Sequence[Case], of_head: Rule | None = None
     ) -> Judged:
-        "Judge a model that was fitted to `training`, by its `evidence` for the held-out `cases`."
-        predicted, answers = evidence.double().numpy(), training.task.answers(cases)
+        "Judge a model that was fitted to `training`, by its `y_score` for the held-out `cases`."
+        predicted, y_true = y_score.double().numpy(), training.task.y_true(cases)
         rule = self.weighted_rule(training) or of_head
         if rule is None and rule_name:
-            rule = RULES[rule_name].fitted(_counts(training), evidence.double(), torch.from_numpy(answers))
+            rule = RULES[rule_name].fitted(_counts(training), y_score.double(), torch.from_numpy(y_true))
         task = training.task.with_positive(self.positive).deciding_by(rule)
-        scores = {metric.name: task.score(metric, predicted, answers) for metric in self.metrics(task.metrics)}
-        task = self.thresholded(training.task.deciding_by(rule), predicted, answers)
+        scores = {metric.name: task.score(metric, predicted, y_true) for metric in self.metrics(task.metrics)}
+        task = self.thresholded(training.task.deciding_by(rule), predicted, y_true)
         return Judged(scores, rule, task.threshold, task.deciding_by(None) if task.rule == of_head else task)
 
 
 def _counts(training: ImageSet) -> Tensor:
-    return torch.tensor(training.task.counts(torch.as_tensor(training.answers)))
+    return torch.tensor(training.task.counts(torch.as_tensor(training.y_true)))

@@ -26,7 +26,7 @@ from .frozen import CommitteeArm, ProbeArm
 from .pixels import PixelArm
 from .plan import Plan
 from .search import Search
-from .settings import Own, Settings, conflicts, settings_as_json, settings_from_json
+from .settings import Settings, UserSupplied, conflicts, settings_as_json, settings_from_json
 from .store import Store
 from .trained import TrainedArm
 from ..tasks.base import Task, by_unit
@@ -56,7 +56,7 @@ class Tested:
         ids = unit_ids(ds.cases)
         table = unit_columns(ds.cases).reindex(columns=list(levels), fill_value="")
         cells = {name: [own.get(cell, "mixed") for cell in table[name]] for name, own in levels.items()}
-        return cls(ids, [case.group or case.id for case in firsts], ds.task.answers(ds.cases).tolist(), cells)
+        return cls(ids, [case.group or case.id for case in firsts], ds.task.y_true(ds.cases).tolist(), cells)
 
 # %% ../../nbs/api/study/13_manifest.ipynb #aa3367a0
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ class Manifest:
     def metric(self) -> Metric:
         "The deciding one. The user's own comes without its function."
         metric = self.settings.metric
-        if isinstance(metric, Own):
+        if isinstance(metric, UserSupplied):
             return Metric(
                 metric.text, None, self.direction, spelling=metric.text.removeprefix("own_").replace("_", " ")
             )
@@ -217,7 +217,7 @@ def _revised(folder: Path, old: Manifest, new: Manifest) -> Manifest:
     }
     change = " and ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "images or patients were changed"
     is_flattered = changed > 0 and len(new.test) > 1
-    caveat = " (those are scored too, which flatters if a model's doubts picked them)" if is_flattered else ""
+    caveat = " (those are scored too, which biases the score upwards if a model picked them)" if is_flattered else ""
     aside = Store(folder, old.revision).set_aside()  # a call that was killed may have begun that, or finished it
     scored = [f"{_analysis(old)}, before {change}{caveat}"] if _was_scored(aside) else []
     announce(f"Since the last call, {change}. Its result is kept in {aside}")

@@ -16,7 +16,7 @@ from .frozen import CommitteeArm, ProbeArm
 from .manifest import Manifest
 from .pixels import PixelArm
 from .runs import Job
-from .settings import Own, Settings
+from .settings import Settings, UserSupplied
 from ..tasks.classification import needs_order
 from ..training.pipeline import in_words, recipe_in_words
 from ..training.pixels import CLEAR_GAIN, LONG_STEPS, SHORT_STEPS
@@ -82,7 +82,7 @@ def _pipeline(settings: Settings) -> dict[str, str]:
 
 def _class_weights(settings: Settings) -> str:
     weights = settings.class_weights
-    if isinstance(weights, Own):  # before format 5
+    if isinstance(weights, UserSupplied):  # before format 5
         return f"Classes were weighted in training: {weights.text}."
     if weights is None:
         return ""
@@ -96,16 +96,16 @@ _OPTIMIZERS = {"sgd": "SGD with Nesterov momentum 0.9", "adam": "Adam", "fastai"
 def _schedule(recipe: Recipe, pretrained: bool) -> str:
     if recipe.schedule == "refine":
         return (
-            "a one-cycle schedule, with the body's rate in proportion to the size of its weights (and a fifth of each "
-            "rate for a network without BatchNorm)"
+            "a one-cycle schedule, with the body's learning rate in proportion to the size of its weights (and a fifth "
+            "of each learning rate for a network without BatchNorm)"
         )
     if recipe.schedule == "one_cycle":
         return "a one-cycle schedule, after one epoch with the body frozen" if pretrained else "a one-cycle schedule"
     if recipe.schedule == "cosine":
         return "a cosine schedule after a linear warm-up over 3% of the steps"
     if recipe.plateau(recipe.epochs):
-        return "the rate divided by ten after 15 epochs without progress in the validation loss"
-    return "the rate divided by ten after 70% and after 90% of the epochs"
+        return "the learning rate divided by ten after 15 epochs without progress in the validation loss"
+    return "the learning rate divided by ten after 70% and after 90% of the epochs"
 
 # %% ../../nbs/api/study/21_methods.ipynb #675b6168
 def _training(manifest: Manifest) -> str:
@@ -150,8 +150,8 @@ def _tuning(manifest: Manifest) -> str:
 # %% ../../nbs/api/study/21_methods.ipynb #f07e804b
 _RULES = {
     "cuts": "cuts on the expected grade, placed so that held-out images fell into the grades in their true proportions",
-    "shares": "the class whose probability was the greatest multiple of its share of the training set",
-    "roots": "the class whose probability was the greatest multiple of the root of its share of the training set",
+    "shares": "the class whose probability was the greatest multiple of its prevalence in the training set",
+    "roots": "the class whose probability was the greatest multiple of the root of its prevalence in the training set",
 }
 
 
@@ -208,7 +208,7 @@ def _frozen(manifest: Manifest) -> str:
     )
     tuned = f"The penalty ({len(penalties)} values from {min(penalties):g} to {max(penalties):g})"
     if any(len(arm.pools) > 1 for arm in arms):
-        tuned += ", and whether to add the mean and spread of the patches at two depths,"
+        tuned += ", and whether to add the mean and standard deviation of the patches at two layers,"
     tuned += f" was chosen for each on {plan.metric.title}, by cross-validation within the training data"
     if manifest.task.view == "classes":
         cuts = " and the cuts between grades" * (plan.arms[0].rule == "cuts" or needs_order(None, heads))
@@ -294,7 +294,7 @@ def _winner(manifest: Manifest, job: Job | None) -> str:
 
 
 def methods_of(study: Findings) -> str:
-    text = methods(study.results.manifest, study.decision and study.decision.given)
+    text = methods(study.results.manifest, study.decision and study.decision.delivered)
     shortcuts = (
         " To look for shortcut learning, the AUC was also taken within the levels of each other recorded variable "
         "(Janes and Pepe, 2008)."

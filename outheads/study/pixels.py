@@ -46,7 +46,7 @@ class PixelArm(FrozenArm):
     kind = "pixels"
 
     def outcome(self, job: Job) -> Outcome:
-        began, fold, [embedding] = time.perf_counter(), self.given.fold(job.fold), self.embeddings(job)
+        began, fold, [embedding] = time.perf_counter(), self.study_data.fold(job.fold), self.embeddings(job)
         ds, features = fold.fit.ds, self._features(fold.fit)
         masks, inner = torch.as_tensor(ds.labels), [slice_rows(ds.cases, part) for part in fold.inner]
         members, held_out = fit_patch_members(features, masks, inner, ds.c)
@@ -58,7 +58,7 @@ class PixelArm(FrozenArm):
             state |= {f"members.{i}.weight": member.weight, f"members.{i}.bias": member.bias}
         tensors = {f"head.{name}": value.contiguous() for name, value in state.items()}
         if fold.test:
-            tensors["test"] = ds.task.evidence_from(self._logits(fold.test, members, refiner), fold.test.ds.cases)
+            tensors["test"] = ds.task.y_score_from(self._logits(fold.test, members, refiner), fold.test.ds.cases)
         parameters = sum(value.numel() for value in state.values()) + embedding.notes["parameters"]
         run = Run(job, Status.OK, valid=self.judged(job, fold, slices.coarse).scores, parameters=parameters)
         run.images, run.seconds = len(ds), time.perf_counter() - began
@@ -83,7 +83,7 @@ class PixelArm(FrozenArm):
             yield refined.cpu()
 
     def stored_model(self, job: Job, tensors: dict[str, Tensor], run: Run) -> tuple[dict[str, Tensor], Card]:
-        [embedding], ds = self.embeddings(job), self.given.fold(job.fold).fit.ds
+        [embedding], ds = self.embeddings(job), self.study_data.fold(job.fold).fit.ds
         learn = embedding.learner("trained", ds.task)
         of_network = model_card(learn, embedding.backbone, "trained")
         of_masks = {"classes": list(ds.task.names), "task": task_as_json(ds.task), "reader": reader_as_json(ds.reader)}
@@ -93,7 +93,7 @@ class PixelArm(FrozenArm):
         return model.state_dict() | head_state(tensors), card
 
     def sets(self, job: Job) -> list[ImageSet]:
-        fold = self.given.fold(job.fold)
+        fold = self.study_data.fold(job.fold)
         return [part.ds for part in (fold.fit, fold.test) if part]
 
     def describe(self, job: Job) -> str:

@@ -15,7 +15,7 @@ from .plan import Plan, Runs
 from .runs import Job, Outcome, Run, Status
 from .store import Store
 from .trainer import OUT_OF_MEMORY
-from .workers import Workers, hire
+from .workers import Workers, start_workers
 from ..utils.notices import progress_bar
 
 # %% ../../nbs/api/study/12_pool.ipynb #d6d498a7
@@ -108,7 +108,7 @@ class Pool:
 def run_plan(plan: Plan, store: Store, n_workers: int = 1, *, progress: bool = False) -> None:
     "Run all that `plan` still needs."
     for frozen, arms in groupby(plan.arms, lambda arm: arm.frozen):
-        workers = Workers(1, store) if frozen else hire(n_workers, store)
+        workers = Workers(1, store) if frozen else start_workers(n_workers, store)
         try:
             Pool(replace(plan, arms=tuple(arms)), workers).run(progress=progress)
         finally:

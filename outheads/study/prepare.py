@@ -48,8 +48,8 @@ from .lineup import line_up, named_backbones, named_heads
 from .manifest import Manifest, Tested, library_versions, read_manifest, refuse_changes
 from .search import Search
 from outheads.study.settings import (
-    Own,
     Settings,
+    UserSupplied,
     check_given,
     following,
     not_for,
@@ -232,16 +232,20 @@ def _with_recipe(settings: Settings, suggested: Recipe, pretrained: bool, head: 
 def storable(found: Ingredients) -> Settings:
     "The settings of `found`, as a study stores them."
     settings, described = found.settings, found.pipeline.description()
-    heads = [name if is_built_in(name) else Own(name) for name in found.heads]
+    heads = [name if is_built_in(name) else UserSupplied(name) for name in found.heads]
     values: dict[str, Any] = {
-        "source": None if found.is_demo else Own(),
-        **{name: Own() for name in [*tagged(Settings, "place"), "images"] if getattr(settings, name) is not None},
-        **{name: Own(described[name]) for name in ("loss", "augment") if name in described},
-        "metric": Own(found.metric.name) if callable(settings.metric) else found.metric.name,
+        "source": None if found.is_demo else UserSupplied(),
+        **{
+            name: UserSupplied()
+            for name in [*tagged(Settings, "place"), "images"]
+            if getattr(settings, name) is not None
+        },
+        **{name: UserSupplied(described[name]) for name in ("loss", "augment") if name in described},
+        "metric": UserSupplied(found.metric.name) if callable(settings.metric) else found.metric.name,
         "heads": heads,
         "baseline": heads[0],
-        "arch": [arch if is_known(arch) else Own(arch) for arch in found.backbones],
-        "cbs": [Own(type(cb).__name__) for cb in L(settings.cbs)] or None,
+        "arch": [arch if is_known(arch) else UserSupplied(arch) for arch in found.backbones],
+        "cbs": [UserSupplied(type(cb).__name__) for cb in L(settings.cbs)] or None,
     }
     return settings_from_json(settings_as_json(replace(settings, **values)))
 
@@ -291,20 +295,20 @@ def _read(
 
 # %% ../../nbs/api/study/15_prepare.ipynb #b24c665a
 def _try_scoring(valid: ImageSet, judging: Judging) -> float:
-    task, answers = valid.task, valid.task.answers(valid.cases)
+    task, y_true = valid.task, valid.task.y_true(valid.cases)
     if judging.sensitivity is None and judging.metric in (None, *task.metrics):
         return 0
     generator = torch.Generator().manual_seed(0)
     shape = (1, len(task.names), *valid.cases[0].shape[1:])
     logits = (torch.randn(shape, generator=generator) for _ in range(len(valid)))
-    evidence = task.evidence(task.predict(logits, valid.cases), valid.cases).double().numpy()
-    judging.thresholded(task, evidence, answers)
+    y_score = task.y_score(task.predict(logits, valid.cases), valid.cases).double().numpy()
+    judging.thresholded(task, y_score, y_true)
     try:
-        if not math.isfinite(value := judging.metric(evidence, answers) if judging.metric else 0):
+        if not math.isfinite(value := judging.metric(y_score, y_true) if judging.metric else 0):
             raise ValueError("it gave NaN")
     except Exception as error:
         raise ValueError(
-            f"metric failed on answers of shape {answers.shape} and predictions of shape {evidence.shape}: {error}. "
+            f"metric failed on targets of shape {y_true.shape} and predictions of shape {y_score.shape}: {error}. "
             "It must take those two, and return a number. For classes, the predictions are probabilities: use "
             "p.argmax(1) for the decisions, or p[:, 1] for the second class's."
         ) from error
@@ -516,10 +520,11 @@ def _description(prepared: Prepared) -> str:
         lines.append(f"{networks}, frozen; heads are tuned in {len(inner)} inner folds of {examples}.")
     if settings.trains:
         is_searched = any(arm.head != "committee" for arm in prepared.arms if not arm.frozen)
+        tuning = f"; {settings.trials} tuning trials a head" * is_searched
         start = ("pretrained" if settings.pretrained else "from scratch") + ", warm start" * bool(settings.warm_start)
         lines.append(
-            f"{networks}, {start}; {recipe.epochs} epochs; untuned is {recipe.optimizer} at rate {recipe.lr:g} and "
-            f"decay {recipe.wd:g}" + f"; {settings.trials} tuning trials a head" * is_searched + "."
+            f"{networks}, {start}; {recipe.epochs} epochs; untuned is {recipe.optimizer} at learning rate "
+            f"{recipe.lr:g} and weight decay {recipe.wd:g}{tuning}."
         )
     return "\n".join(filter(None, [*lines, in_words(found.pipeline.description())]))
 

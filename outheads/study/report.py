@@ -103,8 +103,8 @@ def _chosen_settings(study: Findings) -> pd.DataFrame:
         table["pooling"], table["penalty"] = chosen["pool"], decays.where(chosen["frozen"], "")
         table = table if "rich" in set(chosen["pool"]) else table.drop(columns="pooling")
     if study.results.plan.trained:
-        table["rate"] = chosen["lr"].map("{:g}".format).mask(chosen["frozen"], "")
-        table["decay"] = decays.mask(chosen["frozen"], "")
+        table["learning rate"] = chosen["lr"].map("{:g}".format).mask(chosen["frozen"], "")
+        table["weight decay"] = decays.mask(chosen["frozen"], "")
     return table
 
 # %% ../../nbs/api/study/22_report.ipynb #f8d5e7d9

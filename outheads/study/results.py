@@ -42,7 +42,7 @@ class Results:
         self.scored = {place: job for place, job in self.finals.items() if job and self.run(job).status == Status.OK}
         self.deciding = {place: job for place, job in self.scored.items() if place.setting == self.plan.settings[-1]}
 
-        self._stored = lru_cache(64)(store.evidence)
+        self._stored = lru_cache(64)(store.y_score)
         self._fresh: set[str] = set()  # the keys of the draws that the function at hand has given
         self._own_path = store.home / "own-scores.json"
         self._own_scores = read_json(self._own_path) if self._own_path.exists() else {}
@@ -61,10 +61,10 @@ class Results:
     def groups(self, jobs: Sequence[Job], split: str = "test") -> list[str]:
         return [group for job in jobs for group in self.tested(job, split).groups]
 
-    def evidence(self, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
+    def y_score(self, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
         "The evidence of `jobs`, and the right answers."
-        evidence = np.concatenate([self._stored(job, split) for job in jobs])
-        return evidence, np.concatenate([self.tested(job, split).labels for job in jobs])
+        y_score = np.concatenate([self._stored(job, split) for job in jobs])
+        return y_score, np.concatenate([self.tested(job, split).labels for job in jobs])
 
     def task_of(self, job: Job) -> Task:
         "The study's task, deciding by the rule of `job`."
@@ -79,7 +79,7 @@ class Results:
             return self.task_of(job)
         if (threshold := self.run(job).threshold) is not None:
             return self.task_of(job).at_threshold(threshold)
-        held_out = self.evidence([job], self.plan.arm(job.arm).held_out)  # before format 5, runs did not store it
+        held_out = self.y_score([job], self.plan.arm(job.arm).held_out)  # before format 5, runs did not store it
         return Judging(None, settings.sensitivity, settings.positive).thresholded(self.task_of(job), *held_out)
 
     @cached_property
@@ -93,10 +93,10 @@ class Results:
 
     def seen_by(self, metric: Metric, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
         "What `metric` is given of `jobs`: each one's decisions if it judges those, and else its probabilities."
-        parts = [(job, *self.evidence([job], split)) for job in jobs]
+        parts = [(job, *self.y_score([job], split)) for job in jobs]
         task_of = self.model_task if split == "test" and self.compares_at_threshold else self.task_of
-        seen = [task_of(job).seen_by(metric, evidence) for job, evidence, _ in parts]
-        return np.concatenate(seen), np.concatenate([answers for *_, answers in parts])
+        seen = [task_of(job).seen_by(metric, y_score) for job, y_score, _ in parts]
+        return np.concatenate(seen), np.concatenate([y_true for *_, y_true in parts])
 
     def draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> ndarray:
         "The score of `jobs`, and then that without each patient in turn."

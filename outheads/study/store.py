@@ -105,7 +105,7 @@ class Store:
                 return bool(read_tensors(path)[1])
         return False
 
-    def evidence(self, job: Job, split: str = "test") -> ndarray:
+    def y_score(self, job: Job, split: str = "test") -> ndarray:
         if split not in (stored := read_tensors(self.path("runs", job))[0]):
             raise ValueError(f"A run of {job.arm!r} has not stored its {split} predictions. Begin a new study.")
         return stored[split].double().numpy()

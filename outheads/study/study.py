@@ -145,7 +145,7 @@ class Study:
             learn = open_model(
                 path, arch=as_backbone(arch).pooled("rich") if arch and job.pool == "rich" else arch, head=own
             )
-        if self.decision and job == self.decision.given:
+        if self.decision and job == self.decision.delivered:
             learn.provenance.about |= self.about
         learn.training_record = TrainingRecord.read(self.results.store.home, self.results.manifest.data)
         if not len(learn.dls.valid_ds):
@@ -236,8 +236,8 @@ class Study:
         "The best run of `head`, which may be named with its tuned options; by default, the study's choice."
         if self.decision is None:
             raise ValueError("This study has no finished run. Repeat its call to carry on.")
-        if head is None or (isinstance(head, Best) and head.arm == self.decision.given.arm):
-            return self.decision.given
+        if head is None or (isinstance(head, Best) and head.arm == self.decision.delivered.arm):
+            return self.decision.delivered
         named: dict[str, list[Job]] = {}
         for place, job in self.results.deciding.items():
             for name in {place.arm, self.results.plan.arm(place.arm).head}:

@@ -104,18 +104,18 @@ def volume_table(results: Results) -> pd.DataFrame:
     "For masks, the test scores of each run, volume and class."
     tables = {}
     for place, job in results.scored.items():
-        table = results.task.breakdown(results.store.evidence(job), results.tested(job).ids)
+        table = results.task.breakdown(results.store.y_score(job), results.tested(job).ids)
         if len(table):
             tables[tuple(place)] = table
     return pd.concat(tables, names=KEYS).reset_index(KEYS).reset_index(drop=True) if tables else pd.DataFrame()
 
 # %% ../../nbs/api/study/18_summaries.ipynb #a3b14437
 def outcome(d: Difference, metric: Metric) -> str:
-    "`better`, `worse` or `not distinguishable`; `no verdict` if there is no interval."
+    "`better`, `worse` or `no significant difference`; `no verdict` if there is no interval."
     if math.isnan(d.margin()):
         return "no verdict"
     if not d.clear:
-        return "not distinguishable"
+        return "no significant difference"
     return "better" if d.mean * metric.direction > 0 else "worse"
 
 # %% ../../nbs/api/study/18_summaries.ipynb #7e2ff230

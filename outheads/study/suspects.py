@@ -32,16 +32,16 @@ def held_out(results: Results, nested: list[Job], folds: Folds = ()) -> Scored:
 
 def suspects(scored: Scored) -> pd.DataFrame:
     "A row for each unit, the most doubtful first. The index is its row in `scored`."
-    task, evidence, answers = scored.task, scored.evidence, scored.answers
+    task, y_score, y_true = scored.task, scored.y_score, scored.y_true
     table = pd.DataFrame(
-        {"id": scored.ids, "label": task.labels_of(answers), "predicted": task.labels_of(scored.given)}
+        {"id": scored.ids, "label": task.labels_of(y_true), "predicted": task.labels_of(scored.y_pred)}
     )
     if task.view == "numbers":
-        return table.assign(error=abs(evidence - answers)[:, 0]).sort_values("error", ascending=False, kind="stable")
+        return table.assign(error=abs(y_score - y_true)[:, 0]).sort_values("error", ascending=False, kind="stable")
     if task.view == "labels":
-        table["probability"] = np.where(answers > 0.5, evidence, 1 - evidence).min(1)
+        table["probability"] = np.where(y_true > 0.5, y_score, 1 - y_score).min(1)
     else:
-        table["probability"] = evidence[np.arange(len(answers)), answers]
+        table["probability"] = y_score[np.arange(len(y_true)), y_true]
     return table.sort_values("probability", kind="stable")
 
 # %% ../../nbs/api/study/28_suspects.ipynb #ab79d053

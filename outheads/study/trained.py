@@ -96,7 +96,7 @@ class TrainedArm(Arm):
         job = outcome.run.job
         if job.final and outcome.run.status == Status.OK:
             test = self.folds[job.fold][2]
-            outcome.tensors["test"] = test.task.evidence(outcome.tensors, test.cases)
+            outcome.tensors["test"] = test.task.y_score(outcome.tensors, test.cases)
         return outcome
 
     def last_job(self, best: Job, search: Search, folds: int, rank: Rank) -> Job:
@@ -132,7 +132,7 @@ class TrainedArm(Arm):
         if self.needs_validation:
             return f"a committee of heads on {self.label}, fine-tuned beneath it"
         backbone = self.where or self.label  # which may say that it is fine-tuned
-        return f"the {spoken(job.spec)} head on {backbone}, at rate {job.lr:g} and decay {job.wd:g}"
+        return f"the {spoken(job.spec)} head on {backbone}, at learning rate {job.lr:g} and weight decay {job.wd:g}"
 
     def network(self) -> dict[str, str]:
         with own_randomness(device=usable_device()):  # building it also checks that the head fits

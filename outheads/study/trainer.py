@@ -31,7 +31,7 @@ from ..heads.decisions import rule_as_json
 from ..heads.own import OwnHead
 from ..heads.table import HEADS, Spec
 from ..models.backbone import Backbone
-from ..models.depths import Committee
+from ..models.layers import Committee
 from ..models.swap import VARIANTS, spec_name
 from ..recipes import Recipe
 from .checkpoints import Resume, capture, pack, restore_optimizer, unpack
@@ -40,11 +40,11 @@ from .runs import Job, Outcome, Run, Status
 from ..tasks.kinds import task_as_json
 from ..tasks.rules import deciding_by
 from ..training.callbacks import keep_best_by
-from ..training.familiar import class_shares, fit_familiar
+from ..training.familiar import class_prevalences, fit_familiar
 from ..training.learner import head_learner, ingredients
 from ..training.pipeline import Pipeline
 from ..training.precision import MixedForward, auto_precision, scaling_callbacks
-from ..training.predictor import NotFinite, deciding_task, evidence_on, rule_of_head, set_logits
+from ..training.predictor import NotFinite, deciding_task, rule_of_head, set_logits, y_score_on
 from ..training.saved import input_stats, model_card
 from ..training.schedules import refine
 from ..utils.devices import usable_device
@@ -283,7 +283,7 @@ def _measure_neurons(learn: Learner, run: Run) -> None:
 def _score(learn: Learner, fit: Fit, outcome: Outcome) -> None:
     "The model file will have none of the user's callbacks, so the network is scored without them."
     (training, valid, *tests), run = fit.sets, outcome.run
-    stored = evidence_on(learn, valid)
+    stored = y_score_on(learn, valid)
     if fit.job.final:
         [test] = tests
         outcome.tensors = deciding_task(learn).predict(set_logits(learn, test), test.cases) | {"valid": stored}
@@ -295,7 +295,7 @@ def _score(learn: Learner, fit: Fit, outcome: Outcome) -> None:
         if familiar := fit_familiar(learn, training, valid):
             weights |= familiar.state_dict(prefix="familiar.")
         card = model_card(learn, fit.trainee.backbone, fit.trainee.head)
-        outcome.model = weights, card | {"task": task_as_json(judged.task), "shares": class_shares(training)}
+        outcome.model = weights, card | {"task": task_as_json(judged.task), "shares": class_prevalences(training)}
     run.status = Status.OK
 
 # %% ../../nbs/api/study/05_trainer.ipynb #5bd1bd9a

@@ -21,7 +21,7 @@ from .manifest import Manifest
 from .plan import Plan
 from .results import Results
 from .runs import WHOLE
-from .stats import Difference, cross_validated, to_settle
+from .stats import Difference, cross_validated, needed_to_show
 from .summaries import outcome
 from .trainer import is_built_in
 from ..tasks.classification import Classes
@@ -60,7 +60,7 @@ def how_good(study: Findings) -> str:
 def at_threshold(study: Findings) -> str:
     "The sensitivity and specificity that were reached, if a threshold was asked for."
     results, sensitivity = study.results, study.results.manifest.settings.sensitivity
-    task = results.model_task(study.decision.given) if study.decision else None
+    task = results.model_task(study.decision.delivered) if study.decision else None
     if sensitivity is None or not isinstance(task, Classes):
         return ""
     aim = f"set on validation data for a sensitivity of {100 * sensitivity:g}%"
@@ -105,7 +105,7 @@ def model_in_words(study: Findings) -> str:
     results = study.results
     if study.decision is None:
         return "No model yet: no final run has a score."
-    job = study.decision.given
+    job = study.decision.delivered
     sentences = [
         f"{'Use' if results.is_finished else 'The best so far is'} {results.plan.arm(job.arm).describe(job)}.",
         at_threshold(study),
@@ -139,7 +139,7 @@ def how_to_load(study: Findings, folder: str | None = None) -> str:
         return ""
     if study.is_temporary:
         return "This study's learner() gives the model. To keep a study, give it a folder as out."
-    arm, place = study.results.plan.arm(study.decision.given.arm), folder or study.results.store.folder.as_posix()
+    arm, place = study.results.plan.arm(study.decision.delivered.arm), folder or study.results.store.folder.as_posix()
     own = ["head"] * (not is_built_in(arm.head)) + ["arch"] * (not all(map(is_known, arm.backbones)))
     if own:
         return f"This study's learner() gives the model. Once reopened, it needs your {' and '.join(own)} again."
@@ -173,7 +173,7 @@ def _about_a_rival(d: Difference, baseline: Arm, metric: Metric) -> str:
         return f"It is better than {base}, by {gap}{' on average over runs' if d.run_variance else ''}."
     if outcome(d, metric) == "worse":
         return f"It was chosen on validation data, but on test data it is worse than {base}, by {gap}."
-    return f"On test data it is not distinguishable from {base}, which may do as well."
+    return f"On test data there is no significant difference from {base}, which may do as well."
 
 
 def _about_the_baseline(study: Findings, rivals: dict[str, Difference]) -> str:
@@ -182,7 +182,7 @@ def _about_the_baseline(study: Findings, rivals: dict[str, Difference]) -> str:
         best = max(better, key=lambda arm: metric.direction * rivals[arm].mean)
         return (
             f"Validation data did not prefer another, but on test data {_as_tuned(study, best)} is better. "
-            f"If you switch to it, with learner({best!r}), its test score will be a little flattering."
+            f"If you switch to it, with learner({best!r}), its test score will be optimistically biased."
         )
     among, keep = ("Nothing else", the_head(base)) if base.where else ("No head", f"the {spoken(base.head)} one")
     if len(rivals) < len(study.arms) - 1:
@@ -200,14 +200,14 @@ def finding(study: Findings) -> list[str]:
         return [] if results.manifest.settings.choosing else [obstacle]
     if study.decision is None:
         return []
-    rivals, best = _rivals(results), study.decision.given.arm
+    rivals, best = _rivals(results), study.decision.delivered.arm
     if best in rivals:
         lines.append(_about_a_rival(rivals[best], study.arms[0], results.metric))
     elif rivals and best == study.baseline:
         lines.append(_about_the_baseline(study, rivals))
     is_committee = results.plan.arm(best).head == "committee" and len(study.members)
     if is_committee and (weights := study.members.groupby("evidence")["weight"].sum()).any():
-        shares = [f"{share:.0%} on {evidence}" for evidence, share in weights.sort_values(ascending=False).items()]
+        shares = [f"{share:.0%} on {y_score}" for y_score, share in weights.sort_values(ascending=False).items()]
         lines.append(f"Its weight is {', '.join(shares)}.")
     if (trials := len(results.plan.search.settings)) < 4 and not results.plan.frozen:
         lines.append(f"But {trials} trials are hardly tuning, and a lead may be luck in that. Repeat with trials=9.")
@@ -220,7 +220,8 @@ def comparisons(study: Findings) -> tuple[str, list[str]]:
     for arm in () if _obstacle(plan) else plan.arms[1:]:
         name = _as_tuned(study, arm.name)
         if d := rivals.get(arm.name):
-            lines.append(f"{name} is {outcome(d, metric)}: {interval(d.mean, *d.interval, metric)}.")
+            verb = "is" if d.clear else "makes"
+            lines.append(f"{name} {verb} {outcome(d, metric)}: {interval(d.mean, *d.interval, metric)}.")
         elif not arm.frozen and plan.seeds * plan.folds < 2:
             lines.append(f"{name}: no verdict, because one run cannot be told from luck.")
         elif arm.name in study.results.differences[plan.settings[-1]]:
@@ -238,7 +239,7 @@ def remedy(d: Difference, manifest: Manifest) -> str:
     has_more = len(manifest.test) == 1 and not manifest.metric.is_cost and examples >= 1.5 * tested
     if has_more and cross_validated(d, tests=examples / tested, folds=5, seeds=2).clear:
         return f"folds=5 may show it, by testing all {examples:,} {units} and not {tested:,}"
-    if (needed := to_settle(d)) is None:
+    if (needed := needed_to_show(d)) is None:
         return "it is too small for any practical study to show"
     seeds, tests = needed
     more = [f"{seeds * manifest.plan.seeds} seeds"] if seeds > 1 else []

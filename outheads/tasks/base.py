@@ -215,41 +215,41 @@ class Task:
         "One prediction, or one answer, from those of all the images of a unit."
         return rows.mean(0)
 
-    def evidence(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
+    def y_score(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
         "A row for each unit, with what the metrics need."
         if not any(case.unit for case in cases):
             return prediction["test"]
         predicted = prediction["test"].numpy()
         return torch.from_numpy(np.stack([self.pooled(predicted[unit]) for unit in by_unit(cases)]))
 
-    def evidence_from(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> Tensor:
+    def y_score_from(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> Tensor:
         "Both steps, where the labels are at hand."
-        return self.evidence(self.predict(logits, cases), cases)
+        return self.y_score(self.predict(logits, cases), cases)
 
-    def answers(self, cases: Sequence[Case]) -> ndarray:
+    def y_true(self, cases: Sequence[Case]) -> ndarray:
         "The right answer for each unit, as the metrics take it."
         return np.stack([self.pooled(np.stack([cases[i].truth for i in unit])) for unit in by_unit(cases)])
 
     @property
     def patient_label(self) -> str:
-        "How `answers` gets a patient's label from those of their images, in words."
+        "How `y_true` gets a patient's label from those of their images, in words."
         return "the mean of their images' values"
 
     def judges_decisions(self, metric: Metric) -> bool:
         return metric.decided
 
-    def seen_by(self, metric: Metric, evidence: ndarray) -> ndarray:
-        "What `metric` is given: the rule's decisions if it judges those, and otherwise the `evidence`."
+    def seen_by(self, metric: Metric, y_score: ndarray) -> ndarray:
+        "What `metric` is given: the rule's decisions if it judges those, and otherwise the `y_score`."
         if self.rule and self.judges_decisions(metric):
-            return self.as_evidence(self.decisions(evidence))
-        return evidence
+            return self.as_y_score(self.decisions(y_score))
+        return y_score
 
-    def score(self, metric: Metric, evidence: ndarray, answers: ndarray) -> float:
+    def score(self, metric: Metric, y_score: ndarray, y_true: ndarray) -> float:
         "`metric`, under this task's rule."
-        return metric(self.seen_by(metric, evidence), answers)
+        return metric(self.seen_by(metric, y_score), y_true)
 
-    def scores(self, evidence: ndarray, answers: ndarray) -> dict[str, float]:
-        return {metric.name: self.score(metric, evidence, answers) for metric in self.metrics}
+    def scores(self, y_score: ndarray, y_true: ndarray) -> dict[str, float]:
+        return {metric.name: self.score(metric, y_score, y_true) for metric in self.metrics}
 
     def tally(self, outputs: Tensor, targets: Tensor) -> Any:
         "What a learning curve keeps of one validation batch."
@@ -257,10 +257,10 @@ class Task:
 
     def tallied_score(self, tallies: list[Any], metric: Metric) -> float:
         "`metric`, from the tallies of a pass over the validation set."
-        predicted, answers = zip(*tallies, strict=True)
-        return self.score(metric, np.concatenate(predicted), np.concatenate(answers))
+        predicted, y_true = zip(*tallies, strict=True)
+        return self.score(metric, np.concatenate(predicted), np.concatenate(y_true))
 
-    def breakdown(self, evidence: ndarray, ids: Sequence[str]) -> pd.DataFrame:
+    def breakdown(self, y_score: ndarray, ids: Sequence[str]) -> pd.DataFrame:
         "Scores for each of the units `ids`, where those mean something."
         return pd.DataFrame()
 
@@ -278,11 +278,11 @@ class Task:
         "`metric`, with a title that says what it measures for this task."
         return metric
 
-    def extremes(self, metric: Metric, seen: ndarray, answers: ndarray) -> Iterator[Extreme]:
+    def extremes(self, metric: Metric, seen: ndarray, y_true: ndarray) -> Iterator[Extreme]:
         "Imagined examples that would move a composite `metric` the most, either way."
         raise NotImplementedError
 
-    def positive_examples(self, answers: ndarray) -> ndarray:
+    def positive_examples(self, y_true: ndarray) -> ndarray:
         "`(n, outputs)`: which examples are positive, for each output that a ranking metric averages over."
         raise NotImplementedError
 
@@ -303,25 +303,25 @@ class Task:
         "This task, carrying `rule`. One whose outputs are not the probabilities of rival classes has no use for it."
         return self
 
-    def decisions(self, evidence: ndarray) -> ndarray:
-        return evidence
+    def decisions(self, y_score: ndarray) -> ndarray:
+        return y_score
 
-    def as_evidence(self, decisions: ndarray) -> ndarray:
+    def as_y_score(self, decisions: ndarray) -> ndarray:
         "Evidence that leaves no doubt about `decisions`, for the metrics that look only at those."
         return decisions
 
-    def labels_of(self, answers: ndarray) -> Sequence[object]:
+    def labels_of(self, y_true: ndarray) -> Sequence[object]:
         "Answers or decisions as a person would write them."
-        return [row.item() if row.size == 1 else row.tolist() for row in np.asarray(answers)]
+        return [row.item() if row.size == 1 else row.tolist() for row in np.asarray(y_true)]
 
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         "Predictions for new images, as `outheads predict` writes them."
         return pd.DataFrame(predicted, columns=list(self.names))
 
-    def listed(self, evidence: ndarray, answers: ndarray, decisions: ndarray) -> pd.DataFrame:
+    def listed(self, y_score: ndarray, y_true: ndarray, decisions: ndarray) -> pd.DataFrame:
         "A row for each unit, with its `label`, what was `predicted`, and any probabilities."
-        table = pd.DataFrame({"label": self.labels_of(answers), "predicted": self.labels_of(decisions)})
-        return table.join(self.table(evidence).filter(regex=r"^p\("))
+        table = pd.DataFrame({"label": self.labels_of(y_true), "predicted": self.labels_of(decisions)})
+        return table.join(self.table(y_score).filter(regex=r"^p\("))
 
     def with_positive(self, positive: str | None) -> Self:
         "This task, with the class that the user names, if any, as the one that is looked for."
@@ -332,7 +332,7 @@ class Task:
         raise ValueError("A threshold and a positive class need two classes. Leave sensitivity and positive out.")
 
     def at_sensitivity(
-        self, evidence: ndarray, answers: ndarray, sensitivity: float, positive: str | None = None
+        self, y_score: ndarray, y_true: ndarray, sensitivity: float, positive: str | None = None
     ) -> Self:
         "This task, with a threshold that finds at least the share `sensitivity` of the class `positive`."
         return self.at_threshold(None, positive)

@@ -174,7 +174,7 @@ class Classes(Task):
     def loss(self) -> Loss:
         return deciding_by(CrossEntropyLossFlat(), self.rule)
 
-    def answers(self, cases: Sequence[Case]) -> ndarray:
+    def y_true(self, cases: Sequence[Case]) -> ndarray:
         return np.array([self._of_patient([cases[i] for i in unit]) for unit in by_unit(cases)])
 
     def _of_patient(self, cases: Sequence[Case]) -> int:
@@ -222,25 +222,25 @@ class Classes(Task):
             return replace(metric, spelling=f"{metric.title} (macro, one vs rest)")
         return metric
 
-    def extremes(self, metric: Metric, seen: ndarray, answers: ndarray) -> Iterator[Extreme]:
+    def extremes(self, metric: Metric, seen: ndarray, y_true: ndarray) -> Iterator[Extreme]:
         "A hit and some misses, in the rarest class, the commonest, and those at the ends of a scale."
-        present, counts = np.unique(answers, return_counts=True)
+        present, counts = np.unique(y_true, return_counts=True)
         classes = np.unique(present[np.r_[counts.argmin(), counts.argmax(), 0, -1]])
         certain, by_distance = np.eye(len(self.names)), metric.name in ("kappa", "grade_error")
-        reach = abs(seen.argmax(1) - answers).max() + 1  # a miss is one grade further off than any real one
+        reach = abs(seen.argmax(1) - y_true).max() + 1  # a miss is one grade further off than any real one
         for k in classes:
-            alike = answers == k
+            alike = y_true == k
             if metric.decided:
                 wrong = classes if len(classes) > 1 else np.array([k - 1 if k else 1])
                 misses = certain[wrong.clip(k - reach, k + reach) if by_distance else wrong]
             else:  # a miss with certainty would cost any amount, so it is as sure as the model usually is
                 misses = [np.median(seen[~alike], axis=0)] if len(classes) > 1 else [seen.min(0)]
-            yield from ((evidence, k, alike) for evidence in [certain[k], *misses])
+            yield from ((y_score, k, alike) for y_score in [certain[k], *misses])
 
-    def positive_examples(self, answers: ndarray) -> ndarray:
+    def positive_examples(self, y_true: ndarray) -> ndarray:
         if self.positives is not None:
-            return self.positives[answers, None]
-        return answers[:, None] == np.arange(len(self.names))
+            return self.positives[y_true, None]
+        return y_true[:, None] == np.arange(len(self.names))
 
     def check_metric(self, name: str) -> None:
         if name == "top5" and len(self.names) <= 5:
@@ -317,19 +317,19 @@ class Classes(Task):
     def judges_decisions(self, metric: Metric) -> bool:
         return metric.decided or (metric not in self.metrics and _takes_likeliest(metric, len(self.names)))
 
-    def seen_by(self, metric: Metric, evidence: ndarray) -> ndarray:
+    def seen_by(self, metric: Metric, y_score: ndarray) -> ndarray:
         if metric.function in (auc, average_precision) and self.positives is not None:
-            return np.where(self.positives, evidence, np.nan)
-        return super().seen_by(metric, evidence)
+            return np.where(self.positives, y_score, np.nan)
+        return super().seen_by(metric, y_score)
 
-    def decisions(self, evidence: ndarray) -> ndarray:
-        return self.rule.decide(torch.tensor(evidence)).numpy() if self.rule else evidence.argmax(1)
+    def decisions(self, y_score: ndarray) -> ndarray:
+        return self.rule.decide(torch.tensor(y_score)).numpy() if self.rule else y_score.argmax(1)
 
-    def as_evidence(self, decisions: ndarray) -> ndarray:
+    def as_y_score(self, decisions: ndarray) -> ndarray:
         return np.eye(len(self.names))[decisions]
 
-    def labels_of(self, answers: ndarray) -> list[str]:
-        return [self.names[int(index)] for index in answers]
+    def labels_of(self, y_true: ndarray) -> list[str]:
+        return [self.names[int(index)] for index in y_true]
 
     @classmethod
     def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
@@ -357,7 +357,7 @@ class Classes(Task):
         return self._with_threshold(threshold, check_choice("positive", name, self.names))
 
     def at_sensitivity(
-        self, evidence: ndarray, answers: ndarray, sensitivity: float, positive: str | None = None
+        self, y_score: ndarray, y_true: ndarray, sensitivity: float, positive: str | None = None
     ) -> Self:
         task = self.at_threshold(None, positive)
         evident = self._evident()
@@ -368,12 +368,12 @@ class Classes(Task):
                 "Name the class that must be found, as positive= (--positive)."
             )
         positives = task.known_positives("sensitivity")
-        is_positive = positives[answers]
+        is_positive = positives[y_true]
         if not is_positive.any():
             raise ValueError(
                 f"No validation image is of class {task.positive!r}, so no threshold can be chosen. Add some."
             )
-        return task.at_threshold(threshold_for(evidence[:, positives].sum(1), is_positive, sensitivity))
+        return task.at_threshold(threshold_for(y_score[:, positives].sum(1), is_positive, sensitivity))
 
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
         given = self.decisions(predicted) if decisions is None else decisions
@@ -388,7 +388,7 @@ def grade_error(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
 
 
 def within_one(p: ndarray, y: ndarray, w: ndarray) -> ndarray:
-    "The share of predictions that are right or one grade off."
+    "The fraction of predictions that are right or one grade off."
     return w @ (abs(p.argmax(1) - y) <= 1)
 
 # %% ../../nbs/api/tasks/04_classification.ipynb #4175ce95

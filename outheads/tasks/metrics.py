@@ -33,11 +33,11 @@ class Metric:
     decided: bool = False  # whether it looks only at decisions, and so depends on a threshold
     interval: Literal["proportion", "composite", "auc", "precision", "calibration", "jackknife"] = "jackknife"
 
-    def __call__(self, predicted: ndarray, answers: ndarray) -> float:
+    def __call__(self, predicted: ndarray, y_true: ndarray) -> float:
         "The score with all examples weighing the same."
         assert self.function is not None
         equal = np.full((1, len(predicted)), 1 / len(predicted))
-        return round(float(self.function(predicted, answers, equal)[0]), 10)
+        return round(float(self.function(predicted, y_true, equal)[0]), 10)
 
     @property
     def title(self) -> str:
@@ -67,9 +67,9 @@ COSTS = (Metric("parameters", direction=-1, digits=0), Metric("seconds", directi
 
 # %% ../../nbs/api/tasks/00_metrics.ipynb #ce59ad48
 def _on_subsets(
-    function: Callable[[ndarray, ndarray], float], predicted: ndarray, answers: ndarray, weights: ndarray
+    function: Callable[[ndarray, ndarray], float], predicted: ndarray, y_true: ndarray, weights: ndarray
 ) -> ndarray:
-    return np.array([float(function(answers[row > 0], predicted[row > 0])) for row in weights])
+    return np.array([float(function(y_true[row > 0], predicted[row > 0])) for row in weights])
 
 
 def own_metric(function: Callable[[ndarray, ndarray], float], greater_is_better: bool | None = None) -> Metric:

@@ -143,21 +143,21 @@ class MultiLabel(Task):
         is_mean = metric.interval in ("auc", "precision") and len(self.names) > 1
         return replace(metric, spelling=f"{metric.title} (mean over labels)") if is_mean else metric
 
-    def extremes(self, metric: Metric, seen: ndarray, answers: ndarray) -> Iterator[Extreme]:
+    def extremes(self, metric: Metric, seen: ndarray, y_true: ndarray) -> Iterator[Extreme]:
         "A hit and a miss of the rarest label that occurs."
-        counts = answers.sum(0)
+        counts = y_true.sum(0)
         k = np.where(counts > 0, counts, np.inf).argmin()
-        alike = answers[:, k] == answers[:, k].max()
-        answer = np.eye(len(self.names))[k] * answers[:, k].max()
+        alike = y_true[:, k] == y_true[:, k].max()
+        answer = np.eye(len(self.names))[k] * y_true[:, k].max()
         miss = answer.copy()
         if metric.decided:
             miss[k] = 1 - answer[k]
         else:  # as sure as the model usually is
             miss[k] = seen[:, k].mean() if alike.all() else np.median(seen[~alike, k])
-        yield from ((evidence, answer, alike) for evidence in (answer, miss))
+        yield from ((y_score, answer, alike) for y_score in (answer, miss))
 
-    def positive_examples(self, answers: ndarray) -> ndarray:
-        return answers > 0.5
+    def positive_examples(self, y_true: ndarray) -> ndarray:
+        return y_true > 0.5
 
     def pooled(self, rows: ndarray) -> ndarray:
         return rows.max(0)
@@ -170,11 +170,11 @@ class MultiLabel(Task):
         given = self.labels_of(self.decisions(predicted) if decisions is None else decisions)
         return pd.DataFrame({"predicted": given}).join(pd.DataFrame(predicted, columns=[f"p({n})" for n in self.names]))
 
-    def decisions(self, evidence: ndarray) -> ndarray:
-        return (evidence > self.cut).astype(np.float32)
+    def decisions(self, y_score: ndarray) -> ndarray:
+        return (y_score > self.cut).astype(np.float32)
 
-    def labels_of(self, answers: ndarray) -> list[str]:
-        return ["|".join(np.array(self.names)[row > 0.5]) for row in answers]
+    def labels_of(self, y_true: ndarray) -> list[str]:
+        return ["|".join(np.array(self.names)[row > 0.5]) for row in y_true]
 
     @classmethod
     def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:

@@ -24,19 +24,21 @@ def prevalence_factors(task: Task, shares: Sequence[float] | None, prevalence: P
     if not isinstance(task, Classes):
         raise ValueError("prevalence is for one class an image. Leave it out.")
     if shares is None:
-        raise ValueError("This model does not record its training set's shares, so leave prevalence out, or refit it.")
+        raise ValueError(
+            "This model does not record its training set's class frequencies, so leave prevalence out, or refit it."
+        )
     then = np.array(shares)
     if isinstance(prevalence, Mapping):
         given = {str(name): check_float("prevalence", share, zero=True) for name, share in prevalence.items()}
         if given.keys() != set(task.names) or abs(sum(given.values()) - 1) > 0.01:
-            raise ValueError(f"prevalence needs a share for each of {list(task.names)}, and those must add up to 1.")
+            raise ValueError(f"prevalence needs a fraction for each of {list(task.names)}, and those must add up to 1.")
         return np.array([given[name] for name in task.names]) / then.clip(min=1e-9)
     try:
         positive = task.known_positives("prevalence")
     except ValueError:
         raise ValueError(
-            f"This model has no positive class. Give prevalence as a dictionary of shares for {list(task.names)}, in "
-            "Python; or choose the model with a positive class or a cut-off."
+            f"This model has no positive class. Give prevalence as a dictionary of fractions for {list(task.names)}, "
+            "in Python; or choose the model with a positive class or a cut-off."
         ) from None
     now = check_float("prevalence", prevalence, below=1)
     return np.where(positive, now / then[positive].sum(), (1 - now) / then[~positive].sum())

@@ -75,11 +75,11 @@ def foreground_mean(scores: ndarray) -> ndarray:
     return np.where(present > 0, np.nansum(scores[:, 1:], axis=1) / present.clip(min=1), 1.0)
 
 # %% ../../nbs/api/tasks/07_segmentation.ipynb #8be73a51
-def dice(counts: ndarray, answers: ndarray, w: ndarray) -> ndarray:
+def dice(counts: ndarray, y_true: ndarray, w: ndarray) -> ndarray:
     return w @ foreground_mean(overlaps(counts)["dice"])
 
 
-def jaccard(counts: ndarray, answers: ndarray, w: ndarray) -> ndarray:
+def jaccard(counts: ndarray, y_true: ndarray, w: ndarray) -> ndarray:
     return w @ foreground_mean(overlaps(counts)["jaccard"])
 
 # %% ../../nbs/api/tasks/07_segmentation.ipynb #18037e2b
@@ -222,14 +222,14 @@ class Masks(Task):
             prediction[f"mask.{i}"] = packed(np.stack(masks))
         return prediction
 
-    def evidence(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
+    def y_score(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
         counts = []
         for i, case in enumerate(cases):
             predicted = unpacked(prediction[f"mask.{i}"], case.shape)
             counts.append(pixel_counts(predicted, unpacked(case.truth, case.shape), len(self.names)))
         return torch.tensor(np.stack([sum(counts[i] for i in unit) for unit in by_unit(cases)]))
 
-    def answers(self, cases: Sequence[Case]) -> ndarray:
+    def y_true(self, cases: Sequence[Case]) -> ndarray:
         return np.zeros(len(by_unit(cases)), int)
 
     def tally(self, outputs: Tensor, targets: Tensor) -> ndarray:
@@ -238,18 +238,18 @@ class Masks(Task):
     def tallied_score(self, tallies: list[ndarray], metric: Metric) -> float:
         return metric(np.sum(tallies, axis=0)[None], np.zeros(1))
 
-    def breakdown(self, evidence: ndarray, ids: Sequence[str]) -> pd.DataFrame:
-        return overlap_table(evidence, ids, self.names)
+    def breakdown(self, y_score: ndarray, ids: Sequence[str]) -> pd.DataFrame:
+        return overlap_table(y_score, ids, self.names)
 
-    def listed(self, evidence: ndarray, answers: ndarray, decisions: ndarray) -> pd.DataFrame:
+    def listed(self, y_score: ndarray, y_true: ndarray, decisions: ndarray) -> pd.DataFrame:
         "A mask is no cell of a table, so its scores stand for it."
-        return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(evidence).items()})
+        return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(y_score).items()})
 
     def deciding_by(self, rule: Rule | None) -> Self:
         return replace(self, rule=rule)
 
-    def labels_of(self, answers: ndarray) -> list[None]:
-        return [None] * len(answers)
+    def labels_of(self, y_true: ndarray) -> list[None]:
+        return [None] * len(y_true)
 
     @classmethod
     def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:

@@ -36,9 +36,9 @@ from outheads.training.predictor import (
     FollowsTemperature,
     NotFinite,
     deciding_task,
-    evidence_on,
     rule_of_learner,
     temperature_of,
+    y_score_on,
 )
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #b36d30fb
@@ -284,10 +284,10 @@ def _by_metric(learn: Learner, metric: Metric | str | None) -> float:
     task = deciding_task(learn)
     metric = metric if isinstance(metric, Metric) else task.metric(metric)
     try:
-        evidence = evidence_on(learn, valid)
+        y_score = y_score_on(learn, valid)
     except NotFinite:
         return math.nan
-    return metric.direction * task.score(metric, evidence.double().numpy(), task.answers(valid.cases))
+    return metric.direction * task.score(metric, y_score.double().numpy(), task.y_true(valid.cases))
 
 
 def _by_loss(learn: Learner) -> float:

@@ -22,7 +22,7 @@ from ..heads.places import bag_peak, soft_peak
 from ..tasks.rules import Loss
 from .features import Bags
 from .linear import Axes, Problem, fit_probes
-from .peaks import fit_peaks, map_patches, place_axes
+from .peaks import fit_peaks, map_patches, patch_axes
 
 # %% ../../nbs/api/training/13_committee.ipynb #50fb2a8b
 class Member(NamedTuple):
@@ -72,7 +72,7 @@ def fit_member(
     n, rows = len(targets), training_rows(len(targets), folds)
     features, sizes = features if isinstance(features, Bags) else (features, None)
     if features.ndim == 3:
-        axes = place_axes(features)
+        axes = patch_axes(features)
         z = map_patches(axes, features)
         fits = fit_peaks(Problem(z, targets, axes.variances, rows, loss), n_out, sizes=sizes)
     else:

@@ -32,8 +32,8 @@ from ..data.sets import ImageSet
 from ..data.splits import Fold
 from ..data.volume_reader import VolumeReader
 from ..models.backbone import Arch, Backbone, as_backbone
-from ..models.depths import Depths
 from ..models.expects import Stats, side_for
+from ..models.layers import LayerFeatures
 from ..models.pixels import Patches
 from ..models.probe import reference
 from ..recipes import BACKBONE, RECIPES, Recipe
@@ -209,7 +209,7 @@ class Embedding:
         if isinstance(reader, ScanReader):
             network: nn.Module = Patches(learn.model, x, learn.dls.train_ds.reader.size[0])
         else:
-            network = Depths(learn.model, x, peaks=self.deep, volumes=isinstance(reader, VolumeReader))
+            network = LayerFeatures(learn.model, x, peaks=self.deep, volumes=isinstance(reader, VolumeReader))
         parameters = sum(p.numel() for p in network.parameters())
         return network, {"stats": list(map(list, input_stats(learn))), "parameters": parameters}
 

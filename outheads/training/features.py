@@ -15,7 +15,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..models.depths import bag_reduction
+from ..models.layers import bag_reduction
 
 # %% ../../nbs/api/training/15_features.ipynb #c5dfb1f3
 class Bags(NamedTuple):

@@ -32,9 +32,9 @@ from ..data.reader import channel_stats
 from ..heads.table import Spec
 from ..models.adapters import Adapted, strip_heads
 from ..models.backbone import Arch, Backbone, as_backbone
-from ..models.depths import Committee, without_committee
 from ..models.expects import Stats
 from ..models.hub import forget_paths
+from ..models.layers import Committee, without_committee
 from ..models.outputs import find_sites, is_head, plain_layer
 from ..models.probe import all_or_nothing, example_inputs, reference
 from ..models.swap import get_head, put_head, spec_name
@@ -415,7 +415,8 @@ def head_learner(
     model = backbone.build(x.shape[1] if x.ndim == 4 else 3, example=x, layer=layer)
     if backbone.pretrained and recipe.lr >= 0.1 and "lr" not in learner_kwargs:
         warn(
-            f"fit at this recipe's rate, {recipe.lr}, would undo the pretraining. Try recipe='finetune'.", stacklevel=2
+            f"fit at this recipe's learning rate, {recipe.lr}, would undo the pretraining. Try recipe='finetune'.",
+            stacklevel=2,
         )
 
     n_images = getattr(dls.train, "n", None) or len(dls.train) * getattr(dls.train, "batch_size", 1)

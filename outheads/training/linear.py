@@ -141,8 +141,8 @@ class Axes:
 
     @classmethod
     def of(cls, features: Tensor) -> Self:
-        mean, spread = features.mean(0), features.std(0, correction=0)
-        scale = torch.where(spread > 1e-4 * spread.max(), 1 / spread, 0)  # a constant feature is left out
+        mean, std = features.mean(0), features.std(0, correction=0)
+        scale = torch.where(std > 1e-4 * std.max(), 1 / std, 0)  # a constant feature is left out
         axes, variances = _principal((features - mean) * scale)
         return cls(mean, axes * scale[:, None], variances)
 
@@ -184,8 +184,8 @@ def fit_linear(
     "Weights `(H, R, N)` and biases `(H, K)` of `n_heads` penalised linear models of `y` on features `a`."
     n_examples, n_features = a.shape
     mean = a.mean(0)
-    spread = a.var(0).mean().sqrt().clamp(min=1e-8)
-    z = (a - mean) / spread
+    std = a.var(0).mean().sqrt().clamp(min=1e-8)
+    z = (a - mean) / std
 
     share = 1.0 if n_heads == 1 else 0.5
     seen = (torch.rand(n_heads, 1, n_features) < share).to(a).permute(2, 0, 1)
@@ -198,5 +198,5 @@ def fit_linear(
 
     start = Probes.zeros(z, n_heads, torch.eye(n_out).to(a) if basis is None else basis)
     probes = solve(z, z.var(0), total, start, penalty, seen=seen, steps=60)
-    weight = probes.weight.permute(1, 2, 0) / spread  # for `a` instead of `z`
+    weight = probes.weight.permute(1, 2, 0) / std  # for `a` instead of `z`
     return weight, probes.bias - weight @ mean @ probes.basis

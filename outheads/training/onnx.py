@@ -315,7 +315,9 @@ def _check_input(module: _Exported, pixels: Tensor, trial: _Trial) -> None:
 
 def _check_output(predicted: ndarray, expected: ndarray, are_values: bool) -> None:
     if not np.isfinite(expected).all():
-        raise ValueError("The model's output is not finite, so its training diverged. Train it at a lower rate.")
+        raise ValueError(
+            "The model's output is not finite, so its training diverged. Train it at a lower learning rate."
+        )
     tolerance = 0.02 * (max(1, np.abs(expected).max()) if are_values else 1)
     if predicted.shape != expected.shape or not np.abs(predicted - expected).max() <= tolerance:
         raise ValueError(

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ..heads.places import bag_peak, soft_peak
-from ..models.depths import Committee, bag_reduction, is_peak
+from ..models.layers import Committee, bag_reduction, is_peak
 from ..models.probe import hooked, probing, reference
 from ..tasks.base import Case, by_unit, unit_numbers
 from .covariates import covariates_of
@@ -28,29 +28,29 @@ class MemberRecord:
 
     def __init__(self, model: Committee) -> None:
         self.model = model
-        self.readings = {member: reading for member, (_, reading) in zip(model.members, model.seats, strict=True)}
+        self.layers = {member: layer for member, (_, layer) in zip(model.members, model.member_layers, strict=True)}
         self.batches: dict[nn.Module, list[Tensor]] = {member: [] for member in model.members}
 
     def __call__(self, member: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> None:
-        reading = self.readings[member]
-        if is_peak(reading):
+        layer = self.layers[member]
+        if is_peak(layer):
             self.batches[member].append(soft_peak(logits.mT))
         else:
-            self.batches[member].append(inputs[0] if bag_reduction(reading) == "max" else logits)
+            self.batches[member].append(inputs[0] if bag_reduction(layer) == "max" else logits)
 
     def logits(self, bags: Sequence[Sequence[int]]) -> Tensor:
         "`(bags, K)`, where each bag lists some images by the order in which they came."
         rows, sizes = torch.tensor([row for bag in bags for row in bag]), torch.tensor([len(bag) for bag in bags])
         like, pooled = reference(self.model), []
         with probing(self.model):
-            for member, reading in self.readings.items():
+            for member, layer in self.layers.items():
                 self.batches[member] = [torch.cat(self.batches[member]).cpu()]
                 values = self.batches[member][0][rows]
-                if is_peak(reading):
+                if is_peak(layer):
                     pooled.append(bag_peak(values, sizes).to(like))
                 else:
-                    reduced = torch.segment_reduce(values, bag_reduction(reading), lengths=sizes).to(like)
-                    pooled.append(member(reduced) if bag_reduction(reading) == "max" else reduced)
+                    reduced = torch.segment_reduce(values, bag_reduction(layer), lengths=sizes).to(like)
+                    pooled.append(member(reduced) if bag_reduction(layer) == "max" else reduced)
             return self.model.fc(torch.cat(pooled, dim=1)).cpu()
 
 # %% ../../nbs/api/training/22_patients.ipynb #80864e69

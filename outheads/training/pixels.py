@@ -23,7 +23,7 @@ from ..models.probe import probing
 from ..tasks.segmentation import IGNORE, MaskLoss, foreground_mean, overlaps, pixel_counts
 from .committee import Member, fit_member, stack, training_rows
 from .features import Features
-from .peaks import map_patches, place_axes
+from .peaks import map_patches, patch_axes
 from ..utils.state import own_randomness
 
 # %% ../../nbs/api/training/23_pixels.ipynb #c95ea901
@@ -61,7 +61,7 @@ def patch_logits(member: Member, patches: Tensor) -> Tensor:
 
 def _fit_patch_member(patches: Tensor, rows: Tensor, targets: Tensor, folds: Sequence[Tensor]) -> tuple[Member, Tensor]:
     "As `fit_member`, for the sampled `rows` among all the patches."
-    axes, is_sampled = place_axes(patches), torch.zeros(patches.shape[:2], dtype=torch.bool)
+    axes, is_sampled = patch_axes(patches), torch.zeros(patches.shape[:2], dtype=torch.bool)
     is_sampled.view(-1)[rows] = True
     parts = zip(patches.split(64), is_sampled.split(64), strict=True)
     z = torch.cat([with_neighbours(axes(part.float()))[sampled] for part, sampled in parts])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['missing_activation', 'rule_of_head', 'rule_of_learner', 'deciding_task', 'Predictor', 'PredictorCallback',
            'temperature_of', 'add_views', 'NotFinite', 'finite', 'in_order', 'get_preds', 'set_outputs', 'predict_set',
-           'set_logits', 'evidence_on', 'FollowsTemperature', 'WatchThreshold', 'keep_threshold', 'set_temperature']
+           'set_logits', 'y_score_on', 'FollowsTemperature', 'WatchThreshold', 'keep_threshold', 'set_temperature']
 
 # %% ../../nbs/api/training/00_predictor.ipynb #8dad4eb7
 import math
@@ -205,7 +205,9 @@ class NotFinite(ValueError):
 def finite(logits: Tensor) -> Tensor:
     "`logits` as plain floats on the CPU."
     if not logits.isfinite().all():
-        raise NotFinite("The model's output is not finite, so its training diverged. Train it at a lower rate.")
+        raise NotFinite(
+            "The model's output is not finite, so its training diverged. Train it at a lower learning rate."
+        )
     return logits.as_subclass(Tensor).float().cpu()
 
 # %% ../../nbs/api/training/00_predictor.ipynb #75c6c398
@@ -258,9 +260,9 @@ def set_logits(learn: Learner, ds: ImageSet) -> Iterator[Tensor]:
         yield finite(logits)
 
 
-def evidence_on(learn: Learner, ds: ImageSet) -> Tensor:
+def y_score_on(learn: Learner, ds: ImageSet) -> Tensor:
     "The evidence of the network of `learn` for each unit of `ds`, as the task's metrics take it."
-    return deciding_task(learn, ds.task).evidence_from(set_logits(learn, ds), ds.cases)
+    return deciding_task(learn, ds.task).y_score_from(set_logits(learn, ds), ds.cases)
 
 # %% ../../nbs/api/training/00_predictor.ipynb #7e74d25f
 class FollowsTemperature(Callback):

@@ -29,10 +29,10 @@ from ..heads.own import OwnHead
 from ..heads.table import Spec
 from ..models.adapters import LinearAdapter
 from ..models.backbone import Arch, Backbone, as_backbone, stored_backbone
-from ..models.depths import Committee, Wiring
 from ..models.expects import Stats
 from ..models.fold import tests_flipped
 from ..models.hub import with_current_names
+from ..models.layers import Committee, Wiring
 from ..models.nets import add_halvings, low_res_stem
 from ..models.pixels import PixelCommittee
 from ..models.swap import make_plain, put_head

@@ -170,7 +170,9 @@ class PlateauCallback(Callback):
     def _check_unchanged(self) -> None:
         if self._active and _rates(self.opt) != self._rates:
             self._active = False
-            message = "PlateauCallback is overridden: another callback has changed the rate. Remove one of them."
+            message = (
+                "PlateauCallback is overridden: another callback has changed the learning rate. Remove one of them."
+            )
             warn(message, stacklevel=2)
 
 # %% ../../nbs/api/training/02_schedules.ipynb #1d0eacb3

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ..data.loaders import ImageLoaders
 from ..heads.committee import CommitteeHead
-from ..models.depths import Committee
+from ..models.layers import Committee
 from ..models.outputs import is_head
 from ..models.probe import probing, reference
 from ..tasks.base import Task
@@ -38,7 +38,7 @@ from .warm import plain_batches
 
 # %% ../../nbs/api/training/18_tuning.ipynb #097fc008
 def layers_of(network: nn.Module, batches: Iterable[Tensor]) -> dict[str, Tensor]:
-    "The features that `network`, which is a `Depths`, gives for `batches`: by name, and on the CPU."
+    "The features that `network`, which is a `LayerFeatures`, gives for `batches`: by name, and on the CPU."
     parts: dict[str, list[Tensor]] = {}
     with probing(network):
         for x in batches:

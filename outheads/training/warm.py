@@ -30,7 +30,7 @@ from ..models.probe import hooked, probing, reference
 from ..tasks.rules import Loss
 from .callbacks import count_classes, ruled_heads
 from .linear import Problem, fit_linear, minimise
-from .peaks import fit_peaks, place_axes
+from .peaks import fit_peaks, patch_axes
 
 # %% ../../nbs/api/training/05_warm.ipynb #089e241d
 def _shuffled(dl: DataLoader) -> DataLoader:
@@ -185,7 +185,7 @@ def _fit_peak(model: nn.Module, head: PeakHead, dls: DataLoaders, loss: Loss) ->
                 break
     y = torch.cat(targets)
     places = torch.cat(seen).unflatten(0, (len(y), -1))
-    axes = place_axes(places)
+    axes = patch_axes(places)
     problem = Problem(axes(places), y, axes.variances, [torch.arange(len(y))], loss)
     head.weight[:], head.bias[:] = fit_peaks(problem, head.n_out).layer(axes, 0)
 

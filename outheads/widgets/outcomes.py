@@ -148,7 +148,7 @@ def _figures(question: Question, sample: Sample) -> str:
 
 
 def _roc(question: Question) -> Figure | None:
-    true, given = question.true, question.given
+    true, given = question.true, question.y_pred
     if true.all() or not true.any():
         return None
     figure = Figure(figsize=(2.7, 2.5), layout="constrained")
@@ -184,8 +184,8 @@ class _Sorting:
 
 
 def _by_answer(question: Question) -> _Sorting:
-    sureness = np.where(question.given, question.scores, 1 - question.scores)
-    return _Sorting([question.yes, question.no], 1 - question.true, 1 - question.given, sureness)
+    sureness = np.where(question.y_pred, question.scores, 1 - question.scores)
+    return _Sorting([question.yes, question.no], 1 - question.true, 1 - question.y_pred, sureness)
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #8383981e
 MOST = 12
@@ -195,8 +195,8 @@ def _by_class(scored: Scored) -> _Sorting:
     kept = most_confused(confusion(scored), MOST)
     position = np.full(len(scored.task.names), -1)
     position[kept] = np.arange(len(kept))
-    sureness = scored.evidence[np.arange(len(scored)), scored.given]
-    return _Sorting([scored.task.names[k] for k in kept], position[scored.answers], position[scored.given], sureness)
+    sureness = scored.y_score[np.arange(len(scored)), scored.y_pred]
+    return _Sorting([scored.task.names[k] for k in kept], position[scored.y_true], position[scored.y_pred], sureness)
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #5189c78d
 class _Views:
@@ -229,8 +229,8 @@ class _Views:
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #f3593f42
 def _nearest_threshold(question: Question, preferred: float) -> float:
     "One that says yes as often as `question` does; `preferred`, if it is such a one."
-    count = question.given.sum()
-    if question.at(preferred).given.sum() == count:
+    count = question.y_pred.sum()
+    if question.at(preferred).y_pred.sum() == count:
         return preferred
     return float(np.r_[1, np.sort(question.scores)[::-1], 0][count : count + 2].mean())
 
