@@ -4,7 +4,7 @@
 
 DATA holds imagenette and cub20. The plain head gets `compare`'s nine trials, each at full length and with two seeds,
 and keeps the best on validation data. Every candidate is then tested with eight new seeds.
-A set's rows replace its old ones in default_check_runs.csv and default_check.csv.
+A set's rows replace its old ones in default_check_runs.csv.
 """
 
 import sys
@@ -22,7 +22,6 @@ from outheads.evaluation.intervals import leave_outs
 from outheads.sources.layouts import list_source
 from outheads.study.runs import Job, Outcome
 from outheads.study.search import TUNING_SEED, rates_and_decays
-from outheads.study.stats import Scores, differences
 from outheads.tasks.classification import Classes
 
 SETS = {"digits": (16, 10), "imagenette": (48, None), "cub20": (48, None)}  # the size, and training images a class
@@ -50,8 +49,8 @@ def table(outcomes: list[Outcome]) -> pd.DataFrame:
     return pd.DataFrame(rows).drop(columns=["fold", "final"])
 
 
-def check(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    "Every fit on the set `name`, and each candidate's difference from the tuned plain head."
+def check(data: Path, name: str) -> pd.DataFrame:
+    "A row for every fit on the set `name`: the tuning trials, and each candidate's test runs."
     (size, per_class), recipe = SETS[name], Recipe(flip=name != "digits")
     listing = list_source(digits() if name == "digits" else data / name)
     sets = read_sets(listing, size, recipe, per_class=per_class, need_test=True)
@@ -61,25 +60,19 @@ def check(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     ]
     runs = {"trial": table(train(sets, recipe, jobs))}
     best = runs["trial"].groupby(["lr", "wd"], sort=False)["valid_accuracy"].mean().idxmax()
-    rows, scores, weights = [], {}, leave_outs(test.ids)
-    metric = Classes.metric("accuracy")
+    metric, weights = Classes.metric("accuracy"), leave_outs(test.ids)
     for candidate, settings in ({"plain, tuned": ("trained", *map(float, best))} | UNTUNED).items():
         outcomes = train(sets, recipe, [Job(*settings, EPOCHS, seed, 0, True) for seed in SEEDS])
         draws = np.array([metric.function(o.tensors["test"].numpy(), test.labels.numpy(), weights) for o in outcomes])
-        scores[candidate] = Scores(draws, draws[:, :1])
         runs[candidate] = table(outcomes).assign(accuracy=draws[:, 0])
-        pair = {"tuned": scores["plain, tuned"], "candidate": scores[candidate]}
-        gap = differences(pair, "tuned", metric, n_groups=len(test))["candidate"]
-        rows.append({"candidate": candidate, "difference": gap.mean, "margin": gap.margin(), "test_images": len(test)})
-    return pd.concat(runs, names=["candidate"]).reset_index(0), pd.DataFrame(rows)
+    return pd.concat(runs, names=["candidate"]).reset_index(0)
 
 
 if __name__ == "__main__":
     data, out = map(Path, sys.argv[1:3])
+    path = out / "default_check_runs.csv"
     for name in sys.argv[3:] or SETS:
-        for path, rows in zip(
-            [out / "default_check_runs.csv", out / "default_check.csv"], check(data, name), strict=True
-        ):
-            rows.insert(0, "set", name)
-            others = [pd.read_csv(path).query("set != @name")] if path.exists() else []
-            pd.concat([*others, rows.round(5)]).to_csv(path, index=False)
+        rows = check(data, name)
+        rows.insert(0, "set", name)
+        others = [pd.read_csv(path).query("set != @name")] if path.exists() else []
+        pd.concat([*others, rows.round(5)]).to_csv(path, index=False)
