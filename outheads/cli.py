@@ -15,7 +15,7 @@ import re
 import sys
 import warnings
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +24,7 @@ from . import __version__
 from .paper.experiments import EXPERIMENTS
 from .recipes import RECIPES, get_recipe
 from .sources.options import Options
-from .study.settings import Settings, not_for
+from .study.settings import CHOOSE_DEFAULTS, Settings, not_for
 from .utils.arguments import add_flags, options_of
 
 if TYPE_CHECKING:
@@ -211,28 +211,22 @@ def _recipes(name: str | None) -> int:
 _SOURCES = "a folder, zip, table or .npz file, or a set's name such as cifar10"
 
 
-def _settings_flags(parser: ArgumentParser, without: Collection[str]) -> None:
-    add_flags(parser, "settings", Settings, without=[*without, *options_of(Options)])
-    add_flags(parser, "reading the source", Options, without=set(without) & set(options_of(Options)))
-
-
 def _check_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("--out", metavar="FILE", help="the sheet of images (default: outheads-check.png)")
-    _settings_flags(
-        parser, options_of(Settings).keys() - {"test", "size", "recipe", "masks", "memory", *options_of(Options)}
-    )
+    taken = {"test", "size", "recipe", "masks", "memory", *options_of(Options)}
+    add_flags(parser, Settings, without=options_of(Settings).keys() - taken)
 
 
 def _choose_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
-    _settings_flags(parser, not_for("choose"))
+    add_flags(parser, Settings, without=not_for("choose"), **CHOOSE_DEFAULTS)
     _test_masks_flag(parser)
 
 
 def _compare_flags(parser: ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", default=None, metavar="SOURCE", help=f"{_SOURCES} (default: a demo)")
-    _settings_flags(parser, not_for("compare"))
+    add_flags(parser, Settings, without=not_for("compare"))
     _test_masks_flag(parser)
 
 
@@ -246,8 +240,8 @@ def _embed_flags(parser: ArgumentParser) -> None:
     add("--out", default="outheads-features", metavar="DIR", help="default: outheads-features")
     add("--arch", metavar="NAME", help="a pretrained network (default: DINOv2-small)")
     add("--size", type=int, metavar="PIXELS", help="default: the network's own")
-    add_flags(parser, "settings", Settings, without=options_of(Settings).keys() - {"progress"})
-    add_flags(parser, "reading the source", Options, without=["per_patient"])
+    add_flags(parser, Settings, without=options_of(Settings).keys() - {"progress"})
+    add_flags(parser, Options, without=["per_patient"])
 
 
 def _train_flags(parser: ArgumentParser) -> None:
@@ -256,7 +250,7 @@ def _train_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--out", default="model.safetensors", metavar="FILE", help="default: model.safetensors")
     parser.add_argument("--seed", type=int, metavar="N", help="default: 0")
     parser.add_argument("--arch", metavar="NAME", help="one backbone, as for compare (default: small)")
-    _settings_flags(parser, [*not_for("train"), "arch"])
+    add_flags(parser, Settings, without=[*not_for("train"), "arch"])
 
 # %% ../nbs/api/90_cli.ipynb #97d3a478
 def _model_flags(parser: ArgumentParser) -> None:
@@ -296,7 +290,7 @@ def _evaluate_flags(parser: ArgumentParser) -> None:
     add("--positive", metavar="CLASS", help="the positive class; for grades a cut-off, such as '2 or above'")
     add("--prevalence", type=float, metavar="SHARE", help="give PPV and NPV for this prevalence")
     add("--new-patients", action="store_true", help="its patients are new, even those with a training patient's id")
-    add_flags(parser, "reading the source", Options, without=["task", "same_scale", "slices"])
+    add_flags(parser, Options, without=["task", "same_scale", "slices"])
 
 # %% ../nbs/api/90_cli.ipynb #2a88f53a
 def _onnx_flags(parser: ArgumentParser) -> None:

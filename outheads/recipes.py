@@ -16,7 +16,48 @@ from .utils.specs import split_spec
 # %% ../nbs/api/01_recipes.ipynb #960b4e86
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    "How to train. Vary one with `dataclasses.replace`."
+    """The settings of a training run: optimiser, schedule, augmentation and stem.
+
+    The defaults are the paper's settings for training from scratch, and `RECIPES` has named recipes. A recipe is
+    immutable: vary one with `dataclasses.replace`, or in its name, as in `"sgd:lr=0.05"`.
+
+    Args:
+        optimizer: `"sgd"` (torch's, with Nesterov momentum 0.9), `"adam"` (torch's) or `"fastai"` (fastai's Adam).
+        lr: The learning rate.
+        wd: The weight decay. `"auto"` is 6 / n for n training images, with n taken as at least 500.
+        schedule: `"plateau"`, `"drops"` (÷10 at 70% and 90% of the epochs), `"cosine"`, `"one_cycle"` or `"refine"`.
+            `"auto"` is `"plateau"` for fits of 90 epochs or more, and otherwise `"drops"`.
+        epochs: The number of epochs.
+        bs: The batch size.
+        shift: The largest random translation, as a fraction of the image's side.
+        flip: Flip half of the training images horizontally.
+        stem: `"standard"` keeps the network's first layers. `"low_res"` uses a 3×3 convolution of stride 1 and no
+            max-pooling. `"auto"` chooses by the network and the image size.
+        flip_vertical: Flip half of the training images vertically.
+        zoom: The largest random change of scale; 0.15 is 85% to 115%.
+        size: The side of the images, unless `size=` is given. `None` takes it from the images.
+        squash: Resize bilinearly. With `short_side`, also test on the whole image instead of its centre crop.
+        short_side: Train on random crops, after resizing the shorter side to a length from this range. The range is for
+            crops of 224 pixels, and is scaled for other sizes.
+        ten_crop: With `short_side`, average the predictions for ten crops at test time.
+        stats: The normalisation statistics: those of the training `"data"`, or of `"imagenet"`. `"auto"` uses a
+            pretrained network's own, and otherwise the data's.
+        precision: What a study computes in: `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is the fastest that the
+            device supports natively.
+        keep_best: End `fine_tune` and `fit_one_cycle` with the weights that validated best.
+        jitter: The largest random change of brightness, saturation and contrast; 0.4 is 60% to 140%.
+        trivial: Use TrivialAugment.
+        mixup: MixUp's α; 0 turns it off.
+        smoothing: The amount of label smoothing.
+        average: End with the mean of the weights over this last fraction of the epochs.
+        flip_test: Average the predictions for each image and its mirror image, unless `flip` is off.
+        reflect: Pad shifted images by reflection instead of with black.
+        clip: Clip each scan's intensities at their 99th percentile.
+        epoch_size: Repeat a smaller training set until an epoch has about this many images; 0 turns it off.
+
+    >>> Recipe(lr=0.01, shift=0, mixup=0.2).augmentation
+    'mirroring, MixUp with α = 0.2'
+    """
 
     optimizer: str = "sgd"
     lr: float = 0.1
@@ -102,7 +143,7 @@ class Recipe:
         return ", ".join(step for step, on in steps.items() if on) or "no augmentation"
 
     def but(self, **changes: Any) -> "Recipe":
-        "This recipe with those of `changes` that are not `None`."
+        "A copy of this recipe with `changes` applied. Those that are `None` are ignored."
         return replace(self, **{name: value for name, value in changes.items() if value is not None})
 
     def decay(self, n_images: float) -> float:
@@ -163,7 +204,7 @@ def get_recipe(recipe: Recipe | str) -> Recipe:
 
 # %% ../nbs/api/01_recipes.ipynb #3246a5ab
 def suggest_recipe(name: str | None, side: int) -> Recipe:
-    "The recipe that the data call by `name`, or else the one for images whose longer side is `side`."
+    "The recipe of the data set called `name`, or else the one for images whose longer side is `side`."
     if name is not None:
         return RECIPES[name]
     if side <= 96:

@@ -26,7 +26,7 @@ from outheads import (
     Study,
     activation_maps,
     evaluate,
-    label_review,
+    model_explorer,
     open_model,
     predict,
     study_explorer,
@@ -236,37 +236,6 @@ def test_cropped_copies_stay_together_and_may_leave_a_given_training_set():
     assert re.search("[78] were left out as copies", study.description) and len(study.suspects) in (32, 33)
 
 
-@pytest.mark.parametrize("kind", ["table", "folders", "zip"])
-def test_a_reviewed_table_is_the_same_study_with_one_label_changed(kind, capsys):
-    pictures, grades = graded(90, shares=(0.4, 0.3, 0.3))
-    names = np.array(["-", "+", "++"])[grades]
-    source = write("data", pictures, names, patient=np.arange(90) // 2, split=["train"] * 60 + ["test"] * 30)
-    if kind != "table":
-        for i, name in enumerate(names):
-            Path("sorted", "train" if i < 60 else "test", name).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pictures[i]).save(
-                Path("sorted", "train" if i < 60 else "test", name, f"patient{i // 2}_{i}.png")
-            )
-        source = shutil.make_archive("sorted", "zip", "sorted") if kind == "zip" else "sorted"
-    options = {"heads": ["plain"], "classes": ["-", "+", "++"], "out": "study"}
-    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
-    first = chosen(source, **options)
-    review = label_review(first)
-    (*_, name, save), menu = review.children[0].children, review.children[-1].children[0].children[1]
-    menu.value = next(option for option in menu.options if option != menu.value)
-    name.value = "data/labels.csv"
-    save.click()
-    assert "exists already" in review.error.value
-    name.value = "corrected.csv"
-    save.click()
-    assert before == {path: path.read_bytes() for path in before} and not review.error.value
-
-    second = chosen("corrected.csv", **options, **{"images": source} if kind == "zip" else {})
-    assert "1 label(s) were changed" in second.methods and "added" not in second.methods
-    assert second.predictions["group"].nunique() == 15 and len(second.predictions) == 30
-    assert second.arms[0].embeddings()[0].n_new == 0
-
-
 def test_the_explorer_finds_the_images_of_a_study_that_was_moved(monkeypatch):
     chosen(write("data", *graded(60, shares=(0.5, 0.5))), heads=["plain"], out="study")
     Path("data").rename("elsewhere")
@@ -284,22 +253,6 @@ def test_a_model_file_refuses_copies_of_its_training_files_and_passes_its_test_f
             evaluate(learn, "copy/labels.csv", split="all")
 
 
-def test_a_review_of_several_labels_keeps_their_columns_and_counts_one_change():
-    pictures, flags = graded(60, shares=(0.5, 0.5))[0], {"edema": np.arange(60) % 2, "mass": np.arange(60) // 3 % 2}
-    options = {"heads": ["plain"], "label_col": ["mass", "edema"], "out": "study"}
-    review = label_review(chosen(write("data", pictures, [""] * 60, **flags), **options))
-    box = review.children[-1].children[0].children[1]
-    box.value = "edema" if box.value != "edema" else "mass"
-    review.children[0].children[-1].click()
-    verdict = chosen("corrected.csv", **options).verdict
-    assert "before 1 label(s) were changed (those are scored too" in verdict
-
-
-def test_suspects_have_their_pictures_without_files():
-    study = chosen(graded(60, shares=(0.5, 0.5)), test=graded(20, seed=1, shares=(0.5, 0.5)), heads=["plain"])
-    assert still(label_review(study)).count("<img") == 8
-
-
 def test_the_decision_curve_at_a_prevalence_is_that_of_such_a_population():
     rng, thresholds = np.random.default_rng(0), np.linspace(0.03, 0.93, 10)
     true, scores = np.arange(100) < 50, rng.random(100)
@@ -307,3 +260,11 @@ def test_the_decision_curve_at_a_prevalence_is_that_of_such_a_population():
     shifted = (scores / 4 / (scores / 4 + 1 - scores))[rows]
     expected = Question("ill", "well", shifted, true[rows], true[rows]).net_benefit(thresholds)
     np.testing.assert_allclose(Question("ill", "well", scores, true, true).net_benefit(thresholds, 0.2), expected)
+
+
+def test_the_model_explorer_shows_every_image_that_it_is_given(home):
+    explorer = model_explorer(open_model(home / "study/model.safetensors"), home / "knees")
+    page = explorer.children[0].children[-1]
+    assert "1 to 12 of 200" in still(explorer) and page.max == 17
+    page.value = 17
+    assert still(explorer).count("Predicted") == 8

@@ -1,5 +1,6 @@
 """Frozen features, several backbones, and `choose`."""
 
+import inspect
 import json
 from pathlib import Path
 from unittest.mock import patch
@@ -241,3 +242,36 @@ def test_a_head_with_a_rule_can_be_fine_tuned(metric):
 
 def test_choose_does_not_fine_tune_unless_asked():
     assert choose(TRAIN, test=TEST, arch=net(), progress=False).runs["frozen"].all()
+
+
+def test_the_defaults_that_help_shows_are_the_true_ones():
+    source = graded(60, shares=(0.5, 0.5))
+    shown = {name: each.default for name, each in inspect.signature(choose).parameters.items() if name != "source"}
+    assert shown["arch"] == "facebook/dinov2-small" and shown["seed"] == 0
+    spelled_out = {
+        name: value for name, value in shown.items() if value is not None and name not in ("arch", "progress")
+    }
+    assert chosen(source, **spelled_out).results.manifest.settings == chosen(source).results.manifest.settings
+
+
+def test_the_seed_draws_the_folds_and_belongs_to_the_study():
+    source = graded(60, shares=(0.5, 0.5))
+    first, same, other = (chosen(source, heads=["plain"], seed=seed).results.manifest.splits for seed in (1, 1, 2))
+    assert first == same != other
+    chosen(source, heads=["plain"], seed=1, out="study")
+    assert chosen(source, out="study").results.manifest.splits == first
+    with pytest.raises(ValueError, match="seed was 1 and is now 2"):
+        chosen(source, seed=2, out="study")
+
+
+@pytest.mark.report
+def test_an_unchanged_call_leaves_the_report_alone_and_a_lost_report_is_written_again():
+    source, report = graded(60, shares=(0.5, 0.5)), Path("study/report.html")
+    chosen(source, heads=["plain"], out="study")
+    written = report.stat().st_mtime_ns
+    chosen(source, heads=["plain"], out="study")
+    assert report.stat().st_mtime_ns == written
+    report.unlink()
+    chosen(source, heads=["plain"], out="study")
+    chosen(source, heads=["plain"], out="study", name="Another name")
+    assert "Another name" in report.read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ import inspect
 import re
 
 import pytest
+from fastai.callback.core import Callback
 
 import outheads
 
@@ -16,7 +17,8 @@ def test_the_docstring_is_complete_and_its_example_runs(name):
     value = getattr(outheads, name)
     text = inspect.getdoc(value)
     arguments = [each for each in inspect.signature(value).parameters.values() if each.kind != each.VAR_KEYWORD]
-    if name != "Study":  # users get one from `choose`, `compare` or `Study.open`
+    is_inherited = inspect.isclass(value) and value.__init__ is Callback.__init__  # fastai's, with one for each event
+    if name != "Study" and not is_inherited:  # users get a study from `choose`, `compare` or `Study.open`
         assert [each.name for each in arguments if not re.search(rf"^    \*?{each.name}: ", text, re.M)] == []
     assert inspect.isclass(value) or "\nReturns:\n" in text
 

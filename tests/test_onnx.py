@@ -251,3 +251,13 @@ def test_what_cannot_be_followed_is_refused(monkeypatch):
     with pytest.raises(ImportError, match=r"outheads\[onnx\]"):
         to_onnx(learn, "model.onnx")
     assert not Path("model.onnx").exists()
+
+
+def test_a_file_for_batches_gives_each_image_what_predict_does():
+    learn = head_learner(image_dls((PHOTOS, GRADES), size=16, progress=False), tiny_net(), head="plain")
+    images = np.stack([np.array(Image.fromarray(photo).resize((31, 23))) for photo in PHOTOS[:5]])
+    session = onnxruntime.InferenceSession(str(to_onnx(learn, "model.onnx", batch=True)))
+    probabilities, decisions = session.run(None, {session.get_inputs()[0].name: images})
+    expected = predict(learn, list(images))
+    np.testing.assert_allclose(probabilities, expected.filter(like="p("), atol=0.01)
+    assert decisions.shape == (5,)

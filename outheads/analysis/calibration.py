@@ -60,13 +60,28 @@ class Calibration:
         return set_temperature(learn, self.temperature)
 
 # %% ../../nbs/api/analysis/04_calibration.ipynb #17ca9075
-def calibrate(
-    subject: Subject,  # A learner, or a model
-    batches: Batches | None = None,  # Validation batches, for a model; they are then also the ones scored
-    *,
-    split: str = "valid",  # The data to score on. The fit is always on validation data, so `"test"` is the fair check
-) -> Calibration:
-    "Fit a temperature, and measure what it does. `subject` is not changed."
+def calibrate(subject: Subject, batches: Batches | None = None, *, split: str = "valid") -> Calibration:
+    """Fit temperature scaling on the validation data, and measure calibration before and after it.
+
+    `subject` is not changed. To make a learner predict at this temperature, call the result's `apply(learn)`.
+
+    Args:
+        subject: A `Learner`, or a model.
+        batches: Validation batches of `(inputs, labels)`, required if `subject` is a model. They are used both to fit
+            and to score.
+        split: The split of the learner's data to score on. The temperature is always fitted on the validation data, so
+            `"test"` gives the unbiased estimate.
+
+    Returns:
+        A `Calibration`, with the `temperature`, a `table` of the log loss and calibration error before and after, and
+        the `bins` of the reliability diagram.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> calibration = calibrate(nn.Sequential(nn.Linear(8, 2)), [(torch.rand(20, 8), torch.arange(20) % 2)])
+    >>> list(calibration.table.index), list(calibration.table)
+    (['before', 'after'], ['log_loss', 'calibration_error'])
+    """
     if isinstance(subject, Learner) and covariates_of(subject):
         raise ValueError("A model with covariates was calibrated as it was fitted. For its calibration, use evaluate.")
     valid = scored = cache(subject, batches)
@@ -82,10 +97,24 @@ def calibrate(
     return Calibration(temperature, table, bins)
 
 # %% ../../nbs/api/analysis/04_calibration.ipynb #2ac3f4d0
-def plot_reliability(
-    calibrations: Calibration | Mapping[str, Calibration],  # A result of `calibrate`, or several by name
-) -> Figure:
-    "Accuracy against confidence, before and after `calibrate`. Above the diagonal is under-confident."
+def plot_reliability(calibrations: Calibration | Mapping[str, Calibration]) -> Figure:
+    """Plot reliability diagrams, of accuracy against confidence, before and after temperature scaling.
+
+    A curve above the diagonal means that the model is under-confident.
+
+    Args:
+        calibrations: A result of `calibrate`, or a dictionary of them by name.
+
+    Returns:
+        A figure with two panels.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> from outheads import calibrate
+    >>> calibration = calibrate(nn.Sequential(nn.Linear(8, 2)), [(torch.rand(20, 8), torch.arange(20) % 2)])
+    >>> [ax.get_title() for ax in plot_reliability(calibration).axes]
+    ['before', 'after']
+    """
     figure, axes = panel_row(2, 3)
     for stage, ax in zip(("before", "after"), axes, strict=True):
         ax.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)

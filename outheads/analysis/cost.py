@@ -33,7 +33,10 @@ from ..utils.devices import usable_device
 
 # %% ../../nbs/api/analysis/07_cost.ipynb #8e8176e1
 def _conv_backward(grad: torch.Size, x: torch.Size, weight: torch.Size, *args: Any, **_: object) -> int:
-    "Each gradient costs what the convolution did. torch's own formula overlooks its groups."
+    """The FLOPs of a convolution's backward pass: each gradient costs as much as the forward pass.
+
+    torch's own formula ignores `groups`.
+    """
     transposed, wanted = args[4], args[7]
     positions = (x if transposed else grad)[2:].numel()
     forward = 2 * weight.numel() * x[0] * positions
@@ -93,15 +96,32 @@ def _measure(model: nn.Module, x: Tensor, steps: int) -> dict[str, float]:
 
 # %% ../../nbs/api/analysis/07_cost.ipynb #50cb3cdb
 def cost(
-    arch: Arch,  # As in `head_learner`; a module is copied
-    heads: Sequence[Spec] = ("trained", "scaled", "random", "sparse", "1to1", "ensemble"),  # Heads or block variants
+    arch: Arch,
+    heads: Sequence[Spec] = ("trained", "scaled", "random", "sparse", "1to1", "ensemble"),
     *,
-    n_out: int | None = None,  # The number of classes; by default as many as `arch` has
-    size: Size = 224,  # Of the images: a side, or `(height, width)`
-    bs: int = 8,  # The batch size
-    steps: int = 5,  # How many training steps to time
+    n_out: int | None = None,
+    size: Size = 224,
+    bs: int = 8,
+    steps: int = 5,
 ) -> pd.DataFrame:
-    "A row of costs for each of `heads` on `arch`."
+    """Measure the parameters, FLOPs, memory and training time of one network with each of several heads.
+
+    Args:
+        arch: The network, as in `head_learner`. A module is copied, not changed.
+        heads: The heads or block variants to measure.
+        n_out: The number of classes; by default as many as `arch` has.
+        size: The image size: a side, or `(height, width)`.
+        bs: The batch size.
+        steps: The number of training steps to time.
+
+    Returns:
+        A DataFrame with a row for each head. Its columns are the trainable `parameters`, the FLOPs per image in
+        prediction (`flops`) and in training (`step_flops`), and a training step's `memory_mb` and median `step_ms`.
+
+    >>> table = cost("small", ["scaled", "random"], n_out=10, size=16, bs=2, steps=1)
+    >>> int(table.loc["scaled:alpha=0.1", "parameters"] - table.loc["random", "parameters"])
+    5130
+    """
     if isinstance(heads, str):
         heads = [heads]
     specs = {spec_name(head): head for head in heads}
@@ -116,10 +136,20 @@ def cost(
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("head")
 
 # %% ../../nbs/api/analysis/07_cost.ipynb #20ab3f65
-def plot_cost(
-    table: pd.DataFrame,  # From `cost`, or some of its rows and columns
-) -> Figure:
-    "Each column of a `cost` table."
+def plot_cost(table: pd.DataFrame) -> Figure:
+    """Plot each column of a `cost` table as a bar chart.
+
+    Args:
+        table: The result of `cost`, or some of its rows and columns.
+
+    Returns:
+        A figure with a panel for each column.
+
+    >>> from outheads import cost
+    >>> table = cost("small", ["random"], n_out=10, size=16, bs=2, steps=1)
+    >>> [ax.get_title() for ax in plot_cost(table[["parameters", "flops"]]).axes]
+    ['parameters', 'flops']
+    """
     figure, axes = panel_row(table.shape[1], 1.8, 1.2 + 0.3 * len(table))
     for (name, column), ax in zip(table.items(), axes, strict=True):
         ax.barh(range(len(table)), column, color=BLUE)

@@ -89,7 +89,7 @@ def class_index(cls: int | str, classes: list[str]) -> int:
 # %% ../../nbs/api/analysis/00_features.ipynb #d63bc828
 @dataclass(frozen=True)
 class Decider:
-    "From a network's logits `(n, K)` to its decisions."
+    "Turns a network's logits `(n, K)` into predicted classes."
 
     rule: Rule | None = None
     temperature: float = 1.0
@@ -144,12 +144,12 @@ def output_layers(model: nn.Module, inputs: tuple[Tensor, ...], layer: str | Non
 
 
 def own_copy(head: nn.Module) -> nn.Module:
-    "`head` in eval mode on the CPU, for an analysis to use as it likes."
+    "A copy of `head` in eval mode on the CPU, which an analysis may change."
     return deepcopy(head).cpu().float().eval().requires_grad_(False)
 
 # %% ../../nbs/api/analysis/00_features.ipynb #1e8c8535
 class _Tail(nn.Module):
-    "From flat features to logits."
+    "Maps flattened features to logits."
 
     def __init__(self, layers: list[nn.Module], shapes: list[torch.Size]) -> None:
         super().__init__()
@@ -166,7 +166,10 @@ class _Tail(nn.Module):
 
 # %% ../../nbs/api/analysis/00_features.ipynb #77ec70ab
 def _check_cache(a: Tensor, y: Tensor, out: object, logits: Tensor) -> None:
-    "`out` and `logits` are what the model and the copy made of the last batch."
+    """Check that the copied head agrees with the model, and that the labels fit it.
+
+    `out` is the model's output for the last batch, and `logits` is the copy's.
+    """
     if not a.isfinite().all():
         raise ValueError(
             "The model's features are not finite, so its training diverged. Train it at a lower learning rate."
@@ -184,7 +187,7 @@ def _check_cache(a: Tensor, y: Tensor, out: object, logits: Tensor) -> None:
 def cache(
     subject: Subject, batches: Batches | None = None, *, split: str = "valid", layer: str | None = None
 ) -> Activations:
-    "One pass of `subject` over the data. The model is left as it was found."
+    "Run `subject` over the data once, and keep the inputs of its output layer. The model is not changed."
     model = model_of(subject)
     seen, features, labels = {}, [], []
     with closing(labelled_batches(subject, batches, split)) as stream:  # which switches augmentation back on

@@ -34,13 +34,26 @@ def _class_weights(f: Activations, model: nn.Module) -> Tensor:
 
 # %% ../../nbs/api/analysis/02_imbalance.ipynb #b69b8b83
 def class_report(
-    subject: Subject,  # A learner, or a model
-    batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
-    *,
-    split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
+    subject: Subject, batches: Batches | None = None, *, split: str = "valid", layer: str | None = None
 ) -> pd.DataFrame:
-    "Each class's `recall`, `precision`, `count` of images and summed head `weight`."
+    """Tabulate each class's recall and precision beside its size and its weight in the head.
+
+    Args:
+        subject: A `Learner`, or a model.
+        batches: Batches of `(inputs, labels)`. Required if `subject` is a model.
+        split: The split of the learner's data to use: `"train"`, `"valid"` or `"test"`.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+
+    Returns:
+        A DataFrame with a row for each class, and the columns `recall`, `precision`, `count` (of images) and `weight`
+        (the sum of the weights into its logit; NaN if the head is not linear).
+
+    >>> import torch
+    >>> from torch import nn
+    >>> batches = [(torch.rand(4, 8), torch.tensor([0, 0, 0, 1]))]
+    >>> class_report(nn.Sequential(nn.Linear(8, 2)), batches)["count"].tolist()
+    [3, 1]
+    """
     f = cache(subject, batches, split=split, layer=layer)
     n_out = len(f.classes)
     predicted = f.decide(f.logits)
@@ -55,10 +68,22 @@ def class_report(
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}, pd.Index(f.classes, name="class"))
 
 # %% ../../nbs/api/analysis/02_imbalance.ipynb #8bd27b9c
-def plot_class_report(
-    reports: pd.DataFrame | Mapping[str, pd.DataFrame],  # A table from `class_report`, or several by name
-) -> Figure:
-    "Recall, precision and summed weight for each class, from `class_report`."
+def plot_class_report(reports: pd.DataFrame | Mapping[str, pd.DataFrame]) -> Figure:
+    """Plot each class's recall, precision and summed head weight as bars.
+
+    Args:
+        reports: A table from `class_report`, or a dictionary of them by name.
+
+    Returns:
+        A figure with a panel for each of the three columns.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> from outheads import class_report
+    >>> report = class_report(nn.Sequential(nn.Linear(8, 2)), [(torch.rand(4, 8), torch.tensor([0, 0, 0, 1]))])
+    >>> [ax.get_title() for ax in plot_class_report(report).axes]
+    ['recall', 'precision', 'summed weight']
+    """
     named = by_name(reports)
     width = 0.8 / len(named)
     titles = {"recall": "recall", "precision": "precision", "weight": "summed weight"}

@@ -77,7 +77,7 @@ def _batch_of_one(subject: Subject, image: object) -> Tensor:
 # %% ../../nbs/api/analysis/05_maps.ipynb #cc42aae3
 @torch.enable_grad()
 def _by_gradient(model: nn.Module, layers: list[nn.Module], x: Tensor, contrast: Tensor) -> tuple[Tensor, float]:
-    "Each head's map of its logits times `contrast`, and the share of that which the maps account for."
+    "Gradient × activation maps of each head's logits times `contrast`, and the fraction of that which they explain."
     maps: list[Tensor] = []
 
     def record(module: nn.Module, args: object, out: object) -> None:
@@ -96,7 +96,7 @@ def _by_gradient(model: nn.Module, layers: list[nn.Module], x: Tensor, contrast:
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #c602c61c
 def _as_grid(values: Tensor, x: Tensor) -> Tensor:
-    "`(H, h, w)`, from values for the places of the image `x`, which may come in one row."
+    "Arrange per-position values for the image `x`, which may be flattened, as maps `(H, h, w)`."
     if values.ndim == 3:
         return values
     count = values.shape[1]
@@ -114,7 +114,7 @@ def _share(mapped: Tensor, others: Tensor) -> float:
 
 
 def _of_committee(model: Committee, x: Tensor, contrast: Tensor, rivals: Tensor) -> tuple[Tensor, float]:
-    "The peaks' map of `contrast`, and their share of the evidence that sets the class apart from its `rivals`."
+    "The peak members' map of `contrast`, and their fraction of the class's logit margin over its `rivals`."
     votes, weights = model.member_logits(x), cast(CommitteeHead, model.fc).weights
     is_peak = torch.tensor([each.ndim == 3 for each in votes])
     if not is_peak.any():
@@ -133,21 +133,34 @@ def _contrast(model: nn.Module, k: int, logits: Tensor, *, centred: bool) -> Ten
 
 
 def _probabilities(subject: Subject, logits: Tensor) -> tuple[Tensor, bool]:
-    "From `logits` `(H, K)`, and whether the outputs are rival classes."
+    "The probabilities for `logits` `(H, K)`, and whether the classes are mutually exclusive."
     task = getattr(subject.dls.train_ds, "task", None) if isinstance(subject, Learner) else None
     if isinstance(subject, Learner) and isinstance(task, Task) and task.view != "classes":
         return Predictor.of(subject).probabilities(logits).as_subclass(Tensor), False
     return (logits / Decider.of(subject).temperature).softmax(1), logits.shape[1] > 1
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #bbebb189
-def activation_maps(
-    subject: Subject,  # A learner, or a model
-    image: object,  # For a learner, whatever `predict` takes; for a model, a ready tensor `(C, h, w)`
-    cls: int | str | None = None,  # A class's name or index; by default the predicted one
-    *,
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
-) -> Maps:
-    "Where in `image` the evidence for a class lies: a map for each head of an ensemble, and otherwise one."
+def activation_maps(subject: Subject, image: object, cls: int | str | None = None, *, layer: str | None = None) -> Maps:
+    """Compute class activation maps, which show what each part of an image adds to a class's logit.
+
+    An ensemble has a map for each of its heads, and any other model has one.
+
+    Args:
+        subject: A `Learner`, or a model.
+        image: For a learner, anything that its `predict` takes. For a model, a normalised tensor `(C, h, w)`.
+        cls: A class's name or index; by default the predicted class.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+
+    Returns:
+        A `Maps`, with the `image`, the `maps` `(heads, h, w)`, the class as `label`, and each head's `probabilities`.
+        Draw it with `plot_maps`.
+
+    >>> import torch
+    >>> from outheads import swap_head
+    >>> model = swap_head("small", "ensemble:n_heads=4", 10)
+    >>> activation_maps(model, torch.rand(3, 32, 32), 7).maps.shape
+    torch.Size([4, 32, 32])
+    """
     model = model_of(subject)
     x = _batch_of_one(subject, image).as_subclass(Tensor).to(reference(model)).detach()
     committee = model if isinstance(model, Committee) and isinstance(model.fc, CommitteeHead) else None
@@ -189,12 +202,21 @@ def draw_map(ax: Axes, result: Maps, head: int | None = None, *, key: bool = Fal
         bar.set_ticks(colours.get_clim(), labels=["least", "most"], fontsize=8)
 
 # %% ../../nbs/api/analysis/05_maps.ipynb #cd414b4d
-def plot_maps(
-    maps: Maps | Mapping[str, Maps],  # A result of `activation_maps`, or several by name
-    *,
-    heads: int = 9,  # The most heads to show
-) -> Figure:
-    "From `activation_maps`: the image under the mean map, and under those of an ensemble's first `heads`."
+def plot_maps(maps: Maps | Mapping[str, Maps], *, heads: int = 9) -> Figure:
+    """Draw the mean activation map over its image, followed by the maps of an ensemble's first heads.
+
+    Args:
+        maps: A result of `activation_maps`, or a dictionary of them by name.
+        heads: The largest number of heads to show.
+
+    Returns:
+        A figure with a row for each result.
+
+    >>> import torch
+    >>> from outheads import activation_maps, swap_head
+    >>> maps = activation_maps(swap_head("small", "ensemble:n_heads=4", 10), torch.rand(3, 32, 32))
+    >>> figure = plot_maps(maps, heads=2)
+    """
     named = by_name(maps)
     counts = {name: 1 + min(len(each.maps), heads) * (len(each.maps) > 1) for name, each in named.items()}
     figure, tiles = tile_rows(counts)

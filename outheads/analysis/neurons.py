@@ -24,7 +24,7 @@ from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #3eea7641
 def _importance(f: Activations, a: Tensor, classes: Tensor) -> Tensor:
-    "`(n, N)`, for one class an image."
+    "The importance `(n, N)` of each neuron, for one given class in each image."
     if f.linear is not None:
         weight, _ = f.linear
         p = f.head(a).softmax(1)
@@ -36,7 +36,7 @@ def _importance(f: Activations, a: Tensor, classes: Tensor) -> Tensor:
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #63636cfc
 def _summed_importance(f: Activations, a: Tensor) -> Tensor:
-    "`(K, N)`, summed over the images."
+    "The importance `(K, N)` of each neuron for each class, summed over the images."
     if f.linear is not None:
         weight, _ = f.linear
         p = f.head(a).softmax(1)
@@ -81,7 +81,10 @@ def _accuracy(f: Activations, keep: Tensor) -> float:
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #4d7a0300
 def _curve(f: Activations, ranks: Tensor, m: Sequence[int] | None, *, union: bool, keep_top: bool) -> pd.DataFrame:
-    "`ranks` `(K, N)` is each neuron's place in each class's order, from 0."
+    """The accuracy for each number of top neurons.
+
+    `ranks` `(K, N)` is each neuron's rank for each class, from 0.
+    """
     if union:
         ranks = ranks.amin(0, keepdim=True)
     if m is None:
@@ -95,15 +98,29 @@ def _curve(f: Activations, ranks: Tensor, m: Sequence[int] | None, *, union: boo
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #eb84e360
 class Neurons:
-    "The neurons before the output layer of a `Learner`, or of a model on `batches` of `(inputs, labels)`."
+    """Measures how much a classifier depends on single neurons, and how well a few of them classify alone.
+
+    A neuron is one input feature of the output layer. The encoder runs once, when this object is made, so each measure
+    is fast afterwards. Use `from_features` if you already have the features.
+
+    Args:
+        subject: A `Learner`, or a model.
+        batches: Batches of `(inputs, labels)`. Required if `subject` is a model.
+        split: The split of the learner's data to use: `"train"`, `"valid"` or `"test"`.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> batches = [(torch.eye(3), torch.arange(3))]
+    >>> neurons = Neurons(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 3)), batches)
+    >>> neurons.class_importance.shape
+    torch.Size([3, 8])
+    >>> list(neurons.dependency())
+    ['m', 'accuracy']
+    """
 
     def __init__(
-        self,
-        subject: Subject,  # A learner, or a model
-        batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
-        *,
-        split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
-        layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
+        self, subject: Subject, batches: Batches | None = None, *, split: str = "valid", layer: str | None = None
     ) -> None:
         if votes_by_place(model_of(subject), PeakHead):
             raise ValueError("A peak head reads no one vector of neurons. Use Votes or activation_maps.")
@@ -111,7 +128,7 @@ class Neurons:
 
     @classmethod
     def from_features(cls, head: nn.Module, features: Tensor, labels: Tensor) -> Self:
-        "From `features` `(n, N)` that you have cached yourself."
+        "Build it from a `head`, the `features` `(n, N)` that you have computed for it, and their `labels`."
         if features.ndim != 2 or labels.shape != features.shape[:1]:
             raise ValueError(f"features must be (n, N) and labels (n,); got {features.shape} and {labels.shape}.")
         head = own_copy(head)
@@ -153,12 +170,22 @@ class Neurons:
         return self.class_importance.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
 
 # %% ../../nbs/api/analysis/01_neurons.ipynb #471cfce5
-def plot_neurons(
-    neurons: Neurons | Mapping[str, Neurons],  # A `Neurons`, or several by name
-    *,
-    union: bool = False,  # Remove or keep the top neurons of all classes at once
-) -> Figure:
-    "The dependency and expressivity curves of `Neurons`."
+def plot_neurons(neurons: Neurons | Mapping[str, Neurons], *, union: bool = False) -> Figure:
+    """Plot accuracy as each class's most important neurons are removed, and as only they are kept.
+
+    Args:
+        neurons: A `Neurons`, or a dictionary of them by name.
+        union: Remove or keep the top neurons of all classes at once, instead of separately for each class's logit.
+
+    Returns:
+        A figure with two panels: the dependency curves and the expressivity curves.
+
+    >>> import torch
+    >>> from outheads import Neurons, OneToOneHead
+    >>> neurons = Neurons.from_features(OneToOneHead(3, 3), torch.eye(3), torch.arange(3))
+    >>> len(plot_neurons({"1to1": neurons}).axes)
+    2
+    """
     named = neurons if isinstance(neurons, Mapping) else {"model": neurons}
     curves = []
     for name, each in named.items():

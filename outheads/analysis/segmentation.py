@@ -40,12 +40,24 @@ from ..training.predictor import finite, predict_set, rule_of_learner
 from ..utils.checks import check_int
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #642211d5
-def mask_report(
-    learn: Learner,  # Trained on `mask_dls`
-    *,
-    split: str = "valid",  # `"train"`, `"valid"` or `"test"`
-) -> pd.DataFrame:
-    "The `dice` and `jaccard` of each volume and foreground class."
+def mask_report(learn: Learner, *, split: str = "valid") -> pd.DataFrame:
+    """Score a segmentation model on each volume and foreground class, at the scans' original size.
+
+    Args:
+        learn: A learner that was trained on `mask_dls`.
+        split: The split of the learner's data to use: `"train"`, `"valid"` or `"test"`.
+
+    Returns:
+        A DataFrame with a row for each volume and foreground class, with its `dice` and `jaccard` scores and its number
+        of true `pixels`.
+
+    >>> from outheads import head_learner, mask_dls
+    >>> from outheads.data.demo import write_shapes
+    >>> dls = mask_dls(write_shapes("scans", patients=5, slices=2), progress=False)
+    >>> learn = head_learner(dls, "small")
+    >>> {"dice", "jaccard", "pixels"} <= set(mask_report(learn))
+    True
+    """
     task = masks_of(getattr(learn, "dls", None))
     ds = learn.dls[split_index(learn, split)].dataset
     counts = task.y_score(predict_set(learn, ds), ds.cases)
@@ -53,7 +65,7 @@ def mask_report(
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #b71a9a47
 def _head_logits(learn: Learner, slices: Tensor) -> Iterator[Tensor]:
-    "`(heads, K, h, w)` for each slice; one head, unless it is an ensemble."
+    "The logits `(heads, K, h, w)` of each slice. There is one head, unless the model has an ensemble."
     model = learn.model.to(learn.dls.device)
     mean, std = standardising(learn)
     for x in slices.split(max(2**18 // slices[0, 0].numel(), 1)):
@@ -66,7 +78,7 @@ def _head_logits(learn: Learner, slices: Tensor) -> Iterator[Tensor]:
 def _overlays(
     images: Tensor, masks: Mapping[str, Sequence[ArrayLike]], doubts: Sequence[ndarray], classes: list[str]
 ) -> Figure:
-    "A row of `images` under each set of `masks`, and one under the `doubts` if there are any."
+    "Draw `images` under each set of `masks`, a row for each, and under the disagreement maps `doubts`, if any."
     names = list(masks)
     if len(doubts):
         names.append("disagreement")
@@ -94,13 +106,23 @@ def _fullest(ds: ImageSet, n: int) -> list[int]:
     return np.lexsort((-sizes, ranks))[:n].tolist()
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #214f0e35
-def plot_masks(
-    learn: Learner,  # Trained on `mask_dls`
-    *,
-    split: str = "valid",  # `"train"`, `"valid"` or `"test"`
-    n: int = 6,  # How many slices
-) -> Figure:
-    "Truth and prediction over `n` slices."
+def plot_masks(learn: Learner, *, split: str = "valid", n: int = 6) -> Figure:
+    """Draw the true and the predicted masks over the slices that have the most foreground.
+
+    Args:
+        learn: A learner that was trained on `mask_dls`.
+        split: The split of the learner's data to use: `"train"`, `"valid"` or `"test"`.
+        n: The number of slices.
+
+    Returns:
+        A figure with a row of true masks, a row of predictions and, for an ensemble, a row of its heads' disagreement.
+
+    >>> from outheads import head_learner, mask_dls
+    >>> from outheads.data.demo import write_shapes
+    >>> dls = mask_dls(write_shapes("scans", patients=5, slices=2), progress=False)
+    >>> learn = head_learner(dls, "small")
+    >>> figure = plot_masks(learn, n=2)
+    """
     task = masks_of(getattr(learn, "dls", None))
     ds = learn.dls[split_index(learn, split)].dataset
     rows = _fullest(ds, check_int("n", n))
@@ -127,7 +149,7 @@ class Segmentation:
         write_mask(Path(path).expanduser(), self._scan, self.mask, self._values)
 
     def plot(self, n: int = 6) -> Figure:
-        "The prediction over `n` slices, spread through the scan."
+        "The prediction over `n` slices, evenly spaced through the scan."
         rows = np.unique(np.linspace(0, len(self.mask), check_int("n", n) + 2)[1:-1].astype(int))
         doubts = [] if self.disagreement is None else list(self.disagreement[rows])
         images = network_input(self._scan, None)[rows]
@@ -142,11 +164,24 @@ def _one_scan(item: AnyImage | Scan, reader: ScanReader) -> Scan:
     return reader.read_files(one_scan_in(folder).files)
 
 # %% ../../nbs/api/analysis/08_segmentation.ipynb #9fd7b8da
-def segment(
-    learn: Learner,  # Trained on `mask_dls`, or opened from a file
-    scan: AnyImage | Scan,  # An image, a volume's file, or the folder of a DICOM series
-) -> Segmentation:
-    "The mask that `learn` predicts for one `scan`."
+def segment(learn: Learner, scan: AnyImage | Scan) -> Segmentation:
+    """Predict the segmentation mask of one scan.
+
+    Args:
+        learn: A learner that was trained on `mask_dls`, or opened from a model file.
+        scan: An image, a volume's file, or the folder of a DICOM series.
+
+    Returns:
+        A `Segmentation`. Its `mask` holds class indices `(slices, height, width)` at the scan's original size,
+        `save(path)` writes that with the scan's geometry, and `plot()` draws it.
+
+    >>> from outheads import head_learner, mask_dls
+    >>> from outheads.data.demo import write_shapes
+    >>> dls = mask_dls(write_shapes("scans", patients=5, slices=2), progress=False)
+    >>> learn = head_learner(dls, "small")
+    >>> segment(learn, "scans/images/patient00_000.png").mask.shape
+    (1, 24, 32)
+    """
     task, reader = masks_of(getattr(learn, "dls", None)), learn.dls.train_ds.reader
     try:
         read = _one_scan(scan, reader)

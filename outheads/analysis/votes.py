@@ -35,14 +35,14 @@ NO_VOTE = -1
 
 
 def cast_votes(logits: Tensor) -> Tensor:
-    "From `(..., K)` to the index of each one's highest logit, or `NO_VOTE` if several share it."
+    "The index of the highest logit along the last dimension, or `NO_VOTE` where there is a tie."
     top, index = logits.max(-1)
     tied = (logits == top[..., None]).sum(-1) > 1
     return index.masked_fill(tied, NO_VOTE)
 
 # %% ../../nbs/api/analysis/03_votes.ipynb #0bd3c992
 def disagreement(logits: Tensor) -> Tensor:
-    "In nats, from `(B, H, K, ...)` to `(B, ...)`."
+    "The mutual information between head and prediction, in nats: from `(B, H, K, ...)` to `(B, ...)`."
     p = logits.float().softmax(2)
     entropy_of_mean = torch.special.entr(p.mean(1)).sum(1)
     mean_entropy = torch.special.entr(p).sum(2).mean(1)
@@ -50,15 +50,32 @@ def disagreement(logits: Tensor) -> Tensor:
 
 # %% ../../nbs/api/analysis/03_votes.ipynb #83b33058
 class Votes:
-    "The `logits` `(images, heads, classes)` of an ensemble's heads or a dense head's places. Built like `Neurons`."
+    """The separate predictions of an ensemble's heads: their accuracy, their agreement, and whether it finds errors.
 
-    def __init__(
-        self,
-        subject: Subject,  # A learner, or a model
-        batches: Batches | None = None,  # Of `(inputs, labels)`; a model needs them
-        *,
-        split: str = "valid",  # Of a learner's data: `"train"`, `"valid"` or `"test"`
-    ) -> None:
+    A head *votes* for the class with its highest logit, and abstains on a tie. With a dense or a peak head, the
+    positions of the last feature map take the role of the heads.
+
+    Args:
+        subject: A `Learner`, or a model.
+        batches: Batches of `(inputs, labels)`. Required if `subject` is a model.
+        split: The split of the learner's data to use: `"train"`, `"valid"` or `"test"`.
+
+    Attributes:
+        logits: Every head's logits, `(images, heads, classes)`.
+        labels: The true class indices, `(images,)`.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> from outheads import EnsembleHead
+    >>> model = nn.Sequential(nn.Linear(8, 12), EnsembleHead(12, 3))
+    >>> votes = Votes(model, [(torch.rand(6, 8), torch.arange(6) % 3)])
+    >>> votes.logits.shape
+    torch.Size([6, 4, 3])
+    >>> list(votes.images)
+    ['correct', 'confidence', 'disagreement', 'dissent']
+    """
+
+    def __init__(self, subject: Subject, batches: Batches | None = None, *, split: str = "valid") -> None:
         model, self._decide = model_of(subject), Decider.of(subject)
         self._together = soft_peak if votes_by_place(model, PeakHead) else partial(torch.mean, dim=1)
         if votes_by_place(model):
@@ -77,26 +94,26 @@ class Votes:
 
     @property
     def turnout(self) -> pd.Series:
-        "For each head, the share of images on which it votes."
+        "For each head, the fraction of images on which it votes and does not abstain."
         voting = cast_votes(self.logits) != NO_VOTE
         return pd.Series(voting.double().mean(0).numpy(), name="turnout")
 
     @property
     def accuracy(self) -> pd.Series:
-        "For each head, the share of all images on which it votes for the true class."
+        "For each head, the fraction of all images on which it votes for the true class."
         correct = cast_votes(self.logits) == self.labels[:, None]
         return pd.Series(correct.double().mean(0).numpy(), name="accuracy")
 
     @property
     def agreement(self) -> pd.DataFrame:
-        "For each pair of heads, the share of all images on which both vote, and for the same class."
+        "For each pair of heads, the fraction of all images on which both vote, and for the same class."
         votes = cast_votes(self.logits).numpy()
         voting = votes != NO_VOTE
         return pd.DataFrame(np.array([(voting & (votes == column[:, None])).mean(0) for column in votes.T]))
 
     @property
     def images(self) -> pd.DataFrame:
-        "For each image: if it is `correct`, its `confidence`, `disagreement`, and the share of votes in `dissent`."
+        "For each image: whether it is `correct`, and its `confidence`, `disagreement` and `dissent`."
         together = self._together(self.logits)
         predicted = self._decide(together)
         confidence = together.double().softmax(1).gather(1, predicted[:, None])[:, 0]
@@ -112,7 +129,7 @@ class Votes:
         return pd.DataFrame({name: column.numpy() for name, column in columns.items()})
 
     def error_detection(self) -> pd.Series:
-        "How well each score tells wrong predictions from right ones, as AUROC: 0.5 is chance. NaN if all are alike."
+        "The AUROC of each uncertainty score for detecting errors; NaN if all predictions are right, or all wrong."
         images = self.images
         wrong = ~images["correct"]
         doubts = images.drop(columns="correct").assign(confidence=-images["confidence"])
@@ -121,10 +138,22 @@ class Votes:
         return doubts.apply(lambda doubt: roc_auc_score(wrong, doubt)).rename("auroc")
 
 # %% ../../nbs/api/analysis/03_votes.ipynb #a0325bb8
-def plot_votes(
-    votes: Votes | Mapping[str, Votes],  # A `Votes`, or several by name
-) -> Figure:
-    "From `Votes`: each head's accuracy, and the accuracy that is left as the most doubtful images are set aside."
+def plot_votes(votes: Votes | Mapping[str, Votes]) -> Figure:
+    """Plot each head's accuracy, and the ensemble's accuracy as its most uncertain predictions are rejected.
+
+    Args:
+        votes: A `Votes`, or a dictionary of them by name.
+
+    Returns:
+        A figure with two panels.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> from outheads import EnsembleHead, Votes
+    >>> model = nn.Sequential(nn.Linear(8, 12), EnsembleHead(12, 3))
+    >>> len(plot_votes(Votes(model, [(torch.rand(6, 8), torch.arange(6) % 3)])).axes)
+    2
+    """
     figure, (left, right) = panel_row(2, 4)
     for name, each in by_name(votes).items():
         images = each.images

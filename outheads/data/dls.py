@@ -36,7 +36,7 @@ from ..utils.notices import say
 # %% ../../nbs/api/data/10_dls.ipynb #2ca36b6f
 @dataclass(frozen=True, eq=False, repr=False)
 class Origins:
-    "A source, read and split once, with what was asked of it. It is pickled as `None`."
+    "A source that has been read and split, with the arguments that were given. It is pickled as `None`."
 
     corpus: Corpus
     fold: Fold
@@ -98,20 +98,43 @@ class Origins:
 # %% ../../nbs/api/data/10_dls.ipynb #57e9fd69
 @takes(Options, without=["slices"])
 def image_dls(
-    source: Source,  # A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders` or a set's name
+    source: Source,
     *,
-    size: Size | None = None,  # A side or `(height, width)`; by default the images' own up to 224, or the network's
-    bs: int | None = None,  # Batch size; by default the recipe's
-    per_class: int | None = None,  # Training images a class, counted after validation is set aside
-    valid_pct: float = 0.2,  # The share of each class for validation, if the source has no such split
-    recipe: Recipe | str | None = None,  # Sets the preprocessing, and is inherited by `head_learner`
-    flip: bool | None = None,  # `False` turns off the recipe's flips, as digits and text need; labels with sides do too
-    memory: float = MEMORY_GIB,  # GiB of decoded images to keep; any more are read from disk batch by batch
-    seed: int = 0,  # For the split, the batch order and the augmentation
-    progress: bool = True,  # Say what was found and which recipe is used, and show a bar if reading is slow
-    **options: Any,  # How to read the source
+    size: Size | None = None,
+    bs: int | None = None,
+    per_class: int | None = None,
+    valid_pct: float = 0.2,
+    recipe: Recipe | str | None = None,
+    flip: bool | None = None,
+    memory: float = MEMORY_GIB,
+    seed: int = 0,
+    progress: bool = True,
+    **options: Any,
 ) -> DataLoaders:
-    "Training and validation loaders, and as `dls[2]` a test loader if the source has test images."
+    """Read labelled images, split them, and return fastai `DataLoaders`.
+
+    Args:
+        source: A folder, zip, table, `.npz` file, `(images, labels)`, `Dataset`, `DataLoaders`, or the name of a data
+            set.
+        size: A side or `(height, width)`; by default the images' own size up to 224, or the size that the network
+            expects.
+        bs: The batch size; by default the recipe's.
+        per_class: The number of training images to keep in each class, counted after the validation set is held out.
+        valid_pct: The fraction of each class to hold out for validation, if the source has no such split.
+        recipe: A `Recipe` or its name. It sets the preprocessing, and `head_learner` inherits it.
+        flip: `False` turns off the recipe's flips, as digits and text need. Labels that name a side turn them off too.
+        memory: The GiB of decoded images to keep in memory. Any more are read from disk, batch by batch.
+        seed: The seed for the split, the batch order and the augmentation.
+        progress: Print what was found and which recipe is used, and show a progress bar if reading is slow.
+
+    Returns:
+        Training and validation loaders, and a test loader as `dls[2]` if the source has test images.
+
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), size=16, bs=8, per_class=4, progress=False)
+    >>> len(dls.train_ds), tuple(dls.one_batch()[0].shape)
+    (40, (8, 3, 16, 16))
+    """
     reading = Options(**options, slices=False)
     splitting = Splitting(valid_pct=valid_pct, per_class=per_class, seed=seed)
     listing = list_source(source, reading)
@@ -123,21 +146,47 @@ def image_dls(
 # %% ../../nbs/api/data/10_dls.ipynb #b3a812ea
 @takes(Options, without=["task", "per_patient", "slices", *TABLE_OPTIONS])
 def mask_dls(
-    images: Folder,  # A folder or zip of images, NIfTI or MetaImage volumes, or DICOM series
-    masks: Folder | None = None,  # That of their masks, if they are not in `images` too
+    images: Folder,
+    masks: Folder | None = None,
     *,
-    size: Size | None = None,  # A side or `(height, width)`; by default the slices' own, up to 256
-    bs: int | None = None,  # Batch size; by default the recipe's
-    valid_pct: float = 0.2,  # The share of patients for validation, if the source has no such split
-    test: Folder | tuple[Folder, Folder] | None = None,  # An external test set: `(images, masks)`, or one folder
-    recipe: Recipe | str | None = None,  # By default `"masks"`; it is inherited by `head_learner`
-    flip: bool | None = None,  # By default off, since organs have sides
-    memory: float = MEMORY_GIB,  # The most GiB that the slices may take
-    seed: int = 0,  # For the split, the batch order and the augmentation
-    progress: bool = True,  # Say what was found, and how the masks' values map to classes
-    **options: Any,  # How to read them; `classes` names each mask value, the background first, or says `"ignore"`
+    size: Size | None = None,
+    bs: int | None = None,
+    valid_pct: float = 0.2,
+    test: Folder | tuple[Folder, Folder] | None = None,
+    recipe: Recipe | str | None = None,
+    flip: bool | None = None,
+    memory: float = MEMORY_GIB,
+    seed: int = 0,
+    progress: bool = True,
+    **options: Any,
 ) -> DataLoaders:
-    "Loaders of slices and their masks, split by patient; `dls[2]` is the test set, if there is one."
+    """Read scans and their segmentation masks, split them by patient, and return fastai `DataLoaders` of slices.
+
+    The option `classes` names each value in the masks, the background first. A value named `"ignore"` is left out of
+    the loss and the scores.
+
+    Args:
+        images: A folder or zip of images, NIfTI or MetaImage volumes, or DICOM series.
+        masks: The folder or zip of their masks, unless those are in `images` too.
+        size: A side or `(height, width)`; by default the slices' own size, up to 256.
+        bs: The batch size; by default the recipe's.
+        valid_pct: The fraction of patients to hold out for validation, if the source has no such split.
+        test: An external test set: `(images, masks)`, or one folder with both.
+        recipe: A `Recipe` or its name; by default `"masks"`. `head_learner` inherits it.
+        flip: Whether to flip training images. It is off by default, since anatomy is not symmetric.
+        memory: The most memory that the slices may take, in GiB.
+        seed: The seed for the split, the batch order and the augmentation.
+        progress: Print what was found, and how the masks' values map to classes.
+
+    Returns:
+        Training and validation loaders, and a test loader as `dls[2]` if there is a test set.
+
+    >>> from outheads.data.demo import write_shapes
+    >>> folder = write_shapes("scans", patients=5, slices=2)
+    >>> images, masks = mask_dls(folder / "images", folder / "masks", size=16, bs=4, progress=False).one_batch()
+    >>> tuple(images.shape), tuple(masks.shape)
+    ((4, 3, 16, 16), (4, 16, 16))
+    """
     reading = Options(**options)
     splitting = Splitting(valid_pct=valid_pct, seed=seed)
     listing = list_source(Paired(images, masks, test), reading)

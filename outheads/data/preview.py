@@ -143,16 +143,36 @@ def _warnings_or_error() -> Iterator[list[str]]:
 # %% ../../nbs/api/data/11_preview.ipynb #5ead1dda
 @takes(Options)
 def check(
-    source: Source,  # As in `image_dls`; or, with `masks`, as in `mask_dls`
+    source: Source,
     *,
-    masks: str | os.PathLike[str] | None = None,  # To segment: the folder of masks, which may be `source` itself
-    test: Source = None,  # Test images, as in `compare`
-    size: Size | None = None,  # As in `image_dls`
-    recipe: Recipe | str | None = None,  # As in `image_dls`
-    memory: float = MEMORY_GIB,  # As in `image_dls`
-    **options: Any,  # How to read it
+    masks: str | os.PathLike[str] | None = None,
+    test: Source = None,
+    size: Size | None = None,
+    recipe: Recipe | str | None = None,
+    memory: float = MEMORY_GIB,
+    **options: Any,
 ) -> Check:
-    "Read `source`, and show its task, classes, patients, sizes, copies and images."
+    """Show how a data set is read, before any training: its task, classes, patients, image sizes and duplicates.
+
+    Broken files are listed among the warnings, and do not stop the check.
+
+    Args:
+        source: The data, as in `image_dls`; or, with `masks`, as in `mask_dls`.
+        masks: For segmentation, the folder of masks, which may be `source` itself.
+        test: Test images, as in `compare`.
+        size: The image size, as in `image_dls`.
+        recipe: The recipe that sets the preprocessing, as in `image_dls`.
+        memory: The GiB of decoded images to keep in memory, as in `image_dls`.
+
+    Returns:
+        A `Check`, which prints as a summary. It has the `task`, the tables `counts`, `sizes` and `copies` (duplicates),
+        and the `warnings`. Its `plot()` shows training images as the network will see them.
+
+    >>> from outheads.data.demo import digits
+    >>> images, labels = digits()
+    >>> check((images[:100], labels[:100])).task
+    'classes'
+    """
     reading = replace(Options(**options), skip_broken=True)
     with _warnings_or_error() as warnings:
         listing = list_source(source, reading, masks=masks, test=test)

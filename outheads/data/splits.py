@@ -204,7 +204,7 @@ def _check_groups(members: Splittables) -> None:
         if member.group is not None and homes.setdefault(member.group, member.split) != member.split:
             raise ValueError(
                 f"Group {member.group!r} is in both {homes[member.group]} and {member.split} ({member.id}), which "
-                "would flatter the scores. Move its images to one side, or let folds= split afresh; or, if they "
+                "is data leakage. Move its images to one side, or let folds= split afresh; or, if they "
                 "are not one patient's, say how to tell with groups=, or that there are none with groups=False "
                 "(--no-groups)."
             )
@@ -307,18 +307,18 @@ def draw_folds(members: Splittables, how: Splitting) -> list[Fold]:
     if how.folds is None:
         return [_complete(*without_parted_copies(train, valid, test), how)]
     with _drawing(train) as leaders:
-        parts = [_following(train, part) for part, _ in _parts(leaders, how.folds, [0, 3])]
+        parts = [_following(train, part) for part, _ in _parts(leaders, how.folds, [how.seed, 3])]
     return [_complete(rest, [], part, how) for part, rest in parts]
 
 # %% ../../nbs/api/data/06_splits.ipynb #9f5e0f1d
 INNER_FOLDS = 5
 
 
-def inner_parts(members: Splittables) -> list[list[int]]:
+def inner_parts(members: Splittables, seed: int = 0) -> list[list[int]]:
     "The positions of `members`, in parts that keep groups and copies whole."
     with _drawing(members) as leaders:
         k = min(INNER_FOLDS, len(set(_groups(leaders))), max(Counter(member.stratum for member in leaders).values()))
         if k < 2:
             raise ValueError("Tuning needs two patients, and two images of some class, to train on. Add data.")
-    parts = [_following(members, part)[0] for part, _ in _parts(leaders, k, [0, 4])]
+    parts = [_following(members, part)[0] for part, _ in _parts(leaders, k, [seed, 4])]
     return [[member.position for member in part] for part in parts if part]

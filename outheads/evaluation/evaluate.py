@@ -189,23 +189,48 @@ def _as_asked(
     return Evaluation(replace(scored, internal={k: each for k, each in scored.internal.items() if k not in changed}))
 
 # %% ../../nbs/api/evaluation/05_evaluate.ipynb #5bd747ca
-@takes(Options, without=["task", "same_scale", "slices"])
+@takes(Options, without=["task", "same_scale", "slices"], per_patient=None)
 def evaluate(
-    learn: Learner,  # Anyone's: for classes, several labels, a number or masks
-    source: Source = None,  # Labelled images from elsewhere, as in `image_dls`; by default the learner's own
+    learn: Learner,
+    source: Source = None,
     *,
-    masks: str | os.PathLike[str] | None = None,  # For a model of masks: their folder, if they are not in `source`
-    split: str | None = None,  # `"train"`, `"valid"` or `"test"`; of a source also `"all"`, and by default its test set
-    dl: DataLoader | None = None,  # A loader with labels to score in place of `split`; classes are matched by name
-    groups: Values | Groups | None = None,  # The patients' column, or each scored example's patient; ours know theirs
-    sensitivity: float | None = None,  # Choose, on validation data, a threshold that finds this prevalence
-    positive: str | None = None,  # The positive class, by default the evident one; for grades, such as `"2 or above"`
-    prevalence: float | None = None,  # Of the positive class, in a population for which PPV and NPV are wanted
-    new_patients: bool = False,  # The `source` numbers its own patients, so one with a training patient's id is another
-    out: str | os.PathLike[str] | None = None,  # A new folder for the report on a `source`
-    **options: Any,  # How to read the source
+    masks: str | os.PathLike[str] | None = None,
+    split: str | None = None,
+    dl: DataLoader | None = None,
+    groups: Values | Groups | None = None,
+    sensitivity: float | None = None,
+    positive: str | None = None,
+    prevalence: float | None = None,
+    new_patients: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Evaluation:
-    "Scores with 95% CIs, and the figures that explain them. `learn` is not changed."
+    """Score a model on its own validation or test images, or on an external set, with 95% CIs.
+
+    Args:
+        learn: Any fastai learner for classes, multi-label data, regression or masks. It is not changed.
+        source: Labelled images from elsewhere, as in `image_dls`. By default the learner's own data are scored.
+        masks: For a model of masks, their folder, if they are not in `source`.
+        split: `"train"`, `"valid"` or `"test"`, and of a source also `"all"`. By default the learner's validation set,
+            or the source's test set if it has one.
+        dl: A loader with labels, to score in place of `split`. Classes are matched by name.
+        groups: The patients' column, or each scored example's patient. Loaders from `image_dls` know theirs.
+        sensitivity: Set the decision threshold to reach this sensitivity on validation data.
+        positive: The positive class, if that is not evident; for grades a cut-off, such as `"2 or above"`.
+        prevalence: That of the positive class, in a population for which PPV and NPV are wanted.
+        new_patients: The `source` numbers its own patients, so one with a training patient's id is another person.
+        out: A new folder, for the report on a `source`.
+
+    Returns:
+        An `Evaluation`, with a `table` of metrics, the `predictions`, and the figures that explain them.
+
+    >>> from sklearn.datasets import load_digits
+    >>> from outheads import head_learner, image_dls
+    >>> digits = load_digits()
+    >>> learn = head_learner(image_dls((digits.images / 16, digits.target), per_class=2, progress=False), "small")
+    >>> evaluate(learn).table.columns[:3].tolist()
+    ['value', 'low', 'high']
+    """
     if not isinstance(learn, Learner):
         raise TypeError(f"evaluate takes a Learner, got a {type(learn).__name__}. For a study, give study.learner().")
     if sensitivity is not None:

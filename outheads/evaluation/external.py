@@ -57,7 +57,7 @@ from ..utils.files import csv_text, write_text
 # %% ../../nbs/api/evaluation/09_external.ipynb #4a9947b8
 class ExternalSet(NamedTuple):
     examples: list[Example]  # those that are scored
-    cases: list[Case]  # their right answers
+    cases: list[Case]  # their targets
     task: Task  # the model's, as it reads their labels
     lacking: list[str]  # the model's labels that they have no column for
     description: str
@@ -165,7 +165,7 @@ def scored_external(learn: Learner, external: ExternalSet) -> Scored:
     about = known_provenance(learn).about
     scored = replace(
         scored_set(task, y_score, cases, ds, "external"),
-        decisions=task.decisions(y_score.numpy()) if isinstance(task, MultiLabel) else None,  # at the loss's own cut
+        decisions=task.decisions(y_score.numpy()) if isinstance(task, MultiLabel) else None,  # at the loss's threshold
         deciding=next((metric for metric in task.metrics if metric.name == about.get("metric")), None),
         unfamiliar=unfamiliar,
         overlap=external.overlap,

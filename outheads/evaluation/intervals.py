@@ -152,7 +152,7 @@ def _never_narrower(
 class Sample:
     "How the examples of a test set depend on each other, and the intervals that follow."
 
-    patients: ndarray  # a number for each example, from 0
+    patients: ndarray  # the index of each example's patient, from 0
     folds: int = 1  # of the cross-validation whose predictions are pooled
     blocks: int = 400  # beyond so many patients, they are left out in random blocks
 

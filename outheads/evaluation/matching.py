@@ -78,7 +78,7 @@ class Matching:
         return torch.where(named, places[(y * named).long()], y)
 
     def columns(self, y: Tensor) -> Tensor:
-        "For several labels `(n, K)`. Those that are `lacking` get 0."
+        "For multi-label, `(n, K)`. Those that are `lacking` get 0."
         self._check(y.any(0).nonzero()[:, 0])
         return y @ y.new_tensor([[theirs == ours for ours in self.ours] for theirs in self.theirs])
 
@@ -105,7 +105,7 @@ Loader = TypeVar("Loader")
 
 
 def standardised_for(learn: Learner | nn.Module, loader: Loader) -> Loader:
-    "`loader`, with the statistics of `learn` if it has only its own data's."
+    "`loader`, with the normalisation statistics of `learn` if its own were only taken from its data."
     theirs, own = normalizer(loader), normalizer(getattr(learn, "dls", None))
     if not isinstance(theirs, DataNormalize) or own is None or own is theirs:
         return loader

@@ -36,7 +36,7 @@ def _as_numbers(cells: pd.Series) -> pd.Series | None:
 
 
 def levels_of(cells: pd.Series, patients: ndarray) -> ndarray:
-    "A number for the level of each of `cells`."
+    "The index of the level of each of `cells`."
     numbers = _as_numbers(cells)
     values = cells.str.casefold() if numbers is None else pd.qcut(numbers.rank(), 5, labels=False, duplicates="drop")
     codes = pd.Series(pd.factorize(values)[0])
@@ -95,7 +95,7 @@ def _within(scores: ndarray, true: ndarray, levels: ndarray, weights: ndarray) -
 
 # %% ../../nbs/api/evaluation/11_shortcuts.ipynb #cbf34b43
 def restates_label(cells: pd.Series, scored: Scored) -> bool:
-    "Whether the column `cells` gives away the answers of `scored`."
+    "Whether the column `cells` gives away the targets of `scored`."
     _, _, true = _outcomes(scored)
     true = true[:, np.minimum(true.sum(0), (~true).sum(0)) >= CROWD]
     if not true.size or scored.n_patients < CROWD:

@@ -197,7 +197,7 @@ class LabelsView(View):
         return figures.colour_of(names.index(asked.yes)) if asked and asked.yes in names else GREY
 
     def bins(self) -> pd.DataFrame:
-        "For each bin of claims, their mean `probability` and `count`, and the share that came true."
+        "For each bin of claims, their mean `probability` and `count`, and the fraction that came true."
         claimed, true, *_ = self.claimed()
         places, rows = np.minimum(10 * claimed, 9).astype(int), []
         for place in np.unique(places):
@@ -236,7 +236,7 @@ class LabelsView(View):
 
 # %% ../../nbs/api/evaluation/03_views.ipynb #14927179
 def confusion(scored: Scored) -> ndarray:
-    "Counts, with a row for each true class and a column for each given one."
+    "Counts, with a row for each true class and a column for each predicted one."
     return confusion_matrix(scored.y_true, scored.y_pred, labels=range(len(scored.task.names)))
 
 

@@ -79,18 +79,29 @@ class Configured(nn.Module):
 
 # %% ../../nbs/api/heads/00_base.ipynb #3ca83c6e
 class Head(Configured):
-    "Turns features `(B, n_in, ...)` into logits `(B, n_out, ...)`. Subclasses define `logits`."
+    """The base class of output layers, which turn features `(B, n_in, ...)` into logits `(B, n_out, ...)`.
+
+    A subclass defines `logits`. Its options are keyword-only arguments, each kept in an attribute of the same name.
+    They are saved in the `state_dict`, so that a checkpoint only loads into the same kind of head.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+
+    >>> import torch
+    >>> class GroupMeans(Head):
+    ...     def logits(self, x):
+    ...         return x.unflatten(1, (self.n_out, -1)).mean(2)
+    >>> GroupMeans(4, 2)(torch.tensor([[1.0, 3.0, 5.0, 7.0]]))
+    tensor([[2., 6.]])
+    """
 
     selects: ClassVar[bool] = False  # True if the logits are features themselves, not sums of them
     single_label: ClassVar[bool] = False  # True if the logits cannot vary independently
     gives_members = False  # True if in training it gives `(B, H, n_out)`, of which each of the H has its own loss
     grid: ClassVar[dict[str, tuple[float, ...]]] = {}  # values of its options for `compare` to try
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-    ) -> None:
+    def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__()
         self.n_in = check_int("n_in", n_in)
         self.n_out = check_int("n_out", n_out)

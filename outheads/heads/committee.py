@@ -15,9 +15,20 @@ from .base import Head
 
 # %% ../../nbs/api/heads/08_committee.ipynb #587b19ec
 class CommitteeHead(Head):
-    """The weighted sum of M members' logits, which it is given side by side as `(B, M·K)`.
+    """The stacking layer of a committee: a weighted sum of the logits of M members, plus a bias.
 
-    In training mode it returns `(B, M, K)`. `head_learner` and `set_head` build and fit it, for `head="committee"`.
+    A committee is a stacked ensemble of linear probes on several layers of a network. This layer takes their logits
+    side by side, as `(B, M·K)`. It returns `(B, K)` in eval mode, and each member's calibrated logits `(B, M, K)` in
+    training mode. `head_learner` and `set_head` build and fit it for `head="committee"`; until it is fitted, it takes
+    the mean.
+
+    Args:
+        n_in: The number of members times the number of classes, M·K.
+        n_out: The number of classes, K.
+
+    >>> import torch
+    >>> CommitteeHead(4, 2).eval()(torch.tensor([[1.0, 2.0, 3.0, 4.0]]))
+    tensor([[2., 3.]])
     """
 
     gives_members = True
@@ -26,11 +37,7 @@ class CommitteeHead(Head):
     member_scales: Tensor
     member_biases: Tensor
 
-    def __init__(
-        self,
-        n_in: int,  # M·K
-        n_out: int,  # The number of classes
-    ) -> None:
+    def __init__(self, n_in: int, n_out: int) -> None:
         super().__init__(n_in, n_out)
         n_members = n_in // n_out
         self.register_buffer("weights", torch.full((n_members,), 1 / n_members))

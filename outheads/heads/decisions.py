@@ -16,7 +16,7 @@ from torch import Tensor
 
 # %% ../../nbs/api/heads/03_decisions.ipynb #b8ce9e9b
 def as_probabilities(predicted: Tensor) -> Tensor:
-    "`predicted` `(n, K, ...)`, after a softmax unless it has had one."
+    "`predicted` `(n, K, ...)` as probabilities: a softmax is applied if it holds logits."
     predicted = predicted.as_subclass(Tensor)
     done = predicted.min() >= 0 and (predicted.sum(1) - 1).abs().max() < 1e-2
     return predicted if done else predicted.softmax(1)
@@ -27,10 +27,11 @@ class Rule:
     "How probabilities become a decision. Subclasses define `decide`."
 
     name: ClassVar[str]
+    in_words: ClassVar[str] = "The model decides by a rule of its own."  # why it may not pick the most probable class
 
     @classmethod
     def fitted(cls, training_counts: Tensor, probabilities: Tensor, labels: Tensor | None = None) -> Self:
-        "The rule for a model that saw so many images of each class, with held-out `probabilities` and their `labels`."
+        "Fit the rule to the training set's class counts, and to held-out `probabilities` and their `labels`."
         raise NotImplementedError
 
     def decide(self, probabilities: Tensor) -> Tensor:
@@ -44,12 +45,13 @@ class Rule:
 # %% ../../nbs/api/heads/03_decisions.ipynb #460a071e
 @dataclass(frozen=True)
 class ByThreshold(Rule):
-    "Decides for the class with the index `positive` from `threshold` up, and else for the likeliest other."
+    "Predicts the class `positive` if its probability is at least `threshold`, and else the most probable other."
 
     threshold: float
     positive: int
 
     name = "threshold"
+    in_words = "The model has a decision threshold, which was set for a sensitivity."
 
     def decide(self, probabilities: Tensor) -> Tensor:
         found = probabilities[:, self.positive].double() >= torch.tensor(self.threshold, dtype=torch.float64)
@@ -78,11 +80,12 @@ def without_threshold(rule: Rule | None) -> Rule | None:
 # %% ../../nbs/api/heads/03_decisions.ipynb #6673661c
 @dataclass(frozen=True)
 class ByShares(Rule):
-    "Decides for the class whose probability is the greatest multiple of its share."
+    "Predicts the class with the highest ratio of probability to prevalence."
 
     shares: tuple[float, ...]
 
     name = "shares"
+    in_words = "The model's decision rule favours classes that are rare, or were given more weight."
 
     @classmethod
     def fitted(cls, training_counts: Tensor, probabilities: Tensor, labels: Tensor | None = None) -> Self:
@@ -94,7 +97,7 @@ class ByShares(Rule):
 
 # %% ../../nbs/api/heads/03_decisions.ipynb #e7ab9f1f
 class ByRoots(ByShares):
-    "`ByShares`, with the roots of the shares."
+    "Like `ByShares`, but divides by the square roots of the prevalences."
 
     name = "roots"
 
@@ -107,18 +110,19 @@ SURE = 0.99
 
 
 def expected_grade(probabilities: Tensor) -> Tensor:
-    "`(n, ...)`, from `probabilities` `(n, K, ...)`."
+    "The probability-weighted mean grade `(n, ...)`, from `probabilities` `(n, K, ...)`."
     grades = probabilities.new_tensor(list(range(probabilities.shape[1])))
     return (probabilities.movedim(1, -1) * grades).sum(-1)
 
 
 @dataclass(frozen=True)
 class ByCuts(Rule):
-    "Decides for the grade that is the number of `cuts` below the expected grade."
+    "Predicts the grade by thresholds: it is the number of `cuts` below the expected grade."
 
     cuts: tuple[float, ...]
 
     name = "cuts"
+    in_words = "The model decides by the expected grade: the mean of the grades, weighted by their probabilities."
 
     @classmethod
     def fitted(cls, training_counts: Tensor, probabilities: Tensor, labels: Tensor | None = None) -> Self:

@@ -18,7 +18,7 @@ from .paper import TrainedHead, linear, uniform_init
 
 # %% ../../nbs/api/heads/04_grades.ipynb #3d7da5b6
 class RuledHead(TrainedHead):
-    "A trained head that carries a `rule`. Subclasses say which kind."
+    "A trained head with a decision `rule`. Subclasses choose its kind."
 
     single_label = True
     kind: ClassVar[type[ByShares | ByCuts]]
@@ -46,7 +46,7 @@ class RuledHead(TrainedHead):
 
     @property
     def looks_ahead(self) -> bool:
-        "Whether settling needs held-out images."
+        "Whether fitting the rule needs held-out images."
         return self.kind is ByCuts
 
     @property
@@ -78,27 +78,82 @@ class RuledHead(TrainedHead):
 
 # %% ../../nbs/api/heads/04_grades.ipynb #3dcc199c
 class AdjustedHead(RuledHead):
-    "The plain head, deciding with each probability divided by its class's share."
+    """A plain head for imbalanced classes, which divides each probability by the class's prevalence to decide.
+
+    This decision rule maximises the expected balanced accuracy, and leaves the logits as they are. `head_learner` fits
+    it during training; in your own loop, call `settle`. Until then `rule` is `None`.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+
+    >>> import torch
+    >>> from outheads import settle
+    >>> head = AdjustedHead(8, 2)
+    >>> settle(head, torch.tensor([0] * 9 + [1]))
+    >>> head.rule(torch.tensor([[0.8, 0.2]]))  # 20% is twice the prevalence of class 1
+    tensor([1])
+    """
 
     kind = ByShares
     ordered = False
 
 # %% ../../nbs/api/heads/04_grades.ipynb #bc1d0e26
 class OrdinalHead(RuledHead):
-    "One trained score, cut into grades."
+    """An ordinal head (the adjacent-category model): one trained score, with thresholds between the grades.
+
+    It trains with the usual cross-entropy. The thresholds are on the expected grade, and are fitted on held-out images,
+    by `head_learner` during training or by `settle` in your own loop.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of grades, K, which are ordered by their indices.
+
+    >>> import torch
+    >>> head = OrdinalHead(512, 5)
+    >>> head.weight.shape, head(torch.rand(4, 512)).shape
+    (torch.Size([1, 512]), torch.Size([4, 5]))
+    """
 
     kind = ByCuts
     one_score = True
 
 # %% ../../nbs/api/heads/04_grades.ipynb #037e327b
 class ExpectedHead(RuledHead):
-    "The plain head, with its expected grade cut into grades."
+    """A plain head for ordinal classes, which decides by thresholds on the expected grade.
+
+    It has the decision rule of `OrdinalHead` with a weight vector for each grade, and so is the fair baseline for it.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of grades, K, which are ordered by their indices.
+
+    >>> import torch
+    >>> from outheads import settle
+    >>> head, labels = ExpectedHead(8, 3), torch.arange(30) % 3
+    >>> settle(head, labels, [torch.rand(30, 8)], held_out_labels=labels)
+    >>> len(head.rule.cuts)
+    2
+    """
 
     kind = ByCuts
 
 # %% ../../nbs/api/heads/04_grades.ipynb #10312f30
 class AdjustedOrdinalHead(RuledHead):
-    "One trained score, deciding with each grade's probability divided by its share."
+    """An ordinal head for imbalanced grades: the one score of `OrdinalHead`, with the rule of `AdjustedHead`.
+
+    A rare grade shares its weights with the common ones, and learns only its bias from its own few images. To decide,
+    each grade's probability is divided by its prevalence.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of grades, K, which are ordered by their indices.
+
+    >>> import torch
+    >>> head = AdjustedOrdinalHead(512, 5)
+    >>> head.weight.shape, head(torch.rand(4, 512)).shape
+    (torch.Size([1, 512]), torch.Size([4, 5]))
+    """
 
     kind = ByShares
     one_score = True

@@ -63,17 +63,26 @@ def _heads_first(pred: Tensor) -> Tensor:
 
 # %% ../../nbs/api/heads/07_loss.ipynb #713d5238
 class EnsembleLoss(nn.Module):
-    "The mean over heads of `loss`, for an ensemble's training output `(B, H, K, ...)`."
+    """Applies a loss to each of an ensemble's heads, and returns the mean over the heads.
+
+    It takes the logits `(B, H, K, ...)` that an ensemble, a dense head or a committee returns in training mode. Use it
+    in a PyTorch loop; in fastai, `EnsembleLossCallback` applies it for you.
+
+    Args:
+        loss: The loss for one head, as a function or an instance, such as `nn.CrossEntropyLoss()`.
+        pooled: The fraction of the loss that is instead computed on the heads' mean logits.
+
+    >>> import torch
+    >>> from torch import nn
+    >>> logits, targets = torch.zeros(4, 51, 10), torch.arange(4)
+    >>> EnsembleLoss(nn.CrossEntropyLoss())(logits, targets)
+    tensor(2.3026)
+    """
 
     loss: Any
     pooled = 0.0
 
-    def __init__(
-        self,
-        loss: Callable[..., Tensor],  # The loss of one head, as a function or an instance
-        *,
-        pooled: float = 0.0,  # The share that goes to the loss of the heads' mean instead
-    ) -> None:
+    def __init__(self, loss: Callable[..., Tensor], *, pooled: float = 0.0) -> None:
         super().__init__()
         if isinstance(loss, type) or not callable(loss):
             raise TypeError(f"loss must be a function or an instance, such as nn.CrossEntropyLoss(); got {loss!r}.")

@@ -24,7 +24,7 @@ class OwnHead:
 
     @classmethod
     def of(cls, factory: Any, name: str | None = None) -> Self:
-        "By default it has the name of the class or function."
+        "Wrap a factory. By default it takes the name of the class or function."
         if isinstance(factory, Mapping) and len(factory) == 1:
             [(name, factory)] = factory.items()
         if isinstance(factory, cls):
@@ -59,5 +59,5 @@ class OwnHead:
 
 
 def option_text(value: object) -> str:
-    "`value` as it stands in a head's name, where commas part the options."
+    "`value` as it stands in a head's name, where commas separate the options."
     return str(value).replace(",", ";")

@@ -16,17 +16,21 @@ from ..utils.checks import check_float, check_int
 
 # %% ../../nbs/api/heads/05_rivals.ipynb #a1d9f026
 class DropoutHead(TrainedHead):
-    "A `TrainedHead` that loses each feature with probability p in training."
+    """A plain head with dropout on its input features.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+        p: The probability that a feature is dropped in training.
+
+    >>> import torch
+    >>> DropoutHead(512, 10, p=0.5)(torch.rand(4, 512)).shape
+    torch.Size([4, 10])
+    """
 
     grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-        *,
-        p: float = 0.7,  # The probability of losing a feature
-    ) -> None:
+    def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
         super().__init__(n_in, n_out)
         self.p = check_float("p", p, zero=True, below=1)
 
@@ -35,17 +39,21 @@ class DropoutHead(TrainedHead):
 
 # %% ../../nbs/api/heads/05_rivals.ipynb #e33c82d3
 class DropConnectHead(TrainedHead):
-    "A `TrainedHead` that loses each weight with probability p in training, with one mask for a whole batch."
+    """A plain head with DropConnect: single weights are dropped in training, with one mask for the whole batch.
+
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+        p: The probability that a weight is dropped in training.
+
+    >>> import torch
+    >>> DropConnectHead(512, 10, p=0.5)(torch.rand(4, 512)).shape
+    torch.Size([4, 10])
+    """
 
     grid = {"p": (0.7, 0.2, 0.5, 0.9)}
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-        *,
-        p: float = 0.7,  # The probability of losing a weight
-    ) -> None:
+    def __init__(self, n_in: int, n_out: int, *, p: float = 0.7) -> None:
         super().__init__(n_in, n_out)
         self.p = check_float("p", p, zero=True, below=1)
 
@@ -54,15 +62,20 @@ class DropConnectHead(TrainedHead):
 
 # %% ../../nbs/api/heads/05_rivals.ipynb #8fe3bb9a
 class NoiseHead(TrainedHead):
-    "A `TrainedHead` with Gaussian noise of standard deviation σ on its features in training."
+    """A plain head that adds Gaussian noise to its input features in training.
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-        *,
-        sigma: float = 0.1,  # σ, the standard deviation of the noise
-    ) -> None:
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+        sigma: σ, the standard deviation of the noise.
+
+    >>> import torch
+    >>> head, features = NoiseHead(512, 10).eval(), torch.rand(4, 512)
+    >>> torch.equal(head(features), head(features))  # there is no noise in eval mode
+    True
+    """
+
+    def __init__(self, n_in: int, n_out: int, *, sigma: float = 0.1) -> None:
         super().__init__(n_in, n_out)
         self.sigma = check_float("sigma", sigma, zero=True)
 
@@ -73,15 +86,20 @@ class NoiseHead(TrainedHead):
 
 # %% ../../nbs/api/heads/05_rivals.ipynb #32eb4b85
 class CosineHead(Head):
-    "`scale` times the cosine between the features and each class's trained weight vector."
+    """A cosine classifier: each logit is the scaled cosine similarity of the features and a class's trained weights.
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-        *,
-        scale: float = 16.0,  # The factor on every cosine
-    ) -> None:
+    Args:
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+        scale: The factor by which every cosine is multiplied. The logits lie within ±`scale`.
+
+    >>> import torch
+    >>> head, features = CosineHead(512, 10), torch.rand(4, 512)
+    >>> torch.allclose(head(features), head(4 * features))  # only the direction counts
+    True
+    """
+
+    def __init__(self, n_in: int, n_out: int, *, scale: float = 16.0) -> None:
         super().__init__(n_in, n_out)
         self.scale = check_float("scale", scale)
         self.weight = nn.Parameter(uniform_init(n_in, n_out, n_in))
@@ -92,18 +110,25 @@ class CosineHead(Head):
 
 # %% ../../nbs/api/heads/05_rivals.ipynb #1a95a8c0
 class ETFHead(Head):
-    "Fixed weights at the K corners of a regular simplex, each of length `alpha`."
+    """A fixed head whose weight vectors form a simplex equiangular tight frame (ETF), at a random rotation.
+
+    The K vectors have equal lengths and are as far apart as possible. The logits sum to zero, so this head is for
+    single-label classification only.
+
+    Args:
+        n_in: The number of input features, N. It must be at least `n_out`.
+        n_out: The number of classes, K.
+        alpha: The length of each class's weight vector.
+
+    >>> weight = ETFHead(512, 3).weight
+    >>> round(float(weight[0] @ weight[1]), 3)  # the cosine of 120°
+    -0.5
+    """
 
     single_label = True
     weight: Tensor
 
-    def __init__(
-        self,
-        n_in: int,  # The number of features
-        n_out: int,  # The number of classes
-        *,
-        alpha: float = 1.0,  # The length of each class's weight vector
-    ) -> None:
+    def __init__(self, n_in: int, n_out: int, *, alpha: float = 1.0) -> None:
         super().__init__(n_in, check_int("n_out", n_out, low=2))
         self.alpha = check_float("alpha", alpha)
         if n_out > n_in:

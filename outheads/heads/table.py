@@ -57,12 +57,21 @@ def parse_spec(spec: str, table: Mapping[str, Callable[..., object]] = HEADS) ->
     return name, defaults | {check_choice(f"{name} option", key, defaults): _value(text) for key, text in given.items()}
 
 # %% ../../nbs/api/heads/06_table.ipynb #9bfc15ca
-def make_head(
-    spec: Spec,  # A name such as `"sparse:q=0.99"`, or a callable `(n_in, n_out)`
-    n_in: int,  # The number of features
-    n_out: int,  # The number of classes
-) -> nn.Module:
-    "The head that `spec` describes, from `n_in` features to `n_out` logits."
+def make_head(spec: Spec, n_in: int, n_out: int) -> nn.Module:
+    """Build a head from its name or from a factory, for use in a model of your own.
+
+    Args:
+        spec: A name from `HEADS`, with any options after a colon, as in `"sparse:q=0.99"`; or a callable that takes
+            `(n_in, n_out)` and returns a module.
+        n_in: The number of input features, N.
+        n_out: The number of classes, K.
+
+    Returns:
+        The head, a module from `n_in` features to `n_out` logits.
+
+    >>> make_head("sparse:q=0.99", 512, 10)
+    SparseHead(512, 10, q=0.99)
+    """
     if isinstance(spec, str):
         name, options = parse_spec(spec)
         return HEADS[name](n_in, n_out, **options)

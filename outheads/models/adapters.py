@@ -53,7 +53,7 @@ class Adapted(nn.Sequential):
 
 
 def adapted(inner: nn.Module, adapter: nn.Module, *, after: bool = False) -> Adapted:
-    "`inner` behind `adapter`, or with `after` in front of it."
+    "`inner` with `adapter` before it, or with `after`, after it."
     parts = [("adapter", adapter), ("inner", inner)]
     if after:
         parts.reverse()
@@ -95,7 +95,7 @@ class KeepHeads:
 
 # %% ../../nbs/api/models/03_adapters.ipynb #575f456a
 def switch_off(module: nn.Module, rate: str) -> None:
-    "Set the dropout rate in the attribute `rate` to zero, until the next swap."
+    "Set the dropout probability in the attribute `rate` to zero, until the next swap."
     vars(module).setdefault("switched_off", {rate: getattr(module, rate)})
     vars(module)[rate] = 0.0
 

@@ -56,7 +56,10 @@ from ..utils.checks import check_choice
 # %% ../../nbs/api/models/10_backbone.ipynb #16704c7c
 @dataclass(frozen=True)
 class Backbone:
-    "A network to be, from its `source`. Each kind defines `network`, `has_weights`, `version` and `recorded`."
+    """Describes how to build a network from its `source`.
+
+    Each subclass defines `network`, `has_weights`, `version` and `recorded`.
+    """
 
     source: Any  # each kind says what
     pretrained: bool = False
@@ -99,7 +102,7 @@ class Backbone:
 
     @property
     def name(self) -> str:
-        "What finds it again on this machine. It may hold a path."
+        "The name by which it is found again on this machine. It may contain a path."
         return self.bare_name + self.options
 
     @cached_property
@@ -109,7 +112,7 @@ class Backbone:
 
     @property
     def stored_name(self) -> str | None:
-        "What builds it again without its weights, if a name is enough."
+        "The name from which a model file rebuilds it without its weights, if a name is enough."
         return self.public_name if self.by_name else None
 
     def checkpoint_hash(self) -> str | None:
@@ -128,7 +131,7 @@ class Backbone:
         return f"{self.name}@{self.checkpoint_hash() or self.version()}"
 
     def fresh(self) -> Self:
-        "This backbone, such that what is built from it can be trained without changing anything of the user's."
+        "A version of this backbone whose network can be trained without changing the user's module."
         return self
 
     @cached_property
@@ -140,7 +143,7 @@ class Backbone:
         return Expects(found.size, fixed=True) if found.fixed else None
 
     def expects(self) -> Expects | None:
-        "The size and framing that it gets, if it has a record. A size that the user gives comes first, unless `fixed`."
+        "The input size and cropping, if it has a record. A size that the user gives overrides this, unless `fixed`."
         return self.record and replace(self.record, crop=1.0)
 
     @property
@@ -178,7 +181,7 @@ class Backbone:
 
     @property
     def per_pixel(self) -> bool:
-        "Whether it is known to label each pixel."
+        "Whether it is known to be a segmentation network."
         return False
 
     def pools_richly(self) -> bool:
@@ -293,7 +296,7 @@ class FromFunction(Backbone):
         return ""
 
     def advice(self) -> str:
-        "What to do for its weights without a connection. torchvision looks for its own in torch's cache."
+        "Advice on getting its weights without a connection. torchvision looks for its own in torch's cache."
         if self.repository():
             return Hub(self.repository()).advice()
         weights = _torchvision_weights(self.function())

@@ -76,12 +76,24 @@ class FixedBatchNorm(nn.Module):
         return self.act(x)
 
 # %% ../../nbs/api/models/04_blocks.ipynb #4853e6e6
-def fix_block(
-    model: nn.Module,  # The network, which is changed in place
-    *,
-    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
-) -> nn.Module:
-    "Keep the last block's weights at their present values for good."
+def fix_block(model: nn.Module, *, block: str | None = None) -> nn.Module:
+    """Freeze the last block of a network permanently, by turning its parameters into buffers.
+
+    fastai's `unfreeze` does not undo this. The block's BatchNorm statistics are still updated.
+
+    Args:
+        model: The network, which is changed in place.
+        block: The block's dotted name; by default the last block of a ResNet or DenseNet.
+
+    Returns:
+        `model` itself.
+
+    >>> from outheads import swap_head
+    >>> model = swap_head("small", "plain", 10)
+    >>> before = len(list(model.parameters()))
+    >>> len(list(fix_block(model).parameters())) < before
+    True
+    """
     name = last_block(model, block)
     for part, m in list(model.get_submodule(name).named_modules(prefix=name)):
         if isinstance(m, nn.modules.batchnorm._BatchNorm):
@@ -133,23 +145,45 @@ def _scale_part(model: nn.Module, name: str, alpha: float, *, to_the_end: bool) 
     return model
 
 # %% ../../nbs/api/models/04_blocks.ipynb #fcbd8ef1
-def scale_block(
-    model: nn.Module,  # The network, which is changed in place
-    *,
-    alpha: float = 0.1,  # α, the factor on each activation
-    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
-) -> nn.Module:
-    "Multiply every activation of the last block by α."
+def scale_block(model: nn.Module, *, alpha: float = 0.1, block: str | None = None) -> nn.Module:
+    """Multiply the output of every activation function in the last block of a network by α.
+
+    Args:
+        model: The network, which is changed in place.
+        alpha: α, the factor on each activation.
+        block: The block's dotted name; by default the last block of a ResNet or DenseNet.
+
+    Returns:
+        `model` itself.
+
+    >>> import torch
+    >>> from outheads import swap_head
+    >>> model = swap_head("small", "plain", 10)
+    >>> scale_block(model, alpha=0.1)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
+    """
     return _scale_part(model, last_block(model, block), alpha, to_the_end=block is None)
 
 # %% ../../nbs/api/models/04_blocks.ipynb #effb7bc1
-def scale_network(
-    model: nn.Module,  # The network, which is changed in place
-    *,
-    alpha: float = 0.1,  # α, the factor on each activation
-    block: str | None = None,  # The body's dotted name, for a model that is no ResNet or DenseNet
-) -> nn.Module:
-    "Multiply every activation of the body, its stem included, by α."
+def scale_network(model: nn.Module, *, alpha: float = 0.1, block: str | None = None) -> nn.Module:
+    """Multiply the output of every activation function in the body of a network, its stem included, by α.
+
+    This is the paper's control for `scale_block`.
+
+    Args:
+        model: The network, which is changed in place.
+        alpha: α, the factor on each activation.
+        block: The dotted name of the body. Needed only if the model is not a ResNet or DenseNet.
+
+    Returns:
+        `model` itself.
+
+    >>> import torch
+    >>> from outheads import swap_head
+    >>> model = swap_head("small", "plain", 10)
+    >>> scale_network(model, alpha=0.1)(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
+    """
     name = last_block(model, block)
     body = _parent_name(name) if block is None else name
     return _scale_part(model, body, alpha, to_the_end=block is None)
@@ -196,13 +230,26 @@ def _drop_transition(model: nn.Module, name: str, inputs: Inputs, like: Tensor) 
 
 # %% ../../nbs/api/models/04_blocks.ipynb #8ac3ac77
 def drop_block(
-    model: nn.Module,  # The network, which is changed in place
-    *,
-    block: str | None = None,  # The block's dotted name; by default the last of a ResNet or DenseNet
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
-    example: Tensor | Inputs | None = None,  # A batch of inputs, where their shape cannot be guessed
+    model: nn.Module, *, block: str | None = None, layer: str | None = None, example: Tensor | Inputs | None = None
 ) -> nn.Module:
-    "Remove the last block, and fit the output layer to the features that are left."
+    """Remove the last block of a network, and rebuild the output layer for the features that remain.
+
+    This is the paper's control for `fix_block`.
+
+    Args:
+        model: The network, which is changed in place.
+        block: The block's dotted name; by default the last block of a ResNet or DenseNet.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+        example: A batch of inputs. Needed only if their shape cannot be guessed.
+
+    Returns:
+        `model` itself.
+
+    >>> from outheads import get_head, swap_head
+    >>> model = swap_head("small", "plain", 10)
+    >>> get_head(model).n_in, get_head(drop_block(model)).n_in
+    (512, 256)
+    """
     name = last_block(model, block)
     inputs = example_inputs(model, example)
     like = reference(model)

@@ -124,10 +124,22 @@ def _mirrored(network: nn.Module) -> nn.Module:
     return fx.GraphModule({"network": network}, graph)
 
 # %% ../../nbs/api/models/12_fold.ipynb #99c8320b
-def fold(
-    model: nn.Module,  # The network, such as `learn.model`; it is left as it is
-) -> nn.Module:
-    "A copy of `model` in eval mode, with the same predictions and no class of this package but a head with a rule."
+def fold(model: nn.Module) -> nn.Module:
+    """Copy a network for inference, with its head folded into ordinary torch layers.
+
+    The copy makes the same predictions and needs no class of this package, unless its head has a decision rule. A
+    committee cannot be folded: export it with `to_onnx`.
+
+    Args:
+        model: The network, such as `learn.model`. It is not changed.
+
+    Returns:
+        The copy, in eval mode.
+
+    >>> from outheads import get_head, swap_head
+    >>> get_head(fold(swap_head("small", "ensemble", 10)))
+    Linear(in_features=512, out_features=10, bias=True)
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fold takes a model, such as learn.model; got a {type(model).__name__}.")
     if isinstance(model, Committee):

@@ -58,7 +58,7 @@ class Home:
         return None
 
     def version(self) -> str:
-        "What changes when the files do."
+        "A value that changes whenever the files do."
         raise NotImplementedError
 
     def config_file(self) -> Path:
@@ -83,7 +83,7 @@ class Home:
         return config
 
     def processor_file(self) -> Path | None:
-        "transformers 5 saves a processor of images and text in one file."
+        "The image processor's settings. transformers 5 saves a processor of images and text in one file."
         return self.file("preprocessor_config.json") or self.file("processor_config.json")
 
 # %% ../../nbs/api/models/09_hub.ipynb #8de715ca
@@ -102,7 +102,7 @@ class Folder(Home):
 
 # %% ../../nbs/api/models/09_hub.ipynb #5af335ce
 def is_gated(error: BaseException | None) -> bool:
-    "Whether `error` comes of a model that only those may fetch who have accepted its terms."
+    "Whether `error` is due to a gated model, whose terms must be accepted before it can be downloaded."
     from huggingface_hub.errors import GatedRepoError
 
     return error is not None and (isinstance(error, GatedRepoError) or is_gated(error.__cause__))
@@ -137,7 +137,7 @@ class Hub(Home):
         return self.config_file().parent.name  # the cache's folders are commits
 
     def advice(self) -> str:
-        "What to do for its files without a connection."
+        "Advice on getting its files without a connection."
         folder = self.repository.rpartition("/")[2]
         return (
             f" Without a connection, run `hf download {self.repository} --local-dir {folder}` on a machine that has "
@@ -382,7 +382,7 @@ class TransformersModel:
 
 # %% ../../nbs/api/models/09_hub.ipynb #e1273613
 def library_of(home: Home) -> TimmModel | TransformersModel:
-    "What builds the model in `home`, and knows what it expects."
+    "The object that builds the model in `home` and knows its preprocessing."
     config = home.config()
     if "architecture" in config and config.get("model_type", "timm_wrapper") == "timm_wrapper":
         return TimmModel(home, config)

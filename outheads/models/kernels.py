@@ -47,7 +47,7 @@ def _is_large_and_plain(x: Tensor) -> bool:
 
 
 def fast_linear_layers() -> AbstractContextManager[object]:
-    "Inside, large float32 linear layers on the CPU take the faster kernel, unless they are being trained or traced."
+    "A context in which large float32 linear layers on the CPU use the faster kernel, unless trained or traced."
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if is_traced or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not onednn_is_faster():
         return nullcontext()

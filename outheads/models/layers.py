@@ -23,7 +23,7 @@ from ..compat.states import upgrade_committee
 from ..heads.base import Head
 from ..heads.committee import CommitteeHead
 from ..heads.paper import TrainedHead
-from ..heads.patches import PeakHead, soft_peak
+from ..heads.places import PeakHead, soft_peak
 from .expects import Stats
 from .kernels import fast_linear_layers
 from .outputs import is_head, plain_layer
@@ -92,7 +92,7 @@ def is_peak(layer: str) -> bool:
 
 
 def bag_reduction(layer: str) -> str:
-    "How the images of a patient or the slices of a volume are pooled, for a reading that is not a peak."
+    "How the images of a patient or the slices of a volume are pooled, for features that are not a peak member's."
     return "max" if layer.startswith("maxima") else "mean"
 
 
@@ -101,7 +101,7 @@ def has_layer_norms(network: nn.Module) -> bool:
 
 
 def block_features(out: Tensor, layout: Layout, normalised: bool) -> tuple[Tensor, Tensor]:
-    "The reading `(B, N)` of a block's output, and its places with their channels last."
+    "The pooled features `(B, N)` of a block's output, and its per-position features with channels last."
     tokens = out.movedim(layout.channels, -1).float()
     if normalised:
         tokens = F.layer_norm(tokens, tokens.shape[-1:])
@@ -110,14 +110,14 @@ def block_features(out: Tensor, layout: Layout, normalised: bool) -> tuple[Tenso
 
 
 class Wiring(NamedTuple):
-    "What trial passes find out about a network. A model file keeps it, so that opening one needs none."
+    "Where to read a network's features, as found by trial passes. A model file stores it, to open without them."
 
     outputs: dict[str, Any]  # by name, the `(n_in, n_out, rank)` of each output layer
     taps: list[Tap]
 
     @classmethod
     def of(cls, network: nn.Module, x: Tensor) -> "Wiring":
-        "For a `network` that has a head, and takes batches like `x`. It loses that head."
+        "Inspect a `network` that takes batches like `x`, and remove its output layer."
         outputs = {name: getattr(m, "replaced_layer", None) for name, m in network.named_modules() if is_head(m)}
         cls(outputs, []).remove_outputs(network)
         return cls(outputs, find_taps(network, x))
@@ -128,7 +128,7 @@ class Wiring(NamedTuple):
             network.set_submodule(name, nn.Identity())
 
     def fits(self, network: nn.Module) -> bool:
-        "Another release of a library may have renamed the modules."
+        "Whether the stored module names still exist. Another release of a library may have renamed them."
         return {*self.outputs, *(tap.name for tap in self.taps)} <= dict(network.named_modules()).keys()
 
     def as_json(self) -> dict[str, Any]:
@@ -191,7 +191,7 @@ def _coarse(grid: Tensor) -> Tensor:
 
 # %% ../../nbs/api/models/13_layers.ipynb #d1fa4f1e
 class Committee(nn.Module):
-    "A member for each reading of each of `networks`, and a `CommitteeHead` on their logits."
+    "A member for each set of features of each of `networks`, and a `CommitteeHead` on their logits."
 
     scales: Tensor
     shifts: Tensor
@@ -244,14 +244,14 @@ class Committee(nn.Module):
         return {"wirings": [Wiring(each.outputs, each.taps).as_json() for each in networks], "widths": widths}
 
     def features(self, x: Tensor) -> dict[tuple[int, str], Tensor]:
-        "By the number of the network and the name of the reading."
+        "The features, keyed by the index of the network and the name of the layer."
         x = x if type(x) is Tensor or torch.compiler.is_compiling() else x.as_subclass(Tensor)
         each = zip(self.networks, self.scales, self.shifts, strict=True)
         by_network = [network(x * scale + shift) for network, scale, shift in each]
         return {(i, name): value for i, features in enumerate(by_network) for name, value in features.items()}
 
     def member_logits(self, x: Tensor) -> list[Tensor]:
-        "Each member's logits `(B, K)`; for a peak, those of each place, `(B, places, K)`."
+        "Each member's logits `(B, K)`; for a peak, those of each position, `(B, positions, K)`."
         features = self.features(x)
         return [
             member(features[key].movedim(-1, 1)).movedim(1, -1)

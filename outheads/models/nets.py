@@ -73,7 +73,7 @@ def set_channels(model: nn.Module, n_channels: int) -> None:
 
 # %% ../../nbs/api/models/05_nets.ipynb #f10443b6
 def _waves(length: int) -> Tensor:
-    "Cosines over `length` points, one a row: the slowest six at most."
+    "The cosine basis over `length` points, one function in each row: at most the six lowest frequencies."
     return torch.from_numpy(dct(np.eye(length), norm="ortho", axis=0)[:6]).float()
 
 # %% ../../nbs/api/models/05_nets.ipynb #af925f8a

@@ -87,7 +87,7 @@ def _is_dropout(module: nn.Module) -> bool:
 
 # %% ../../nbs/api/models/01_outputs.ipynb #56890075
 def _run(model: nn.Module, inputs: Inputs) -> tuple[object, list[_Call]]:
-    "The output of `model`, and each call that matters here."
+    "Run `model`, and return its output and its calls to linear, convolution, pooling and dropout layers."
     calls = []
 
     def record(module: nn.Module, args: Inputs, out: object) -> object:
@@ -114,7 +114,7 @@ def _ambiguous(model: nn.Module, cause: str) -> ValueError:
 
 # %% ../../nbs/api/models/01_outputs.ipynb #758942b5
 def _reachable(model: nn.Module, out: Tensor, cuts: list[_Call]) -> list[_Call]:
-    "Those of `cuts` that lead to `out`."
+    "Those of `cuts` on which `out` depends in the autograd graph."
     weights = [p for p in model.parameters() if p.requires_grad]
     sources = [cut.output for cut in cuts] + weights
     grads = torch.autograd.grad(out, sources, torch.ones_like(out), allow_unused=True)

@@ -57,7 +57,7 @@ def with_neighbours(patches: Tensor) -> Tensor:
 
 # %% ../../nbs/api/models/14_pixels.ipynb #896bc311
 class Refiner(nn.Module):
-    "From images `(B, C, H, W)` and logits `(B, K, H, W)` to better logits. `weight` is how far it is trusted."
+    "From images `(B, C, H, W)` and logits `(B, K, H, W)` to better logits. `weight` scales its correction."
 
     weight: Tensor
 

@@ -169,7 +169,7 @@ def _earlier(n_blocks: int) -> int:
 
 
 def mean_and_std(positions: Tensor) -> list[Tensor]:
-    "Of `(B, positions, channels)`."
+    "Each channel's mean and standard deviation over the positions of `(B, positions, channels)`."
     mean = positions.mean(1, keepdim=True)
     variance = (positions - mean).square().mean(1)
     return [mean[:, 0], (variance + 1e-6).sqrt()]  # the root's slope is infinite at 0

@@ -25,7 +25,7 @@ def reference(model: nn.Module) -> Tensor:
 # %% ../../nbs/api/models/00_probe.ipynb #2f935e42
 @contextmanager
 def probing(model: nn.Module, *, train: bool = False) -> Iterator[None]:
-    "Inside, `model` is in eval mode, or with `train` in training mode but for its running statistics."
+    "A context in which `model` is in eval mode; or with `train` in training mode, with BatchNorm statistics frozen."
     modes = {m: m.training for m in model.modules()}
     model.train(train)
     for m in modes:
@@ -41,7 +41,7 @@ def probing(model: nn.Module, *, train: bool = False) -> Iterator[None]:
 # %% ../../nbs/api/models/00_probe.ipynb #6fdfaf82
 @contextmanager
 def hooked(modules: Iterable[nn.Module], hook: Callable[..., object]) -> Iterator[None]:
-    "Inside, `hook` is a forward hook of all `modules`."
+    "A context in which `hook` is a forward hook of all `modules`."
     with ExitStack() as stack:
         for m in modules:
             stack.enter_context(m.register_forward_hook(hook))

@@ -236,7 +236,7 @@ def _send(model: nn.Module, heads: Sequence[nn.Module], inputs: Inputs, index: s
 
 # %% ../../nbs/api/models/11_swap.ipynb #4738d0ac
 def _keep_heads_apart(model: nn.Module, heads: Sequence[EnsembleHead], inputs: Inputs) -> None:
-    "See that `model` returns `(B, H, K, ...)` in training, adding a hook if it flattens; or refuse it."
+    "Make sure that `model` returns `(B, H, K, ...)` in training, adding a hook if it flattens; or raise an error."
     one = _send(model, heads, inputs, 0)
     if not isinstance(one, Tensor):
         return  # a model with several outputs has a loss of its own
@@ -310,25 +310,54 @@ def put_head(
 
 # %% ../../nbs/api/models/11_swap.ipynb #cb84e972
 def swap_head(
-    model: Arch,  # A module, changed in place; or a name or function, from which an untrained one is built
-    spec: Spec,  # A head or block variant, such as `"sparse:q=0.99"`, or a callable `(n_in, n_out)`
-    n_out: int | None = None,  # The number of classes; by default as many as before
+    model: Arch,
+    spec: Spec,
+    n_out: int | None = None,
     *,
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
-    example: Tensor | Inputs | None = None,  # A batch of inputs, where their shape cannot be guessed
-    signed: bool = False,  # Let logits be negative, as multi-label and regression targets need
+    layer: str | None = None,
+    example: Tensor | Inputs | None = None,
+    signed: bool = False,
 ) -> nn.Module:
-    "Replace the output layer of `model`, adding adapters as needed. A model that is refused is left untouched."
+    """Replace the output layer of a network with a head, adding any adapter layers that the head needs.
+
+    If the swap fails, the model is left unchanged. Create the optimiser afterwards; for a `Learner`, use `set_head`.
+
+    Args:
+        model: A module, which is changed in place; or a name or a function, from which an untrained network is built.
+        spec: The name of a head or block variant, with any options, as in `"sparse:q=0.99"`; or a callable that takes
+            `(n_in, n_out)` and returns a module.
+        n_out: The number of classes; by default as many as before.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+        example: A batch of inputs. Needed only if their shape cannot be guessed.
+        signed: Make sure that the logits can be negative, as multi-label classification and regression need.
+
+    Returns:
+        The network with its new head.
+
+    >>> import torch
+    >>> model = swap_head("small", "ensemble", 10)
+    >>> model.eval()(torch.rand(2, 3, 32, 32)).shape
+    torch.Size([2, 10])
+    """
     if layer is None or not isinstance(model, nn.Module):
         model = as_backbone(model, False).build(example=example if isinstance(example, Tensor) else None, layer=layer)
     put_head(model, spec, n_out, layer=layer, example=example, signed=signed)
     return model
 
 # %% ../../nbs/api/models/11_swap.ipynb #3f250d28
-def get_head(
-    model: nn.Module,  # A network, with or without a swapped head
-) -> nn.Module:
-    "The head of `model`, or for a stock model its output layer. Where there are several, the first."
+def get_head(model: nn.Module) -> nn.Module:
+    """Find the head of a network, whatever its attribute is called.
+
+    Args:
+        model: A network, with or without a swapped head.
+
+    Returns:
+        The head, or the output layer if no head was swapped in. If there are several, the first.
+
+    >>> from outheads import swap_head
+    >>> get_head(swap_head("small", "sparse", 10))
+    SparseHead(512, 10, q=0.9)
+    """
     for module in model.modules():
         if is_head(module):
             return module

@@ -10,6 +10,7 @@ import os
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..utils.arguments import SWITCH, option
@@ -30,44 +31,61 @@ def _parse_classes(text: str) -> dict[str, str] | list[str]:
     return {value.strip(): name.strip() for value, _, name in pairs}
 
 # %% ../../nbs/api/sources/00_options.ipynb #6475e8e5
+_option = partial(option, section="Reading the source")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     "How to read a source. `None` leaves a choice to outheads."
 
-    task: str | None = option("classes, grades, multilabel or regression; by default as the labels suggest", "NAME")
-    classes: Mapping[Any, str] | Sequence[str] | None = option(
+    label_col: str | Sequence[str] | None = _option(
+        "A table's column of labels, if that is not obvious; for multi-label data, several columns of 0 and 1", "NAME"
+    )
+    file_col: str | None = _option("A table's column of file names, if that is not obvious", "NAME")
+    split_col: str | bool | None = _option(
+        "A table's column that says train, valid or test, if that is not obvious. False ignores such a column",
+        "NAME",
+        off="Ignore the table's column of splits, and split afresh",
+    )
+    images: str | os.PathLike[str] | None = _option(
+        "The folder or zip that holds a table's images, if they are not beside it; or that of a named data set", "DIR"
+    )
+    task: str | None = _option(
+        "classes, grades (ordinal classes), multilabel or regression. By default it is inferred from the labels", "NAME"
+    )
+    classes: Mapping[Any, str] | Sequence[str] | None = _option(
         "The classes in order, such as none,mild; or the names of the masks' values, such as 0=background,1=liver",
         "LIST",
         type=_parse_classes,
     )
-    groups: Groups | None = option(
-        "The column of patients or other groups, or a pattern or function that finds them in a path; none is split",
+    groups: Groups | None = _option(
+        "The column of patients or other groups, or a pattern or function that finds them in a path. A group is never "
+        "split between training and test. By default groups are detected; False says that there are none",
         "NAME|REGEX",
         off="The images are independent, whatever their columns or names suggest",
     )
-    per_patient: bool | None = option(
-        "The label belongs to the patient: each is scored once, and a committee is fitted to patients", SWITCH
+    per_patient: bool | None = _option(
+        "The label belongs to the patient: each is scored once, and a committee is fitted to patients",
+        SWITCH,
+        default=False,
     )
-    slices: int | None = option(
-        "For volumes: the most slices of each that are embedded, by default 32. More are averaged into so many",
+    slices: int | None = _option(
+        "For volumes: the most slices of each that are embedded, by default 32. Longer volumes are averaged down",
         "N",
         type=int,
         tags="no-compare no-train",
         off="There are no volumes: each DICOM slice is an image of its own, and an array's third axis holds bands",
     )
-    copies: str | None = option(
-        "What to leave out of training if the source's own splits part it: drop, for true copies, as by default; "
-        "drop_lookalikes, for look-alikes too; or ignore, to take every image as distinct",
+    copies: str | None = _option(
+        "What to do with training images that also occur in the source's validation or test split: drop leaves out "
+        "duplicates, drop_lookalikes leaves out near-duplicates too, and ignore takes every image as distinct",
         "RULE",
+        default="drop",
     )
-    same_scale: bool | None = option("Deep images are on one scale, though some seem to have fewer bits", SWITCH)
-    images: str | os.PathLike[str] | None = option("The folder of a table's images, or of a named set", "DIR")
-    file_col: str | None = option("The table's column of file names, if it is not obvious", "NAME")
-    label_col: str | Sequence[str] | None = option("Its column of labels, or several columns of 0 and 1", "NAME")
-    split_col: str | bool | None = option(
-        "Its column of train, valid and test", "NAME", off="Ignore the table's column of splits, and split afresh"
+    same_scale: bool | None = _option(
+        "The 16-bit images are all on one scale, though some seem to use fewer bits", SWITCH, default=False
     )
-    skip_broken: bool | None = option("Leave out unreadable images and rows with a warning", SWITCH)
+    skip_broken: bool | None = _option("Leave out unreadable images and rows, with a warning", SWITCH, default=False)
 
     @property
     def inputs(self) -> list[str]:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_UNPACKED_BYTES', 'MAX_MEMBERS', 'sorted_paths', 'entries', 'walk', 'empty_folders', 'find_images', 'unzip',
-           'existing', 'folded', 'Finder']
+           'zip_in', 'existing', 'folded', 'Finder']
 
 # %% ../../nbs/api/sources/04_paths.ipynb #e093de4b
 import filecmp
@@ -132,6 +132,14 @@ def unzip(path: Path) -> Path:
     return folder
 
 # %% ../../nbs/api/sources/04_paths.ipynb #5ea974bb
+def zip_in(cell: str, root: Path) -> Path | None:
+    "The unpacked file, if `cell` leads from `root` through a zip file, as `photos.zip/cats/1.png` does."
+    found = re.fullmatch(r"(.+?\.zip)/(.+)", cell, re.IGNORECASE)
+    if found and os.path.isfile(root / found[1]):  # noqa: PTH113  (Path raises if a name is too long)
+        return unzip(root / found[1]) / found[2]
+    return None
+
+
 def existing(place: str | os.PathLike[str], cure: str) -> Path:
     "`place` as a path; a zip file is unpacked."
     path = Path(place).expanduser()
@@ -217,7 +225,7 @@ class Finder:
 
     def _by_path(self, cell: str, split: str | None) -> list[Path]:
         *folders, name = cell.replace("\\", "/").split("/")
-        direct = self.root / "/".join([*folders, name])
+        direct = zip_in(cell, self.root) or self.root / "/".join([*folders, name])
         if os.path.isfile(direct) and is_image_or_volume(direct):  # noqa: PTH113  (Path raises if a name is too long)
             return [direct]
         found = self._named(name).within(folders)

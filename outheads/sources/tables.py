@@ -37,6 +37,7 @@ from outheads.sources.listing import (
     SPLITS,
     Example,
     Listing,
+    SourceTable,
     as_listing,
     check_same_flags,
     natural_order,
@@ -44,7 +45,7 @@ from outheads.sources.listing import (
     split_named,
 )
 from .options import TABLE_OPTIONS, Options, Recalling
-from .paths import Finder, entries, walk
+from .paths import Finder, entries, walk, zip_in
 from .sheets import SHEET_TYPES, as_text, frame_sheets, read_sheets
 from .strays import named_masks, without_strays
 
@@ -111,7 +112,8 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
         else:
             path = files[0] if files else find.root / cells["image"].replace("\\", "/")
             others = {column: cell for column, cell in by_column.items() if column not in taken}
-            yield Example(path, values["class"], str(path), values.get("group"), split, columns=others)
+            shown = find.root / cells["image"] if zip_in(cells["image"], find.root) else path
+            yield Example(path, values["class"], str(shown), values.get("group"), split, columns=others, row=number)
 
 # %% ../../nbs/api/sources/10_tables.ipynb #07395075
 def _with_splits(examples: list[Example], table_split: str | None, root: Path, options: Options) -> list[Example]:
@@ -190,6 +192,11 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
         listing.note += f"\nLeft out {len(masks)} masks, which mask_dls can learn from."
     listing.task = next((sheet.task for sheet in sheets.values() if sheet.task), None)
     listing.flags = last.flags
+    if len(sheets) == 1 and not last.by_folder:
+        label_cols = list(last.order or [last.roles["class"]])
+        cells = last.table.drop(columns=[] if label_cols == [last.roles["class"]] else [last.roles["class"]])
+        rows = {e.row: e for e in examples if e.row is not None}
+        listing.table = SourceTable(cells, last.roles["image"], label_cols, find.root, rows)
     listing.reading = {"labels": list(last.flags or [last.roles["class"]]), "named": bool(options.label_col)}
     if "group" in last.roles:
         listing.reading["group"] = last.roles["group"]

@@ -28,7 +28,7 @@ from .prepare import Prepared, manifest_of, prepare, with_lookalikes
 from .report import write_report
 from .results import Results
 from .runs import Job
-from .settings import Settings, not_for
+from .settings import CHOOSE_DEFAULTS, Settings, not_for
 from .shortcuts import find_shortcuts
 from .store import Store, locked
 from .study import Study
@@ -78,7 +78,7 @@ def run_study(given: Settings) -> Study:
             manifest.plan.arm(decision.last.arm).write_model(decision.last, store)
 
         results = Results(store, manifest, prepared.found.metric)
-        study = Study(results, prepared.folds, temporary, prepared.found.listing.examples)
+        study = Study(results, prepared.folds, temporary, prepared.found.listing)
         stamp = store.home / ".published"
         if stamp.exists() and stamp.read_text() == _state(store, prepared) and not callable(given.metric):
             return study
@@ -158,21 +158,51 @@ def _announcement(prepared: Prepared, manifest: Manifest, n_workers: int) -> str
 
 # %% ../../nbs/api/study/24_api.ipynb #69c653ef
 @takes(Settings, without=not_for("compare"))
-def compare(
-    source: Source = None,  # As in `image_dls`; by default a demo on scikit-learn's digits: 10 a class, 25 epochs
-    **options: Any,
-) -> Study:
-    "Find out whether any of `heads` beats an equally tuned `baseline` on `source`."
+def compare(source: Source = None, **options: Any) -> Study:
+    """Find out whether any of `heads` beats an equally tuned `baseline` on `source`.
+
+    Each head is tuned on validation data, trained from several seeds, and scored on test images. The result gives each
+    one's difference from the baseline, with a 95% CI.
+
+    Args:
+        source: A folder, zip, table or arrays, as in `image_dls`. By default a demo, on scikit-learn's digits.
+
+    Returns:
+        A `Study`, which prints its verdict and its table.
+
+    >>> study = compare(heads=["sparse"], epochs=1, seeds=2, trials=0, n_jobs=1, progress=False)
+    >>> study.runs["head"].unique().tolist()
+    ['trained', 'sparse:q=0.9']
+    """
     with notebook_warnings():
         return run_study(Settings(source=source, **options))
 
 # %% ../../nbs/api/study/24_api.ipynb #19b42961
-@takes(Settings, without=not_for("choose"))
-def choose(
-    source: Source,  # A folder, zip, table or arrays, as in `image_dls`
-    **options: Any,
-) -> Study:
-    "Fit a committee of heads to `source`, score that whole procedure beside a plain head, and refit on everything."
+@takes(Settings, without=not_for("choose"), **CHOOSE_DEFAULTS)
+def choose(source: Source, **options: Any) -> Study:
+    """Make the best model that heads can make of `source`, with a score to publish.
+
+    A pretrained backbone stays frozen and embeds each image once. On those embeddings, `choose` fits the committee,
+    a stacked ensemble of linear probes on several layers, and beside it one plain linear probe. Both are scored on the
+    source's test split, or else by cross-validation, and the model is then refitted on all images outside a test split.
+    Most calls need only `source` and `out`.
+
+    Args:
+        source: A folder, zip, table or arrays, as in `image_dls`.
+
+    Returns:
+        A `Study`. Its `score` has a 95% CI, and its `learner()` is the model.
+
+    The small network here stands in for the default backbone, which is a download.
+
+    >>> from sklearn.datasets import load_digits
+    >>> from torch import nn
+    >>> digits = load_digits()
+    >>> network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(576, 10))
+    >>> study = choose((digits.images[:200] / 16, digits.target[:200]), arch=network, folds=3, progress=False)
+    >>> study.score.value > 0.8
+    True
+    """
     if source is None:
         raise ValueError("choose needs a source: a folder, a zip, a table or arrays. For a demo, call compare().")
     given = Settings(source=source, choosing=True, **options)

@@ -30,14 +30,19 @@ Rank = Callable[[Job], tuple[float, float]]  # by validation data; lower is bett
 
 
 def mean_rank(jobs: Iterable[Job], rank: Rank) -> tuple[float, ...]:
+    "The mean of the sort keys of `jobs`. Lower is better."
     return tuple(np.mean([rank(job) for job in jobs], axis=0))
 
 # %% ../../nbs/api/study/07_arms.ipynb #f29d79c9
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Arm(ABC):
-    "One row of a study."
+    """One of the models that a study compares, and one row of its table: a head, a backbone and a way to fit them.
 
-    name: str  # no more than it takes to tell it from the study's others
+    An arm makes jobs (`untuned`, `trials`, `rungs`, `last_job`), does them (`work`, `finished`) and turns one into a
+    model (`write_model`, `learner`). It holds no results: those are in the study's `Store`.
+    """
+
+    name: str  # the shortest that is unique in the study
     head: str  # with its options spelled out
     arch: str  # the backbone's name and, if its weights are the user's own, a hash of those
     label: str  # the same for readers, with no folder in it
@@ -46,20 +51,20 @@ class Arm(ABC):
 
     kind: ClassVar[str]
     frozen: ClassVar[bool]  # if so its runs take milliseconds, and come out the same every time
-    held_out: ClassVar[str]  # the stored evidence by which its final runs are judged
-    unit: ClassVar[str]  # what its progress is counted in
+    held_out: ClassVar[str]  # which stored `y_score` validates its final runs: "valid", or "inner" for out of fold
+    unit: ClassVar[str]  # what its progress bar counts: "epoch" or "fit"
 
     @abstractmethod
     def untuned(self, search: Search, fold: int) -> Job:
-        "Its job at the settings that it would have without tuning."
+        "The job that fits it in `fold` at its default hyperparameters."
 
     @abstractmethod
     def trials(self, search: Search, fold: int) -> list[Job]:
-        "Each of its trials, but for the epochs."
+        "A job for each setting to try in `fold`. The plan sets their epochs, from `rungs`."
 
     @abstractmethod
     def rungs(self, search: Search) -> Sequence[Sequence[int]]:
-        "How many trials run for how many epochs, from the first rung to the last."
+        "`(number of trials, epochs)` for each round of successive halving; empty if the arm is not tuned."
 
     @abstractmethod
     def effort(self, epochs: int) -> int:
@@ -67,15 +72,21 @@ class Arm(ABC):
 
     @abstractmethod
     def work(self, job: Job, store: Store, *, keep_model: bool = False) -> Work:
-        "A function that does `job`, from its checkpoint in `store` if there is one."
+        """A function that does `job` and returns its `Outcome`, resuming from a checkpoint in `store` if there is one.
+
+        It may be called in another process. With `keep_model`, a trained arm's outcome includes the weights.
+        """
 
     def finished(self, outcome: Outcome) -> Outcome:
-        "What is stored of an `outcome` of its work."
+        "The `outcome` of `work`, as it is to be stored. This runs in the main process, which has the test labels."
         return outcome
 
     @abstractmethod
     def last_job(self, best: Job, search: Search, folds: int, rank: Rank) -> Job:
-        "The job that fits it to every image that may be trained on, given its `best` final run."
+        """The job that refits it to every image that may be trained on, given its `best` final job.
+
+        `folds` is the study's number of folds. The result is `best` itself if there is nothing to refit.
+        """
 
     @abstractmethod
     def write_model(self, job: Job, store: Store) -> None:
@@ -96,7 +107,7 @@ class Arm(ABC):
 
     @abstractmethod
     def network(self) -> dict[str, str]:
-        "A name for its network, with a hash by which a later call notices a change to that."
+        "A hash of each of its networks, by name, so that a resumed study notices if one has changed."
 
     @property
     def backbones(self) -> Mapping[str, str]:
@@ -105,23 +116,26 @@ class Arm(ABC):
 
     @property
     def where(self) -> str:
-        "What its name says of its backbone; nothing, in a study that has only one."
+        "The part of its name that gives the backbone; empty if the study has only one."
         return self.name.removeprefix(self.head).removeprefix(" on ")
 
     def as_json(self) -> dict[str, Any]:
+        "Its kind and its plain fields, as `study.json` stores them."
         return {"kind": self.kind} | {each.name: getattr(self, each.name) for each in fields(Arm)}
 
 # %% ../../nbs/api/study/07_arms.ipynb #535782f2
 def spoken(spec: str) -> str:
+    "A head's spec or an arm's name as reports print it."
     return re.sub(r"^trained\b", "plain", spec)
 
-
+# %% ../../nbs/api/study/07_arms.ipynb #3028ad52
 def without_hash(arch: str) -> str:
+    "A backbone's name without the hash of its weights."
     return re.sub(r" [0-9a-f]{12}$", "", arch)
 
 # %% ../../nbs/api/study/07_arms.ipynb #43b1ee38
 def with_sets(learn: Learner, sets: Sequence[ImageSet], recipe: Recipe) -> Learner:
-    "`learn`, from a model file, with loaders of `sets`."
+    "Give `learn`, from a model file, loaders of `sets` (training, validation and any test set), and return it."
     task = learn.dls.train_ds.task  # it names the positive class
     learn.dls = make_loaders([replace(ds, task=task) for ds in sets], recipe, stats=input_stats(learn))
     return learn

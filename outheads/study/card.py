@@ -38,7 +38,7 @@ def card_of(study: Findings) -> dict[str, str]:
 
 
 def about(study: Findings) -> dict[str, Any]:
-    "The card as text, the scores for an outside report to stand beside its own, and one hash of all the data."
+    "The card as text, the internal scores that an external report compares with, and one hash of all the data."
     if not study.is_scored:
         return {}
     scores = {name: row.tolist() for name, row in study.evaluation.table.iterrows() if not math.isnan(row["value"])}

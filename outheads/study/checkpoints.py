@@ -60,7 +60,7 @@ def _device_noise(device: torch.device) -> dict[str, Tensor]:
 
 # %% ../../nbs/api/study/04_checkpoints.ipynb #5b920477
 def _stateful(learn: Learner) -> dict[str, Callback]:
-    "The callbacks that have a state, by their names and their places among those of that name."
+    "The callbacks that have a state, by their names and their positions among those of that name."
     found: dict[str, Callback] = {}
     seen = Counter[str]()
     for cb in learn.cbs:

@@ -25,6 +25,7 @@ from .runs import Job, Status
 
 # %% ../../nbs/api/study/19_decide.ipynb #0b4ae239
 def _jobs(results: Results, arm: Arm, folds: Sequence[int]) -> list[Job]:
+    "The final jobs of `arm` in `folds` that count for the decision: the tuned ones, if the study tunes."
     return [job for place, job in results.deciding.items() if place.arm == arm.name and place.fold in folds]
 
 
@@ -37,7 +38,11 @@ def leader(results: Results, arms: Sequence[Arm], folds: Sequence[int]) -> Arm |
 
 # %% ../../nbs/api/study/19_decide.ipynb #a2f1e50a
 def _challenged(results: Results, holder: Arm | None, arms: Sequence[Arm], folds: Sequence[int]) -> Arm | None:
-    "The leader of `arms`, unless its lead is too small over the `holder`, or else over the first of them."
+    """The leader of `arms` if its lead over the incumbent is clear, and otherwise the incumbent.
+
+    The incumbent is `holder`, or without one the first of `arms`, which is the baseline. A lead is clear if its
+    confidence interval excludes zero, at the level `manifest.caution`, or at 95% for a frozen arm against a `holder`.
+    """
     best, caution = leader(results, arms, folds), results.manifest.caution
     if best is None:
         return holder
@@ -54,7 +59,11 @@ def _challenged(results: Results, holder: Arm | None, arms: Sequence[Arm], folds
 
 
 def pick(results: Results, folds: Sequence[int]) -> Job | None:
-    "The run to use, by the validation data of `folds`: the best of the arm that wins there."
+    """The job whose model to use, by the validation data of `folds` alone; `None` if no run has a score.
+
+    The committee is challenged by the other frozen arms, and the winner by the trained arms. The result is the best
+    validated job of the arm that remains.
+    """
     committee = leader(results, [arm for arm in results.plan.frozen if arm.head == "committee"], folds)
     best_frozen = _challenged(results, committee, results.plan.frozen, folds)
     arm = _challenged(results, best_frozen, results.plan.trained, folds)
@@ -68,13 +77,15 @@ def frozen_for(results: Results, job: Job) -> Job | None:
 
 # %% ../../nbs/api/study/19_decide.ipynb #174966eb
 class Decision(NamedTuple):
-    last: Job  # whose model the study is to end with
-    delivered: Job  # the same, or the best validated run until that is done
-    nested: list[Job]  # each fold's own choice; none until the study is finished
+    "The jobs that give a study's model and its score."
+
+    last: Job  # the job of the final model; in `choose`, the winner refitted to all that may be trained on
+    delivered: Job  # whose model the user gets: `last` once that has succeeded, and until then the best validated job
+    nested: list[Job]  # the choice made within each fold, for the score; empty until the study is finished
 
 
 def decide(results: Results) -> Decision | None:
-    "`None` until some final run has a score."
+    "Pick a model on all folds, to deliver, and within each fold, to score. `None` until a final run has a score."
     plan = results.plan
     if (best := pick(results, range(plan.folds))) is None:
         return None
@@ -109,6 +120,7 @@ class Best(str):
 
 # %% ../../nbs/api/study/19_decide.ipynb #592a1931
 def file_picture(name: str) -> Image.Image | None:
+    "The image in the file `name`, stretched to 8-bit RGB, or `None` if it cannot be read."
     try:
         pixels = load_image(Path(name))[:3].float()
     except (OSError, ValueError, ImportError):
@@ -121,7 +133,11 @@ Folds = Sequence[Sequence[ImageSet]]  # the training, validation and test sets o
 
 
 def stored_predictions(results: Results, jobs: Sequence[Job], split: str = "test", folds: Folds = ()) -> Scored:
-    "What `jobs` predicted for their sets `split`, beside the right answers."
+    """The stored predictions of `jobs`, one job for each fold, concatenated and set beside their targets.
+
+    `split` is `test` or `valid`; for frozen arms the latter means the out-of-fold predictions. Each job's rows are
+    decided by that job's rule and threshold. `folds` supplies pictures, while the study holds its data.
+    """
     if split not in ("test", "valid") or not getattr(results.manifest, split):
         raise ValueError(f"This study has not stored its {split} predictions. Use split='test', or repeat its call.")
     stored = split if split == "test" else results.plan.arm(jobs[0].arm).held_out

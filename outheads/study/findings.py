@@ -43,7 +43,7 @@ from ..utils.files import read_json
 # %% ../../nbs/api/study/19_findings.ipynb #bfa5cb82
 @dataclass(eq=False, repr=False)
 class Findings:
-    "What follows from `results`."
+    "The decision, the test score and the tables that follow from a study's stored `results`."
 
     results: Results
     folds: Folds = ()  # for the pictures, while the study holds its data
@@ -68,21 +68,26 @@ class Findings:
 
     @property
     def nested(self) -> list[Job]:
-        "Each fold's own choice."
+        """For each fold, the job that was chosen on that fold's validation data alone. Their test predictions are
+        scored.
+        """
         if not (self.decision and self.decision.nested):
             raise ValueError("This study is not finished, so it has no score. Repeat its call to carry on.")
         return self.decision.nested
 
     @cached_property
     def evaluation(self) -> Evaluation:
+        "The evaluation of the `nested` jobs' test predictions, pooled over the folds."
         return Evaluation(stored_predictions(self.results, self.nested, folds=self.folds))
 
     @cached_property
     def score(self) -> Estimate:
+        "The test score of the whole procedure, with its 95% CI; NaN until the study is finished."
         return self.evaluation.score(self.results.ranking) if self.is_scored else Estimate(math.nan, math.nan, math.nan)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
+        "A row for each test unit (an image, patient or scan): its fold, label, prediction, and the arm that made it."
         results, scored = self.results, self.evaluation.scored
         jobs = [job for job in self.nested for _ in results.tested(job).ids]
         table = pd.DataFrame({"id": scored.ids, "group": results.groups(self.nested), "fold": [j.fold for j in jobs]})
@@ -92,6 +97,7 @@ class Findings:
         return table.join(named["head"] if heads_alone else named)
 
     def held_out(self) -> Scored:
+        "The held-out predictions in which `suspects` looks for wrong labels."
         return held_out(self.results, self.nested, self.folds)
 
     @cached_property
@@ -100,7 +106,7 @@ class Findings:
 
     @cached_property
     def shortcuts(self) -> pd.DataFrame:
-        "Without rows for masks, and for a study that has stored none."
+        "The stored table of possible shortcuts. It is empty for masks, and for a study that has stored none."
         path = self.results.store.home / "shortcuts.json"
         stored = read_json(path) if path.exists() else {"columns": COLUMNS}
         kinds = {name: float for name in COLUMNS if name not in ("outcome", "note")} | {"flagged": bool}
@@ -167,5 +173,6 @@ class Findings:
         return {name: short if counts[short] == 1 else name for name, short in bare.items()}
 
     def _deciding(self, points: pd.DataFrame) -> pd.DataFrame:
+        "The rows of `points` at the setting that decides the study, with short names for the heads."
         points = points[points["setting"] == self.results.plan.settings[-1]]
         return points.assign(head=points["head"].map(self._short_names))

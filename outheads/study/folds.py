@@ -28,8 +28,10 @@ class Part(NamedTuple):
 
 
 class FrozenFold(NamedTuple):
+    "One fold, as frozen arms use it: the examples to fit to, their inner folds, and those to predict."
+
     fit: Part
-    inner: list[Tensor]  # positions in `fit`
+    inner: list[Tensor]  # for each inner fold, the positions in `fit` that it holds out
     valid: Part | None = None  # where arms that are not frozen are validated
     test: Part | None = None
 
@@ -39,14 +41,21 @@ def _fitted_on(fold: Fold, thinned: bool) -> list[int]:
 
 
 def whole_fold(splits: Sequence[Fold], thinned: bool = False) -> Fold:
-    "All that may be trained on, with the test set if there is just one."
+    """The fold of the final model: every image that may be trained on, and the test set if there is a single split.
+
+    `thinned` says that `per_class` limits the training set, so the validation images are not added to it.
+    """
     if len(splits) > 1:
         return Fold(used(splits), [], [])
     return Fold(_fitted_on(splits[0], thinned), [], splits[0].test)
 
 # %% ../../nbs/api/study/09_folds.ipynb #3caa4248
-def frozen_folds(corpus: Corpus, splits: Sequence[Fold], thinned: bool = False) -> list[FrozenFold]:
-    "One for each of `splits`, and last the whole one. Features have a row for each image that could be read."
+def frozen_folds(corpus: Corpus, splits: Sequence[Fold], thinned: bool = False, *, seed: int = 0) -> list[FrozenFold]:
+    """A `FrozenFold` for each of `splits`, and last one for `whole_fold`, which `thinned` is passed to.
+
+    `splits` hold positions in the `corpus`. Features have rows only for the images that are used and could be read, so
+    positions are translated to those rows here.
+    """
     row_of = {position: row for row, position in enumerate(i for i in used(splits) if corpus.at([i]))}
     members, found = corpus.members(), []
     shared = [split.test for split in splits] if 4 <= len(splits) <= 10 and not thinned else []
@@ -55,16 +64,15 @@ def frozen_folds(corpus: Corpus, splits: Sequence[Fold], thinned: bool = False) 
         sets = [replace(ds, split_idx=1) for ds in corpus.unloaded(fold)]
         fit, *others = [Part(ds, torch.tensor([row_of[i] for i in part])) for ds, part in zip(sets, fold, strict=False)]
         place = {position: i for i, position in enumerate(fold.train)}
-        parts = [
-            [place[i] for i in part if i in place] for part in shared or inner_parts([members[i] for i in fold.train])
-        ]
+        drawn = shared or inner_parts([members[i] for i in fold.train], seed)
+        parts = [[place[i] for i in part if i in place] for part in drawn]
         inner = [torch.tensor(part) for part in parts if part]
         found.append(FrozenFold(fit, inner, *(part if len(part.rows) else None for part in others)))
     return found
 
 # %% ../../nbs/api/study/09_folds.ipynb #939d36ad
 def thinned_folds(folds: Sequence[FrozenFold], share: float) -> list[FrozenFold]:
-    "`folds`, with `share` of the patients to fit to, and the same test sets."
+    "`folds`, with only the fraction `share` of the patients to fit to, and the same test sets."
     (ds, rows), inner, *_ = folds[-1]
     strata = [str(ds.task.stratum(case.label)) for case in ds.cases]
     images = pd.DataFrame({"patient": [case.group or case.id for case in ds.cases], "stratum": strata, "part": 0})

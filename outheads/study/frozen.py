@@ -53,7 +53,7 @@ from ..utils.state import own_randomness
 # %% ../../nbs/api/study/10_frozen.ipynb #23d27809
 @dataclass(frozen=True)
 class FrozenData:
-    "What a study gives its frozen arms."
+    "The features, folds and scoring that all the frozen arms of a study share."
 
     embeddings: Mapping[tuple[str, str], Embedding]  # by backbone and pooling
     folds: Sequence[FrozenFold]  # the whole one last
@@ -63,15 +63,18 @@ class FrozenData:
     covariates: pd.DataFrame | None = None  # with a row for each image
 
     def fold(self, number: int, share: float | None = None) -> FrozenFold:
+        "Fold `number`, where `WHOLE` (-1) is the last. With `share`, only that fraction of its patients is fitted to."
         return (thinned_folds(self.folds, share) if share else self.folds)[number]
 
 
 class FittedHead(NamedTuple):
-    held_out: Tensor  # the out-of-fold logits of the images that it was fitted to
-    predict: Callable[[Features], Tensor]  # the logits of others
+    "A head that has been fitted in one fold."
+
+    held_out: Tensor  # (n, K): the out-of-fold logits of the images that it was fitted to
+    predict: Callable[[Features], Tensor]  # from the features of other images to their logits
     state: dict[str, Tensor]
-    rule: Rule | None = None  # if it has one of its own
-    members: Sequence[dict[str, Any]] = ()
+    rule: Rule | None = None  # if the head brings a decision rule
+    members: Sequence[dict[str, Any]] = ()  # of a committee: the rows of `study.members`
     covariates: Covariates | None = None
 
 # %% ../../nbs/api/study/10_frozen.ipynb #c4442147
@@ -82,7 +85,7 @@ def head_state(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FrozenArm(Arm):
-    "A head on the features of backbones that keep their weights."
+    "A head on the features of frozen backbones. Subclasses define `fit` and `model`."
 
     pools: Sequence[str]  # the poolings to try; only studies before format 4 have more than one
     data: FrozenData | None = field(default=None, repr=False)
@@ -93,23 +96,31 @@ class FrozenArm(Arm):
     unit = "fit"
 
     def fit(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
-        "The head of `job`, on the `features` of the images that `fold` fits to. It is for a label for each image."
+        """Fit the head of `job` to `features`, which have a row for each image of `fold.fit`.
+
+        The result has out-of-fold logits `(n, K)` from `fold.inner`, and a head that was fitted to all `n` images.
+        Masks do not come this way: `PixelArm` has its own `outcome`.
+        """
         raise NotImplementedError
 
     def model(self, job: Job, task: Task, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], Card]:
-        "The weights and the card of the whole network, whose head has this `state` from `fit`."
+        "The state dict and the metadata of the whole network, whose head has this `state` from `fit`."
         raise NotImplementedError
 
     def features(self, job: Job) -> Features:
-        "Of every image."
+        "The features of every image in the study. A fold's `rows` index them."
         return self.embeddings(job)[0].features
 
     def targets(self, ds: ImageSet) -> Tensor:
-        "What each image of `ds` is fitted to."
+        "The target of each image of `ds`: `(n,)` class indices, or `(n, K)` for multi-label and regression."
         return torch.as_tensor(ds.labels)
 
     def with_covariates(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
-        "The head of `job` on the `features`, stacked with the covariates; or either alone, as its `inputs` say."
+        """Like `fit`, but stack the head's out-of-fold logits with a linear model of the covariates.
+
+        `job.inputs` may ask for the images or the covariates alone, for `study.added_value`. The image head is the same
+        in all three cases, so it is fitted once and cached.
+        """
         key, (ds, rows), table = replace(job, inputs="").key, fold.fit, self.study_data.covariates
         assert table is not None
         head = self._heads[key] = self._heads.get(key) or self.fit(job, fold, features)
@@ -132,7 +143,12 @@ class FrozenArm(Arm):
         return head._replace(held_out=fitted.logits, predict=predict, members=members, covariates=fitted.model)
 
     def outcome(self, job: Job) -> Outcome:
-        "Fit and judge the head of `job`."
+        """Do `job`: fit its head, score that out of fold, and return the run with the tensors to store.
+
+        A tuning trial has no tensors. A final job has `y_score` for the fold's `inner` (out-of-fold), `valid` and
+        `test` examples, and the head's weights under `head.`, unless it is only for the learning curve or the added
+        value.
+        """
         began, fold, features = time.perf_counter(), self.study_data.fold(job.fold, job.share), self.features(job)
         ds, rows = fold.fit
         head = (self.fit if self.study_data.covariates is None else self.with_covariates)(job, fold, features[rows])
@@ -156,6 +172,7 @@ class FrozenArm(Arm):
         return Outcome(run, tensors)
 
     def judged(self, job: Job, fold: FrozenFold, held_out: Tensor, of_head: Rule | None = None) -> Judged:
+        "The scores, decision rule and threshold that follow from the out-of-fold logits `held_out` `(n, K)`."
         ds = fold.fit.ds
         return self.study_data.judging.judge(
             job.rule, ds, ds.task.y_score_from([held_out], ds.cases), ds.cases, of_head
@@ -177,6 +194,9 @@ class FrozenArm(Arm):
         return lambda save: self.outcome(job)
 
     def last_job(self, best: Job, search: Search, folds: int, rank: Rank) -> Job:
+        """The job of the final model. After cross-validation, it refits the trial with the best mean score to all
+        images.
+        """
         if folds == 1:
             return best  # which has seen all those images already
         trials = zip(*(self.trials(search, fold) for fold in range(folds)), strict=True)
@@ -190,7 +210,11 @@ class FrozenArm(Arm):
         write_tensors(store.path("models", job), *self.stored_model(job, tensors, store.runs()[job.key]))
 
     def stored_model(self, job: Job, tensors: dict[str, Tensor], run: Run) -> tuple[dict[str, Tensor], Card]:
-        "The content of the model file, from the `tensors` that the `run` of `job` has stored."
+        """The weights and metadata of the model file, from the `tensors` that the `run` of `job` has stored.
+
+        This adds what only a delivered model needs: the out-of-distribution detector, the decision rule with its
+        threshold, and the training prevalences.
+        """
         (ds, rows), state = self.study_data.fold(job.fold).fit, head_state(tensors)
         weights, card = self.model(job, ds.task, state)
         if features := self.embeddings(job)[0].summaries(rows):
@@ -238,9 +262,9 @@ class FrozenArm(Arm):
 # %% ../../nbs/api/study/10_frozen.ipynb #91ec8796
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ProbeArm(FrozenArm):
-    "One linear layer on the network's last features."
+    "A linear probe: one linear layer on the backbone's pooled output, the layer that `Features` calls `own`."
 
-    # By fold, share of the patients and pooling; then by penalty, with the out-of-fold logits.
+    # A cache of layers and their out-of-fold logits: by fold, fraction of the patients and pooling; then by penalty.
     _solved: dict[tuple[int, float | None, str], dict[float, tuple[Member, Tensor]]] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -276,6 +300,10 @@ class ProbeArm(FrozenArm):
     def _solve(
         self, fold: FrozenFold, features: Features, basis: Tensor, penalties: list[float]
     ) -> dict[float, tuple[Member, Tensor]]:
+        """For each of `penalties`: the layer that is fitted to all of `fold.fit`, and the out-of-fold logits `(n, K)`.
+
+        `basis` `(R, K)` turns the layer's `R` scores into logits. It is the identity, except for an ordinal head.
+        """
         ds, x = fold.fit.ds, features.layer("own")
         y, axes = torch.as_tensor(ds.labels), Axes.of(x)
         loss = loss_of_logits(ds.task, y, self.study_data.pipeline.loss_for(ds))
@@ -300,6 +328,7 @@ class ProbeArm(FrozenArm):
 
 # %% ../../nbs/api/study/10_frozen.ipynb #031a3fcc
 def _kind_of_layer(layer: str, layers: Sequence[str]) -> str:
+    "The `evidence` column's value for the member on `layer`, which is one of a backbone's `layers`."
     blocks = [each for each in layers if each.startswith("block")]
     if layer in blocks[: len(blocks) // 2]:
         return "early layers"
@@ -308,11 +337,11 @@ def _kind_of_layer(layer: str, layers: Sequence[str]) -> str:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class CommitteeArm(FrozenArm):
-    "Many heads on the layers of backbones that keep their weights."
+    "A committee: a stacked ensemble of linear probes on several layers of one or more frozen backbones."
 
     joined: Mapping[str, str]  # the label of each backbone, by name
     pools: Sequence[str] = ("",)
-    bags: bool = False  # whether it is fitted to patients; before format 5 it never was
+    bags: bool = False  # whether an example is a bag of all a patient's images; never before format 5
 
     kind = "committee"
     heads: ClassVar[tuple[str, ...]] = ("committee", "peak")
@@ -334,7 +363,10 @@ class CommitteeArm(FrozenArm):
         return replace(super().features(job), layers=layers)
 
     def _examples(self, job: Job, features: Features) -> tuple[Features, Tensor]:
-        "The `features` of images as those of the committee's examples, and for each image its example's row."
+        """The committee's examples for these `features` of `n` images, and `(n,)` the row of each image's example.
+
+        An example is one image or, with `bags`, all the images of a patient or volume.
+        """
         if not self.bags:
             return features, torch.arange(len(features))
         everything = self.embeddings(job)[0].everything
@@ -345,6 +377,11 @@ class CommitteeArm(FrozenArm):
         return torch.from_numpy(ds.task.y_true(ds.cases))[unit_numbers(ds.cases)] if self.bags else super().targets(ds)
 
     def fit(self, job: Job, fold: FrozenFold, features: Features) -> FittedHead:
+        """Fit the scikit-learn estimator, with the fold's inner folds as its `cv`, and score each member alone.
+
+        With `bags` it is fitted to patients. Each image then gets its patient's logits, so the result still has a row
+        for each image.
+        """
         ds, y, inner = fold.fit.ds, self.targets(fold.fit.ds), fold.inner
         features, numbers = self._examples(job, features)
         if self.bags:

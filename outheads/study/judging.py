@@ -22,6 +22,8 @@ from ..tasks.weights import ClassWeights, weighted_rule
 
 # %% ../../nbs/api/study/04_judging.ipynb #c53bc9dc
 class Judged(NamedTuple):
+    "What follows from the held-out predictions of one run."
+
     scores: dict[str, float]  # on the held-out examples, under `rule`
     rule: Rule | None
     threshold: float | None
@@ -30,17 +32,19 @@ class Judged(NamedTuple):
 
 @dataclass(frozen=True)
 class Judging:
-    "What a study adds to its task's own way of scoring."
+    "A study's options for scoring and deciding, which it applies to every run alike."
 
-    metric: Metric | None = None  # the deciding one, which may be the user's
+    metric: Metric | None = None  # the one by which the study chooses, which may be the user's
     sensitivity: float | None = None  # for which a threshold is set
     positive: str | None = None
     class_weights: ClassWeights | None = None
 
     def metrics(self, usual: Sequence[Metric]) -> list[Metric]:
+        "The task's `usual` metrics, and the study's if it is not among them."
         return [*usual, self.metric] if self.metric and self.metric not in usual else list(usual)
 
     def weighted_rule(self, training: ImageSet) -> Rule | None:
+        "The decision rule for `class_weights`, given the class counts of `training`; `None` without weights."
         if self.class_weights is None:
             return None
         if training.task.view != "classes":
@@ -51,7 +55,7 @@ class Judging:
         return weighted_rule(self.class_weights, training.task.names, _counts(training))
 
     def thresholded(self, task: Task, y_score: ndarray, y_true: ndarray) -> Task:
-        "`task`, with the threshold that this held-out `y_score` gives, if one is wanted."
+        "`task`, with the threshold that reaches `sensitivity` on the held-out `y_score`, if a sensitivity is wanted."
         if self.sensitivity is None:
             return task.with_positive(self.positive)
         return task.at_sensitivity(y_score, y_true, self.sensitivity, self.positive)
@@ -59,7 +63,12 @@ class Judging:
     def judge(
         self, rule_name: str, training: ImageSet, y_score: Tensor, cases: Sequence[Case], of_head: Rule | None = None
     ) -> Judged:
-        "Judge a model that was fitted to `training`, by its `y_score` for the held-out `cases`."
+        """Choose the decision rule of a model that was fitted to `training`, score the model, and set any threshold.
+
+        `y_score` `(units, K)` is its prediction for the held-out `cases`, where a unit is an image, or a patient or
+        scan that is scored as a whole. `rule_name` is the key in `RULES` that suits the metric, or empty. `of_head` is
+        the head's rule, if it has one. The scores use the rule but not the threshold.
+        """
         predicted, y_true = y_score.double().numpy(), training.task.y_true(cases)
         rule = self.weighted_rule(training) or of_head
         if rule is None and rule_name:

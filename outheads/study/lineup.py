@@ -104,7 +104,7 @@ def line_up(
     settings: Settings,  # Resolved
     heads: Sequence[str],
     backbones: Mapping[str, Backbone],
-    rule: str,  # The one that follows from the metric, if arms are to be given it
+    rule: str,  # The decision rule that suits the metric, if all arms are to use it
     framing: Callable[[str, bool], Framing],  # Of a backbone by its name, frozen or not
 ) -> list[Arm]:
     "The arms, still without data, and the baseline first."

@@ -81,6 +81,7 @@ class Manifest:
     earlier: list[str] = field(default_factory=list)  # the other analyses that have been run in this folder
     resampling: str = ""  # how volumes became slices, in words
     name: str = ""  # of the data
+    paths: dict[str, str] = field(default_factory=dict)  # the last call's `source` and `images`, if those were paths
     date: str = ""  # on which the study began
     weights: dict[str, str] = field(default_factory=dict)  # the revision of each pretrained backbone
     cohort: dict[str, list[Any]] = field(default_factory=dict)  # the table of who is in each part
@@ -90,7 +91,7 @@ class Manifest:
 
     @property
     def metric(self) -> Metric:
-        "The deciding one. The user's own comes without its function."
+        "The metric that decides the study. A custom one comes without its function, which is not stored."
         metric = self.settings.metric
         if isinstance(metric, UserSupplied):
             return Metric(

@@ -22,13 +22,15 @@ Runs = Mapping[str, Run]  # the finished ones, by key
 
 
 class Trial(NamedTuple):
+    "One tuning job: the setting with this `number`, in this `rung` (round) of successive halving."
+
     rung: int
     number: int
     job: Job
 
 
 class Final(NamedTuple):
-    "The place of a final run in a study."
+    "Which final run is meant: that of an arm, at the setting `paper` (untuned) or `tuned`, with a seed, in a fold."
 
     arm: str
     setting: str
@@ -49,7 +51,7 @@ class Plan:
 
     @property
     def settings(self) -> tuple[str, ...]:
-        "The last one decides."
+        "The settings at which final runs are made: `paper` (untuned), `tuned` or both. The last one decides."
         if not self.search.settings:
             return ("paper",)
         return ("paper", "tuned") if self.untuned else ("tuned",)
@@ -64,20 +66,24 @@ class Plan:
 
     @property
     def searches(self) -> list[tuple[Arm, int]]:
-        "Each arm with each fold."
+        "Every pair of an arm and a fold. Each pair is tuned separately."
         return [(arm, fold) for arm in self.arms for fold in range(self.folds)]
 
     def arm(self, name: str) -> Arm:
         return next(arm for arm in self.arms if arm.name == name)
 
     def rank(self, run: Run) -> tuple[float, float]:
-        "Lower is better. It reads validation scores only."
+        "A sort key from the validation scores of `run`: the signed metric, and then the log loss. Lower is better."
         if self.metric.name not in run.valid:
             return np.inf, np.inf
         return -self.metric.direction * run.valid[self.metric.name], run.valid.get("log_loss", 0)
 
     def tuning(self, arm: Arm, fold: int, runs: Runs) -> tuple[list[Trial], Job | None]:
-        "All trials that are known so far, and the winner once there is one."
+        """Replay successive halving for `arm` in `fold`, as far as the finished `runs` allow.
+
+        Return the trials up to the first unfinished rung, and the winning job, which is `None` until every rung is
+        done.
+        """
         seen: list[Trial] = []
         jobs = arm.trials(self.search, fold)
         alive = list(range(len(jobs)))
@@ -92,7 +98,7 @@ class Plan:
         return seen, trials[0].job if seen else None
 
     def finals(self, runs: Runs, searches: Iterable[tuple[Arm, int]] | None = None) -> dict[Final, Job | None]:
-        "Every final run, or those of some `searches`. A tuned one has no job until its tuning ends."
+        "The job of every final run, or only of those in `searches`. A tuned one is `None` until its tuning ends."
         found = {}
         for arm, fold in self.searches if searches is None else searches:
             for setting in self.settings:

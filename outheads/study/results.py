@@ -29,7 +29,11 @@ from ..utils.files import read_json, write_json
 
 # %% ../../nbs/api/study/17_results.ipynb #6692474c
 class Results:
-    "The runs of the study that `manifest` describes. `metric` is the user's own, where its function is at hand."
+    """A study's stored runs beside its `manifest`, with the scores and comparisons that follow from them.
+
+    `finals` has the job of every final run, `scored` those that succeeded, and `deciding` those of them at the setting
+    that decides the study. `metric` is the user's, if its function is at hand.
+    """
 
     def __init__(self, store: Store, manifest: Manifest, metric: Metric | None = None) -> None:
         self.store, self.manifest, self.task, self.plan = store, manifest, manifest.task, manifest.plan
@@ -43,7 +47,7 @@ class Results:
         self.deciding = {place: job for place, job in self.scored.items() if place.setting == self.plan.settings[-1]}
 
         self._stored = lru_cache(64)(store.y_score)
-        self._fresh: set[str] = set()  # the keys of the draws that the function at hand has given
+        self._fresh: set[str] = set()  # the keys of the draws that were computed with the function at hand
         self._own_path = store.home / "own-scores.json"
         self._own_scores = read_json(self._own_path) if self._own_path.exists() else {}
 
@@ -62,7 +66,7 @@ class Results:
         return [group for job in jobs for group in self.tested(job, split).groups]
 
     def y_score(self, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
-        "The evidence of `jobs`, and the right answers."
+        "`y_score` and `y_true` of the set `split` of each of `jobs`, concatenated, with a row for each unit."
         y_score = np.concatenate([self._stored(job, split) for job in jobs])
         return y_score, np.concatenate([self.tested(job, split).labels for job in jobs])
 
@@ -71,7 +75,7 @@ class Results:
         return self.task.deciding_by(rule_from_json(self.run(job).rule))
 
     def model_task(self, job: Job) -> Task:
-        "The same with any threshold, as the model of `job` decides."
+        "The study's task with the rule of `job` and any threshold: it decides as that job's model does."
         settings = self.manifest.settings
         if job.after and self.run(job).threshold is None:  # a refitted model keeps what was validated
             job = job.after
@@ -92,14 +96,16 @@ class Results:
         return not self.plan.ready(self.runs)
 
     def seen_by(self, metric: Metric, jobs: Sequence[Job], split: str = "test") -> tuple[ndarray, ndarray]:
-        "What `metric` is given of `jobs`: each one's decisions if it judges those, and else its probabilities."
+        "The inputs of `metric`: the decisions of `jobs` if it judges those, or else their `y_score`; and `y_true`."
         parts = [(job, *self.y_score([job], split)) for job in jobs]
         task_of = self.model_task if split == "test" and self.compares_at_threshold else self.task_of
         seen = [task_of(job).seen_by(metric, y_score) for job, y_score, _ in parts]
         return np.concatenate(seen), np.concatenate([y_true for *_, y_true in parts])
 
     def draws(self, jobs: Sequence[Job], metric: Metric, split: str = "test") -> ndarray:
-        "The score of `jobs`, and then that without each patient in turn."
+        """`metric` on the pooled predictions of `jobs`, followed by its jackknife values, which leave out patients in
+        turn.
+        """
         if metric.function and metric in self.task.metrics:
             return metric.function(*self.seen_by(metric, jobs, split), leave_outs(self.groups(jobs, split)))
         weights, key = leave_outs(self.groups(jobs, split), 40), " ".join([split, *(job.key for job in jobs)])
@@ -128,7 +134,10 @@ class Results:
     def compare(
         self, arms: Sequence[Arm], setting: str, folds: Sequence[int], metric: Metric, split: str
     ) -> dict[str, stats.Difference]:
-        "Each of `arms` against the first, by name."
+        """The difference in `metric` of each of `arms` from the first, by name, on the set `split` of `folds`.
+
+        An arm that lacks a run is left out, and the result is empty if the first does.
+        """
         whole: dict[str, stats.Scores] = {}
         for arm in arms:
             if len(seeds := self.whole_seeds(arm, setting, folds)) == self.plan.seeds:
@@ -141,7 +150,7 @@ class Results:
 
     @cached_property
     def differences(self) -> dict[str, dict[str, stats.Difference]]:
-        "From the baseline, on test data, by setting and arm."
+        "Each arm's difference from the baseline on test data, by setting and then by arm."
         arms, folds = self.plan.arms, range(self.plan.folds)
         return {setting: self.compare(arms, setting, folds, self.metric, "test") for setting in self.plan.settings}
 

@@ -16,12 +16,12 @@ from typing import Any, Self
 from torch import Tensor
 
 # %% ../../nbs/api/study/01_runs.ipynb #a1b2010b
-WHOLE = -1  # the fold of a job that is given every image outside the test set
+WHOLE = -1  # the fold of a job that is fitted to every image that is not in a held-out test set
 
 
 @dataclass(frozen=True)
 class Job:
-    "One fit. Only a `final` one is given the test images."
+    "One fit to be made. Only a `final` one predicts the test images; the others are tuning trials, or the last refit."
 
     spec: str  # the head, with its options
     lr: float
@@ -33,9 +33,9 @@ class Job:
     arm: str = field(default="", compare=False)  # the name of one that asked for it; arms can share a job
     arch: str = ""  # its backbone, unless the study trains just one
     pool: str = ""  # for frozen features, how they are pooled; `wd` is then the penalty
-    rule: str = ""  # the decision rule that it is given, unless its head has one
-    share: float | None = None  # of the training patients, if it is not given them all
-    inputs: str = ""  # "images" or "covariates", if it is given only one of the two
+    rule: str = ""  # the name of its decision rule, unless its head has one
+    share: float | None = None  # the fraction of the training patients that it is fitted to; `None` for all
+    inputs: str = ""  # "images" or "covariates", if it uses only one of the two
     after: "Job | None" = field(default=None, compare=False, repr=False)  # the run that it repeats on all images
 
     def as_json(self) -> dict[str, Any]:
@@ -52,13 +52,13 @@ class Status(StrEnum):
     PENDING = "pending"  # it has not finished
     RUNNING = "running"  # only in a checkpoint
     OK = "ok"
-    DIVERGED = "diverged"  # its loss or its output stopped being a number
+    DIVERGED = "diverged"  # its loss or its output became NaN or infinite
     FAILED = "failed"  # it crashed, and the next call tries it again
 
 # %% ../../nbs/api/study/01_runs.ipynb #56a6b8b4
 @dataclass
 class Run:
-    "What came of `job`."
+    "The record of `job`: its status, validation scores and decision rule. Its tensors are stored separately."
 
     job: Job
     status: Status = Status.PENDING

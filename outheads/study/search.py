@@ -41,7 +41,7 @@ def rates_and_decays(recipe: Recipe, n: int) -> list[tuple[float, float]]:
 
 # %% ../../nbs/api/study/03_search.ipynb #7e71c9c2
 def spec_of_trial(head: str | OwnHead, trial: int) -> str:
-    "`head` with its own options set for this trial. The first trial leaves them as they are."
+    "`head` with its options set for this trial. The first trial leaves them as they are."
     if isinstance(head, OwnHead):
         name, options = head.name, dict[str, object]()
         grid: Mapping[str, Sequence[object]] = head.grid
@@ -78,7 +78,7 @@ class Search:
 
     seed: int
     rungs: Sequence[Sequence[int]]  # how many trials, and their epochs
-    settings: Sequence[Sequence[float]]  # each trial's rate and decay
+    settings: Sequence[Sequence[float]]  # each trial's learning rate and weight decay
     specs: Mapping[str, Sequence[str]]  # for each head, each trial's options
     spared: Sequence[int] = ()  # the trials that are never dropped
     penalties: Sequence[float] = PENALTIES

@@ -88,7 +88,7 @@ class Scores(NamedTuple):
 
     @property
     def luck(self) -> ndarray:
-        "How far each run is from the mean of its fellows."
+        "Each run's deviation from the mean of the runs that it is compared with."
         return (self.runs - self.runs.mean(0 if len(self.runs) > 1 else 1, keepdims=True)).ravel()
 
     @property
@@ -122,7 +122,7 @@ def _pool(lucks: Mapping[str, ndarray], df: int) -> dict[str, ndarray]:
 
 # %% ../../nbs/api/study/16_stats.ipynb #522fc0c4
 def _steady(pool: Mapping[str, ndarray], df: int) -> set[str]:
-    if len(pool) < 3:  # two heads do not show which of them the spread comes from
+    if len(pool) < 3:  # two heads do not show which of them the variance comes from
         return set(pool) if df > 2 else set()
     most = 4**2 * special.chdtri(df, 0.9) / df
     return {arm for arm in pool if _against_pool(arm, pool, df) < most}

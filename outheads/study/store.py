@@ -91,7 +91,7 @@ class Store:
         return runs
 
     def model_path(self, job: Job) -> Path:
-        "A model that `choose` has given lies in the folder itself, and its card says which run it is of."
+        "The model that `choose` delivered lies in the folder itself, and its card says which run it is of."
         own = self.path("models", job)
         for path in () if own.exists() else sorted(self.home.glob("*model*.safetensors"), reverse=True):
             with suppress(ValueError, AttributeError):

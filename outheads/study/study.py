@@ -24,7 +24,7 @@ from ..evaluation.summary import Evaluation
 from ..heads.own import OwnHead
 from ..heads.table import Spec
 from ..models.backbone import Arch, as_backbone
-from ..sources.listing import Example
+from ..sources.listing import Listing
 from .card import about
 from .decide import Best, Decision, Folds, stored_predictions
 from .findings import Findings
@@ -45,16 +45,27 @@ from ..utils.files import fingerprint
 
 # %% ../../nbs/api/study/23_study.ipynb #5bb01895
 class Study:
-    "What `compare` and `choose` return: `best`, `score`, `verdict`, tables, plots and trained learners."
+    """What `choose` and `compare` return, and what `Study.open` reads back from their `out` folder.
+
+    Printed, it gives its `verdict` in words. `score` is the headline figure with its 95% CI, `evaluate()` has every
+    other metric, `learner()` is the model, and `table` has a row for each head.
+
+    >>> from outheads import compare
+    >>> study = compare(heads=["sparse"], epochs=1, seeds=2, trials=0, n_jobs=1, progress=False)
+    >>> value, low, high = study.score
+    >>> low <= value <= high
+    True
+    """
 
     def __init__(
         self,
         results: Results,
         folds: Folds = (),
         temporary: TemporaryDirectory[str] | None = None,
-        examples: Sequence[Example] = (),  # All those of the source; a study that is opened has none
+        listing: Listing | None = None,  # Of the source; a study that is opened has none
     ) -> None:
-        self.results, self.arms, self.examples = results, results.plan.arms, examples
+        self.results, self.arms, self.listing = results, results.plan.arms, listing
+        examples = listing.examples if listing else ()
         self.findings = Findings(results, folds, examples, is_temporary=temporary is not None)
         self.baseline, self.metric = self.arms[0].name, results.metric.name
         self.metrics = tuple(metric.name for metric in (*results.metrics, *COSTS))

@@ -23,7 +23,7 @@ from .stats import Difference, paper_p
 from ..tasks.metrics import COSTS, Metric
 
 # %% ../../nbs/api/study/18_summaries.ipynb #0292cc8a
-KEYS = ["head", "setting", "seed", "fold"]  # the place of a final run
+KEYS = ["head", "setting", "seed", "fold"]  # what identifies a final run
 
 
 def with_arms(table: pd.DataFrame, plan: Plan) -> pd.DataFrame:
@@ -57,7 +57,7 @@ def run_table(results: Results) -> pd.DataFrame:
 
 # %% ../../nbs/api/study/18_summaries.ipynb #fcc3ea45
 def _tried(results: Results) -> Iterator[tuple[dict[str, Any], Job]]:
-    "Each tuning fit that is known so far, after its place in the search."
+    "Each tuning fit that is known so far, after the columns that identify it in the search."
     for arm, fold in results.plan.searches:
         trials, winner = results.plan.tuning(arm, fold, results.runs)
         for rung, number, job in trials:

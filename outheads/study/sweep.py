@@ -41,7 +41,7 @@ class Sweep:
         return self.runs.groupby(["head", *self.varied], sort=False)[columns].agg(["mean", "std", "count"])
 
     def plot(self, column: str | None = None) -> Figure:
-        "`column` of `runs`: a line for each head, or a grid for each if rate and decay both varied."
+        "`column` of `runs`: a line for each head, or a grid for each if `lr` and `wd` both varied."
         column = column or f"valid_{self.metric}"
         check_choice("column", column, list(self.runs.select_dtypes("number")))
         if len(self.varied) == 2:
@@ -113,15 +113,35 @@ def _merged(folders: list[Path], calls: list[dict[str, Any]]) -> dict[Path, dict
 
 # %% ../../nbs/api/study/25_sweep.ipynb #b377604f
 def sweep(
-    source: Source | None = None,  # As in `compare`
+    source: Source | None = None,
     *,
-    over: Mapping[str, Sequence[float]],  # Values of a head's option, of `per_class`, or of `lr`, `wd` or both
-    heads: Sequence[str],  # Those without the option are run once, as a reference
-    seeds: int = 3,  # How many runs of each head at each value
-    out: str | os.PathLike[str] | None = None,  # A folder for the studies, which makes the sweep resumable
-    **kwargs: Any,  # For `compare`
+    over: Mapping[str, Sequence[float]],
+    heads: Sequence[str],
+    seeds: int = 3,
+    out: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
 ) -> Sweep:
-    "Train `heads` at each value in `over`, such as `{'q': [0.5, 0.9, 0.99]}`."
+    """Train several heads at each value of one hyperparameter, to see what it does.
+
+    Args:
+        source: The data, as in `compare`; by default scikit-learn's digits.
+        over: The values to try, as in `{"q": [0.5, 0.9, 0.99]}`. The key is an option of a head, `per_class`, `lr` or
+            `wd`. Only `lr` and `wd` can be varied together.
+        heads: The heads to train. One that lacks the option is trained once, as a reference.
+        seeds: The number of runs of each head at each value.
+        out: A folder for the studies, which makes the sweep resumable.
+        **kwargs: Passed to `compare`.
+
+    Returns:
+        A `Sweep`, with all `runs`, a `table` of the scores' mean and standard deviation over the seeds, and `plot()`.
+
+    >>> from outheads.data.demo import digits
+    >>> images, labels = digits()
+    >>> quick = {"size": 8, "epochs": 1, "seeds": 1, "n_jobs": 1, "progress": False}
+    >>> result = sweep((images[:200], labels[:200]), over={"q": [0.5, 0.9]}, heads=["sparse"], per_class=4, **quick)
+    >>> result.runs["q"].tolist()
+    [0.5, 0.9]
+    """
     heads = [heads] if isinstance(heads, str) else list(heads)
     is_option = _varies_option(over, heads)
     points = [dict(zip(over, values, strict=True)) for values in product(*over.values())]

@@ -113,7 +113,7 @@ class TrainedArm(Arm):
             warn(f"Training on all images failed ({cause}), so the model is the best validated one.", stacklevel=2)
             return
         (weights, card), (validated, its_card) = outcome.model, read_tensors(store.model_path(job.after))
-        if self.needs_validation:  # it has not trained on those images, so its rule and its threshold are its own
+        if self.needs_validation:  # it has not trained on those images, so its rule and threshold are set on them
             return store.save(outcome)
         weights |= {name: value for name, value in validated.items() if name.endswith((".numbers", "familiar.limit"))}
         card["task"], outcome.run.rule = its_card["task"], store.runs()[job.after.key].rule

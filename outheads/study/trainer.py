@@ -220,7 +220,7 @@ class _Curve(Callback):
 
 # %% ../../nbs/api/study/05_trainer.ipynb #f777092d
 class _NotSaved(Exception):
-    "Carries an error of `save` past the handler for the run's own."
+    "Carries an error of `save` past the handler that catches the errors of training."
 
 
 Save = Callable[[Outcome], None]

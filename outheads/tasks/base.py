@@ -30,14 +30,14 @@ from ..utils.checks import check_choice
 # %% ../../nbs/api/tasks/02_base.ipynb #ca2da067
 @dataclass(frozen=True)
 class Case:
-    "One example: where it is from, and its right answer."
+    "One example without its pixels: its name, its patient, its label and its target."
 
     id: str
     group: str | None = None  # its patient, or the like
-    unit: str | None = None  # by default it is scored on its own
+    unit: str | None = None  # the patient or scan that it is scored with; by default it is scored alone
     label: str | None = None
     truth: Any = None  # the target, at the example's own size
-    shape: tuple[int, ...] = (1,)  # how many images the network makes of it; then, if it matters, their own size
+    shape: tuple[int, ...] = (1,)  # its number of network inputs, such as slices; then, for masks, their size
     columns: dict[str, str] = field(default_factory=dict, compare=False)  # the rest of its row in the user's table
 
 # %% ../../nbs/api/tasks/02_base.ipynb #7b5cb25d
@@ -56,16 +56,21 @@ def unit_numbers(cases: Sequence[Case]) -> list[int]:
 
 # %% ../../nbs/api/tasks/02_base.ipynb #da773c17
 MetricName = str | Callable[..., float] | None  # as a user gives it
-Extreme = tuple[ndarray, ndarray, ndarray]  # one example's evidence and answer, and a mask of the real ones like it
+Extreme = tuple[ndarray, ndarray, ndarray]  # an imagined example's `y_score` and `y_true`; a mask of real ones like it
 
 
 @dataclass(frozen=True)
 class Task:
-    "A kind of target. An instance belongs to one data set, and has a name for each output of the network."
+    """A kind of target, such as classes, multi-label, regression or masks, with its loss, metrics and decisions.
+
+    An instance belongs to one data set, and `names` has a name for each of the network's `K` outputs. Arrays named
+    `y_score`, `y_true` and `decisions` have a row for each unit: an image, or a patient or scan that is scored as a
+    whole.
+    """
 
     names: tuple[str, ...]
     rule: Rule | None = field(default=None, kw_only=True)  # how decisions are made, if not in the task's usual way
-    reading: Mapping[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)  # of its source
+    reading: Mapping[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)  # how it was read
 
     name: ClassVar[str]  # what `task=` takes
     metrics: ClassVar[tuple[Metric, ...]]  # the default one first
@@ -110,7 +115,7 @@ class Task:
         return self
 
     def fitted(self, targets: Sequence[ndarray]) -> Self:
-        "This task, with whatever it takes from the `targets` of one training set."
+        "This task, with whatever it learns from the `targets` of one training set, such as a regression's scale."
         return self
 
     def target(self, label: str) -> ndarray:
@@ -130,7 +135,7 @@ class Task:
         return TitledStr(" ".join(f"{value:.3g}" for value in target.flatten().tolist()))
 
     def counts(self, targets: Tensor) -> list[int]:
-        "How many of `targets` bear on each output."
+        "For each output, how many of `targets` count towards it: for classes, the size of each class."
         return [len(targets)] * len(self.names)
 
     def describe(self) -> str:
@@ -204,30 +209,38 @@ class Task:
         return getattr(self.loss(), "activation", torch.clone)(outputs)
 
     def predict(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
-        "What is stored of the batches of `logits` for `cases`."
+        """The prediction for `cases`, from the network's `logits`, which come in batches `(B, K, …)`.
+
+        By default it is `{"test": (n, K)}`, with probabilities or values, whichever split the cases are from. It needs
+        no labels.
+        """
         return self.kept(map(self.outputs, logits), cases)
 
     def kept(self, outputs: Iterable[Tensor], cases: Sequence[Case]) -> dict[str, Tensor]:
-        "The same, from batches that have been through `outputs`, as a learner's have."
+        "Like `predict`, for batches that have already been through `outputs`, as a learner's have."
         return {"test": torch.cat([self._activated(batch) for batch in outputs])}
 
     def pooled(self, rows: ndarray) -> ndarray:
-        "One prediction, or one answer, from those of all the images of a unit."
+        "One row for a unit, from the `rows` of predictions or targets of all its images."
         return rows.mean(0)
 
     def y_score(self, prediction: dict[str, Tensor], cases: Sequence[Case]) -> Tensor:
-        "A row for each unit, with what the metrics need."
+        """What the metrics need of a `prediction` for `cases`, with a row for each unit, in the order of `by_unit`.
+
+        That is `(units, K)` probabilities or predicted values. For masks it is counts of pixels, which need the true
+        masks.
+        """
         if not any(case.unit for case in cases):
             return prediction["test"]
         predicted = prediction["test"].numpy()
         return torch.from_numpy(np.stack([self.pooled(predicted[unit]) for unit in by_unit(cases)]))
 
     def y_score_from(self, logits: Iterable[Tensor], cases: Sequence[Case]) -> Tensor:
-        "Both steps, where the labels are at hand."
+        "`predict` and then `y_score`, for a caller that has both the logits and the labels."
         return self.y_score(self.predict(logits, cases), cases)
 
     def y_true(self, cases: Sequence[Case]) -> ndarray:
-        "The right answer for each unit, as the metrics take it."
+        "The target of each unit: `(units,)` class indices, or `(units, K)` for multi-label and regression."
         return np.stack([self.pooled(np.stack([cases[i].truth for i in unit])) for unit in by_unit(cases)])
 
     @property
@@ -236,10 +249,11 @@ class Task:
         return "the mean of their images' values"
 
     def judges_decisions(self, metric: Metric) -> bool:
+        "Whether `metric` looks only at decisions, as accuracy does, and not at probabilities, as AUC does."
         return metric.decided
 
     def seen_by(self, metric: Metric, y_score: ndarray) -> ndarray:
-        "What `metric` is given: the rule's decisions if it judges those, and otherwise the `y_score`."
+        "The input of `metric`: the rule's decisions, in the form of a `y_score`, if it judges those; else `y_score`."
         if self.rule and self.judges_decisions(metric):
             return self.as_y_score(self.decisions(y_score))
         return y_score
@@ -252,7 +266,7 @@ class Task:
         return {metric.name: self.score(metric, y_score, y_true) for metric in self.metrics}
 
     def tally(self, outputs: Tensor, targets: Tensor) -> Any:
-        "What a learning curve keeps of one validation batch."
+        "What a training curve keeps of one validation batch: enough for `tallied_score`."
         return self._activated(outputs).double().numpy(), targets.numpy()
 
     def tallied_score(self, tallies: list[Any], metric: Metric) -> float:
@@ -279,7 +293,7 @@ class Task:
         return metric
 
     def extremes(self, metric: Metric, seen: ndarray, y_true: ndarray) -> Iterator[Extreme]:
-        "Imagined examples that would move a composite `metric` the most, either way."
+        "Imagined examples that would move a composite `metric` the most, either way. Its interval adds them in turn."
         raise NotImplementedError
 
     def positive_examples(self, y_true: ndarray) -> ndarray:
@@ -290,13 +304,13 @@ class Task:
         "Refuse, or warn of, a deciding metric that does not suit these data."
 
     def check_order(self) -> None:
-        "Refuse, if the order of the names is only the alphabet's. For a head that takes them for grades."
+        "Refuse, if the names are only in alphabetical order. This is for a head that takes them as ordinal."
 
     # Deciding
 
     @property
     def threshold(self) -> float | None:
-        "The probability from which the positive class is given, if the rule has one."
+        "The decision threshold on the positive class's probability, if the rule has one."
         return self.rule.threshold if isinstance(self.rule, ByThreshold) else None
 
     def deciding_by(self, rule: Rule | None) -> Self:
@@ -304,14 +318,15 @@ class Task:
         return self
 
     def decisions(self, y_score: ndarray) -> ndarray:
+        "`y_pred` for each row of `y_score`, in the form of `y_true`, by the task's rule if it has one."
         return y_score
 
     def as_y_score(self, decisions: ndarray) -> ndarray:
-        "Evidence that leaves no doubt about `decisions`, for the metrics that look only at those."
+        "`decisions` in the form of a `y_score`, such as one-hot rows, for the metrics that look only at decisions."
         return decisions
 
     def labels_of(self, y_true: ndarray) -> Sequence[object]:
-        "Answers or decisions as a person would write them."
+        "Targets or decisions as a person would write them."
         return [row.item() if row.size == 1 else row.tolist() for row in np.asarray(y_true)]
 
     def table(self, predicted: ndarray, decisions: ndarray | None = None) -> pd.DataFrame:
@@ -334,12 +349,12 @@ class Task:
     def at_sensitivity(
         self, y_score: ndarray, y_true: ndarray, sensitivity: float, positive: str | None = None
     ) -> Self:
-        "This task, with a threshold that finds at least the share `sensitivity` of the class `positive`."
+        "This task, with a threshold at which `y_score` has at least this `sensitivity` for the class `positive`."
         return self.at_threshold(None, positive)
 
     @classmethod
     def read_predictions(cls, predicted: Tensor, targets: Tensor) -> tuple[ndarray, ndarray] | None:
-        "Evidence and answers from what anyone's `get_preds` returns, if that is of this task."
+        "`y_score` and `y_true` from the output of any learner's `get_preds`, or `None` if that is of another task."
         return None
 
 # %% ../../nbs/api/tasks/02_base.ipynb #f690b2ce

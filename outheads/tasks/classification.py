@@ -424,10 +424,10 @@ class Grades(Classes):
         return super().patient_label if len(self.names) == 2 else "the highest grade among their images"
 
     def check_order(self) -> None:
-        "It was given, or read from the names."
+        "Whether the order of the classes is known: from the user, or from their names."
 
     def _evident(self) -> str | None:
-        "Failing the names' own word, the higher of two grades whose order is more than the alphabet's."
+        "If the names do not say which is positive, the higher of two grades whose order is more than the alphabet's."
         is_known = grade_order(self.names) == self.names or not self._alphabetical
         return super()._evident() or (self.names[1] if len(self.names) == 2 and is_known else None)
 

@@ -73,7 +73,7 @@ def _on_subsets(
 
 
 def own_metric(function: Callable[[ndarray, ndarray], float], greater_is_better: bool | None = None) -> Metric:
-    "A `Metric` for `function(answers, predictions)`. Its name starts with `own_`."
+    "A `Metric` for `function(y_true, y_score)`. Its name starts with `own_`."
     name = getattr(getattr(function, "func", function), "__name__", "metric").replace("<lambda>", "metric")
     if greater_is_better is None:
         greater_is_better = getattr(function, "greater_is_better", None)

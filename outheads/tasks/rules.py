@@ -40,7 +40,7 @@ Loss = Callable[..., Tensor]  # fastai's also have an `activation` and `decodes`
 
 
 def deciding_by(loss: Loss, rule: Callable[[Tensor], Tensor] | None) -> Loss:
-    "A copy of `loss` that decides by `rule`, or with `None` in its own way."
+    "A copy of `loss` that decides by `rule`, or with `None` as it originally did."
     loss = partial(loss) if isroutine(loss) else copy(loss)
     if rule is not None:
         vars(loss)["decodes"] = rule

@@ -54,7 +54,7 @@ def decide(logits: Tensor, size: tuple[int, ...], rule: Rule | None = None) -> n
 
 # %% ../../nbs/api/tasks/07_segmentation.ipynb #11d2178c
 def pixel_counts(predicted: ndarray, truth: ndarray, n_classes: int) -> ndarray:
-    "`(K, 3)`: each class's pixels in both, in `predicted` and in `truth`."
+    "For each class, the number of pixels in the intersection, in `predicted` and in `truth`, as `(K, 3)`."
     counted = truth < n_classes
     predicted, truth = predicted[counted], truth[counted]
     both = truth[predicted == truth]
@@ -70,7 +70,7 @@ def overlaps(counts: ndarray) -> dict[str, ndarray]:
 
 # %% ../../nbs/api/tasks/07_segmentation.ipynb #81f22238
 def foreground_mean(scores: ndarray) -> ndarray:
-    "From `(volumes, K)` to `(volumes,)`."
+    "The mean score over each volume's foreground classes: from `(volumes, K)` to `(volumes,)`."
     present = (~np.isnan(scores[:, 1:])).sum(1)
     return np.where(present > 0, np.nansum(scores[:, 1:], axis=1) / present.clip(min=1), 1.0)
 
@@ -100,17 +100,24 @@ def _dice_loss(log_p: Tensor, y: Tensor, counted: Tensor, over: tuple[int, ...])
 
 # %% ../../nbs/api/tasks/07_segmentation.ipynb #3be42164
 class MaskLoss(nn.Module):
-    "A weighted sum of cross-entropy and Dice loss, for logits `(B, K, ...)` and class indices `(B, ...)`."
+    """The segmentation loss: a weighted sum of cross-entropy and the soft Dice loss of the foreground classes.
+
+    It takes logits `(B, K, ...)` and class indices `(B, ...)`. Class 0 is the background.
+
+    Args:
+        cross_entropy: The weight of the cross-entropy.
+        dice: The weight of the Dice loss.
+        ignore_index: The label of pixels that count in neither term.
+
+    >>> import torch
+    >>> logits, masks = torch.zeros(1, 2, 4, 4), torch.ones(1, 4, 4, dtype=torch.long)
+    >>> MaskLoss(dice=0)(logits, masks)
+    tensor(0.6931)
+    """
 
     y_int = True
 
-    def __init__(
-        self,
-        *,
-        cross_entropy: float = 1.0,  # The weight of the cross-entropy
-        dice: float = 1.0,  # The weight of the Dice loss
-        ignore_index: int = 255,  # The label of pixels that do not count
-    ) -> None:
+    def __init__(self, *, cross_entropy: float = 1.0, dice: float = 1.0, ignore_index: int = 255) -> None:
         super().__init__()
         self.cross_entropy = check_float("cross_entropy", cross_entropy, zero=True)
         self.dice = check_float("dice", dice, zero=bool(cross_entropy))
@@ -242,7 +249,7 @@ class Masks(Task):
         return overlap_table(y_score, ids, self.names)
 
     def listed(self, y_score: ndarray, y_true: ndarray, decisions: ndarray) -> pd.DataFrame:
-        "A mask is no cell of a table, so its scores stand for it."
+        "A mask does not fit in a table's cell, so its scores are listed instead."
         return pd.DataFrame({name: foreground_mean(each) for name, each in overlaps(y_score).items()})
 
     def deciding_by(self, rule: Rule | None) -> Self:

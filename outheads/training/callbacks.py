@@ -63,7 +63,22 @@ def _votes(module: nn.Module) -> bool:
 
 
 class EnsembleLossCallback(Callback):
-    "Train an ensemble or a dense head on the mean of its votes' losses. `head_learner` and `set_head` add it."
+    """Trains each head of an ensemble, or each position of a dense head, on the learner's own loss.
+
+    During training it wraps the loss in `EnsembleLoss`, and then passes the mean logits on to metrics and later
+    callbacks. `head_learner` and `set_head` add it, so you need it only in a `Learner` that you build yourself.
+
+    >>> from fastai.learner import Learner
+    >>> from torch import nn
+    >>> from outheads import image_dls, swap_head
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), per_class=4, valid_pct=0.05, progress=False)
+    >>> learn = Learner(dls, swap_head("small", "ensemble", 10), nn.CrossEntropyLoss(), cbs=EnsembleLossCallback())
+    >>> with learn.no_bar(), learn.no_logging():
+    ...     learn.fit(1)
+    >>> learn.loss_func
+    CrossEntropyLoss()
+    """
 
     order = -5
     _head: nn.Module | None = None
@@ -147,14 +162,36 @@ def _held_out(
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #ebc8645c
 def settle(
-    model: nn.Module,  # A network with an `adjusted`, `ordinal` or `expected` head; any other is left as it is
-    labels: Tensor | None = None,  # The class indices of the training set, unless they have been counted
-    inputs: Iterable[Tensor | Sequence[Tensor]] = (),  # Batches of held-out images, which `adjusted` does without
+    model: nn.Module,
+    labels: Tensor | None = None,
+    inputs: Iterable[Tensor | Sequence[Tensor]] = (),
     *,
-    held_out_labels: Tensor | None = None,  # Those of `inputs`; without them, the model estimates their proportions
-    temperature: float = 1.0,  # What the logits will be divided by, if the model is calibrated
+    held_out_labels: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> None:
-    "Set the decision rule of the head of `model`."
+    """Fit the decision rule of a model's head, in a training loop of your own.
+
+    Call it after training, or before each validation. In fastai, `RuleCallback` does so for you.
+
+    Args:
+        model: A network with an `adjusted`, `ordinal`, `adjusted_ordinal` or `expected` head. Any other is left as it
+            is.
+        labels: The class indices of the training set. They can be left out if the head has counted them already.
+        inputs: Batches of held-out images, on which `ordinal` and `expected` fit their thresholds.
+        held_out_labels: The class indices of `inputs`. Without them, the model's probabilities estimate the
+            prevalences.
+        temperature: What the logits will be divided by, if the model is calibrated.
+
+    Returns:
+        `None`. The head's `rule` is set in place.
+
+    >>> import torch
+    >>> from outheads import AdjustedHead
+    >>> head = AdjustedHead(8, 2)
+    >>> settle(head, torch.tensor([0, 0, 0, 1]))
+    >>> head.rule.shares
+    (0.75, 0.25)
+    """
     heads = ruled_heads(model)
     for head in heads:
         if labels is not None:
@@ -171,7 +208,21 @@ def settle(
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #23537778
 class RuleCallback(FollowsTemperature):
-    "Settle the rule of an `adjusted`, `ordinal` or `expected` head during each fit, and make fastai decide by it."
+    """Fits the decision rule of an `adjusted`, `ordinal` or `expected` head, and makes fastai predict by it.
+
+    It counts the classes of the training batches, and calls `settle` before each validation and at the end of a fit.
+    `head_learner` and `set_head` add it, so you need it only in a `Learner` that you build yourself.
+
+    >>> from fastai.learner import Learner
+    >>> from outheads import get_head, image_dls, swap_head
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), per_class=4, valid_pct=0.05, progress=False)
+    >>> learn = Learner(dls, swap_head("small", "adjusted", 10), cbs=RuleCallback())
+    >>> with learn.no_bar(), learn.no_logging():
+    ...     learn.fit(1)
+    >>> len(get_head(learn.model).rule.shares)
+    10
+    """
 
     order = 2000
     _trained = False  # `get_preds` sends the events of a fit too
@@ -226,7 +277,7 @@ class RuleCallback(FollowsTemperature):
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #5f7bf7ba
 class LabelSmoothing(Callback):
-    "Train on labels of which `share` is spread over all classes."
+    "Train on smoothed labels, of which the fraction `share` is spread evenly over all classes."
 
     order = -6  # before `EnsembleLossCallback`
     run_valid = False
@@ -244,7 +295,7 @@ class LabelSmoothing(Callback):
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #e748298b
 class AverageWeights(Callback):
-    "End each fit with the mean of the model's state over the last `share` of its epochs."
+    "End each fit with the mean of the model's state over the last fraction `share` of its epochs."
 
     _mean: list[Tensor] = []
     _count = 0
@@ -313,16 +364,28 @@ def _validate(learn: Learner, metric: Metric | str | None) -> float:
 
 # %% ../../nbs/api/training/01_callbacks.ipynb #f197a49c
 class KeepBest(Callback):
-    "Validate before the first step and after each epoch, and end each fit with the best of those weights."
+    """Ends each fit with the weights that validated best, counting those from before the first step.
+
+    Unlike fastai's `SaveModelCallback`, it can return to the initial weights, so fine-tuning never ends with a worse
+    validation score than it began with. That score is then optimistically biased: report a test score.
+
+    Args:
+        metric: The metric to select by, such as `"kappa"`. By default it is the study's or else the task's, and the
+            validation loss for loaders that outheads did not make.
+
+    >>> from outheads import head_learner, image_dls
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), per_class=4, valid_pct=0.05, progress=False)
+    >>> learn = head_learner(dls, "small")
+    >>> with learn.no_bar(), learn.no_logging():
+    ...     learn.fit(1, cbs=KeepBest("balanced_accuracy"))
+    """
 
     order = 900  # after fastai's callbacks, and before a study takes its checkpoint
     remove_on_fetch = True
     _best: dict[str, Any] | None = None  # None until a fit first trains: `get_preds` fires the same events
 
-    def __init__(
-        self,
-        metric: Metric | str | None = None,  # Such as `"kappa"`; by default the study's, the task's, or else the loss
-    ) -> None:
+    def __init__(self, metric: Metric | str | None = None) -> None:
         self.metric = metric
 
     def _applies(self) -> bool:
@@ -352,7 +415,7 @@ class KeepBest(Callback):
         self._best = None
 
     def _offer(self, epochs: int) -> bool:
-        "Keep the present weights, which have had `epochs` of training, unless others were better."
+        "Validate the current weights, which have had `epochs` of training, and keep them if they are the best so far."
         score = _validate(self.learn, self.metric)
         if self._best is not None and score < self._best["score"]:
             return False

@@ -26,6 +26,8 @@ from .peaks import fit_peaks, map_patches, patch_axes
 
 # %% ../../nbs/api/training/13_committee.ipynb #50fb2a8b
 class Member(NamedTuple):
+    "A fitted linear layer, which takes the features of one layer of the backbone to logits."
+
     weight: Tensor  # (K, N)
     bias: Tensor  # (K,)
 
@@ -39,13 +41,16 @@ class Member(NamedTuple):
 
 # %% ../../nbs/api/training/13_committee.ipynb #051f6ae0
 def training_rows(n: int, folds: Sequence[Tensor]) -> list[Tensor]:
-    "Of `n` examples: those outside each of `folds`, and last all."
+    "The rows, among `n`, that each fit is trained on: for each of `folds` all the others, and last all `n`."
     rows = torch.arange(n)
     return [*(rows[~torch.isin(rows, fold)] for fold in folds), rows]
 
 
 def out_of_fold(logits: Tensor, folds: Sequence[Tensor]) -> Tensor:
-    "`(n, K)`, from the `logits` `(n, fits, K)` of the fits on `training_rows`."
+    """Pick each example's logits from the fit that held it out, to give `(n, K)`.
+
+    `logits` is `(n, len(folds) + 1, K)`, from the fits on `training_rows`. An example in no fold gets the last fit's.
+    """
     picked = logits[:, -1].clone()
     for number, fold in enumerate(folds):
         picked[fold] = logits[fold, number]
@@ -117,36 +122,46 @@ def stack(member_logits: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, T
 def stack_out_of_fold(
     member_logits: Tensor, targets: Tensor, loss: Loss, folds: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    "The weights and the bias of `stack`, and the logits `(n, K)` of stacks that left each of `folds` out."
+    """Stack `member_logits` `(n, M, K)` on all examples, and again without each of `folds`.
+
+    Return the weights `(M,)` and bias `(K,)` of the first, and the out-of-fold logits `(n, K)` of the others.
+    """
     stacks = [stack(member_logits[rows], targets[rows], loss) for rows in training_rows(len(targets), folds)]
     logits = torch.stack([member_logits.mT @ weights + bias for weights, bias in stacks], dim=1)
     return *stacks[-1], out_of_fold(logits, folds)
 
 
 class FittedCommittee(NamedTuple):
+    "The members and their stacking weights, with the out-of-fold logits by which they can be scored."
+
     members: list[Member]
     weights: Tensor  # (M,), of the members' logits
     bias: Tensor  # (K,)
-    member_scales: Tensor  # (M,): with this and the next, each member is calibrated on its own
+    member_scales: Tensor  # (M,): with this and the next, each member is a calibrated model by itself
     member_biases: Tensor  # (M, K)
     member_logits: Tensor  # (n, M, K), out of fold
     logits: Tensor  # (n, K), out of fold
 
     def __call__(self, layers: Iterable[Tensor]) -> Tensor:
-        "Logits `(n, K)` for new examples."
+        "Logits `(n, K)` for new examples, whose `layers` have the features of each member in turn."
         logits = torch.stack([member(features) for member, features in zip(self.members, layers, strict=True)], dim=2)
         return logits @ self.weights.to(logits.dtype) + self.bias
 
     @property
     def influence(self) -> Tensor:
-        "`(M,)`: each member's fraction of how far they all move the logits."
+        "`(M,)`: each member's weight times the standard deviation of its logits, scaled to sum to 1."
         return F.normalize(self.weights * self.member_logits.var(0, correction=0).mean(1).sqrt(), p=1, dim=0)
 
 
 def fit_committee(
     layers: Iterable[Tensor], targets: Tensor, loss: Loss, folds: Sequence[Tensor], n_out: int, *, ordinal: bool = False
 ) -> FittedCommittee:
-    "Fit a member to each of `layers`, and stack them. The other arguments are those of `fit_member`."
+    """Fit a member to each of `layers`, calibrate each, and stack them.
+
+    Each layer is `(n, N)`, `(n, patches, N)` or bags, and they are read one at a time, so `layers` may be a generator.
+    `targets` are `(n,)` class indices, or `(n, K)` for multi-label and regression, and `n_out` is `K`. `ordinal` gives
+    each probe a single score for all the ordered classes. `loss` and `folds` are as in `fit_member`.
+    """
     fitted = [fit_member(features, targets, loss, folds, n_out, ordinal=ordinal) for features in layers]
     member_logits = torch.stack([logits for _, logits in fitted], dim=1)
 

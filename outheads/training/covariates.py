@@ -80,7 +80,9 @@ class Covariates:
 
     scale: float
     bias: list[float]
-    numbers: dict[str, dict[str, Any]]  # each column's `centre` and `spread`, its effect `at_centre`, and its `slope`
+    numbers: dict[
+        str, dict[str, Any]
+    ]  # each column's `centre` and `spread` (its scale), its effect `at_centre`, and its `slope`
     categories: dict[str, dict[str, list[float]]]  # the effect of each level of each column
 
     @property
@@ -88,7 +90,7 @@ class Covariates:
         return [*self.numbers, *self.categories]
 
     def offsets(self, rows: Rows) -> Tensor:
-        "`(n, K)`."
+        "What the covariates in `rows` add to the logits of `n` examples, as `(n, K)`."
         table, total = _cells(rows, self.names), np.tile(self.bias, (len(rows), 1))
         for name, effect in self.numbers.items():
             centred = _numbers(table[name]).to_numpy() - effect["centre"]

@@ -259,8 +259,14 @@ def embed(
     Returns:
         `Features` of every image, whatever its split, with their `ids`, `labels` and `groups`.
 
-    >>> features = embed("photos/")  # doctest: +SKIP
-    >>> cross_val_score(CommitteeClassifier(), features, features.labels)  # doctest: +SKIP
+    The small network here stands in for the default backbone, which is a download.
+
+    >>> import numpy as np
+    >>> from torch import nn
+    >>> images = np.random.default_rng(0).integers(256, size=(6, 8, 8), dtype="uint8")
+    >>> network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2))
+    >>> np.asarray(embed(list(images), arch=network, progress=False)).shape
+    (6, 16)
     """
     reading, backbone = Options(**options), as_backbone(arch)
     folder = Path(temporary_cache().name if out is None else out).expanduser()

@@ -135,6 +135,7 @@ class CommitteeClassifier(ClassifierMixin, CommitteeEstimator):
         classes_: The labels, in the order of the columns of `predict_proba`.
         weights_: Each layer's fraction of the influence on the logits.
 
+    >>> import numpy as np
     >>> x, y = np.array([[0.0], [0.1], [0.2], [1.0], [1.1], [1.2]]), ["a", "a", "a", "b", "b", "b"]
     >>> CommitteeClassifier(cv=3).fit(x, y).predict([[0.0], [1.2]]).tolist()
     ['a', 'b']
@@ -192,7 +193,7 @@ class CommitteeClassifier(ClassifierMixin, CommitteeEstimator):
         return self._predicted(X)[:, self._outputs]
 
     def predict(self, X: Any) -> ndarray:
-        "A label for each row of `X`; with several labels an image, a row of 0 and 1."
+        "A label for each row of `X`; in a multi-label task, a row of 0 and 1."
         predicted = self._predicted(X)
         decisions = self.task_.decisions(predicted)
         return decisions.astype(int) if decisions.ndim == 2 else self.classes_[self._outputs.argsort()[decisions]]
@@ -214,6 +215,7 @@ class CommitteeRegressor(RegressorMixin, CommitteeEstimator):
     Attributes:
         weights_: Each layer's fraction of the influence on the prediction.
 
+    >>> import numpy as np
     >>> x = np.arange(50.0)[:, None]
     >>> round(CommitteeRegressor().fit(x, 2 * x[:, 0]).score(x, 2 * x[:, 0]), 2)
     1.0

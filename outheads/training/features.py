@@ -63,7 +63,7 @@ class Features:
     ids: ndarray | None = None
     labels: ndarray | None = None
     groups: ndarray | None = None
-    classes: Sequence[str] = ()  # in order; with several labels an image, the columns of `labels`
+    classes: Sequence[str] = ()  # in order; for multi-label, the columns of `labels`
     origin: str = ""  # a hash of the network, and of how images were prepared for it
 
     @classmethod

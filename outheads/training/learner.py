@@ -79,7 +79,7 @@ def task_of(dls: DataLoaders, targets: Batch) -> type[Task]:
 
 # %% ../../nbs/api/training/06_learner.ipynb #d1bcb182
 def needs_sign(targets: Batch) -> bool:
-    "Whether any of the batches in `targets` holds numbers, or several labels an example."
+    "Whether any of the batches in `targets` is for regression or multi-label classification."
     tensors = [y for y in targets if isinstance(y, Tensor)]
     return any(y.is_floating_point() or (y.ndim == 2 and y.shape[1] > 1) for y in tensors)
 
@@ -324,15 +324,36 @@ def _regroup(learn: Learner) -> None:
 
 # %% ../../nbs/api/training/06_learner.ipynb #2d2d2746
 def set_head(
-    learn: Learner,  # From `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`
-    spec: Spec,  # A head or block variant, as in `swap_head`; or `"committee"`
+    learn: Learner,
+    spec: Spec,
     *,
-    warm_start: bool | None = None,  # Fit the head to the features first; by default, if they have been trained
-    keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
-    n_out: int | None = None,  # By default as many outputs as before
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
+    warm_start: bool | None = None,
+    keep_statistics: bool | None = None,
+    n_out: int | None = None,
+    layer: str | None = None,
 ) -> Learner:
-    "Replace the output layer of `learn`, in place, and make the learner ready to train it."
+    """Replace the output layer of an existing `Learner`, and update its optimiser and callbacks to train the new head.
+
+    Args:
+        learn: A learner from `vision_learner`, `unet_learner`, `tabular_learner`, `Learner` or `head_learner`. It is
+            changed in place.
+        spec: A head or block variant, as in `swap_head`; or `"committee"`.
+        warm_start: Fit the head to the frozen features, as a linear probe, before training. By default this is done if
+            the network has been trained or pretrained.
+        keep_statistics: Freeze the BatchNorm statistics during training. By default they are frozen after a warm start,
+            if the learning rate is at most 0.01.
+        n_out: The number of outputs; by default as many as before.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+
+    Returns:
+        `learn` itself.
+
+    >>> from outheads import get_head, head_learner, image_dls
+    >>> from outheads.data.demo import digits
+    >>> learn = head_learner(image_dls(digits(), per_class=4, progress=False), "small")
+    >>> get_head(set_head(learn, "sparse:q=0.99").model)
+    SparseHead(512, 10, q=0.99)
+    """
     if not isinstance(learn, Learner):
         raise TypeError(f"set_head takes a Learner, got a {type(learn).__name__}. For a model, use swap_head.")
     if isinstance(learn.opt_func, OptimWrapper):
@@ -382,19 +403,54 @@ def _recipe_kwargs(recipe: Recipe, n_images: int, asked: bool, given: dict[str, 
 
 # %% ../../nbs/api/training/06_learner.ipynb #8458b428
 def head_learner(
-    dls: DataLoaders,  # From `image_dls` or `mask_dls`, or anyone's
-    arch: Arch,  # `"small"`, a library's or hub's name, a folder, a function, or a module (changed in place)
-    head: Spec = "trained",  # A head or block variant, as in `swap_head`; or `"committee"`
+    dls: DataLoaders,
+    arch: Arch,
+    head: Spec = "trained",
     *,
-    pretrained: bool | None = None,  # By default, if `arch` can fetch weights or has trained norm layers
-    recipe: Recipe | str | None = None,  # Its optimiser, schedule and stem; by default those that suit `dls` and `head`
-    warm_start: bool | None = None,  # Fit the head to the features first; by default, if pretrained
-    keep_statistics: bool | None = None,  # Hold BatchNorm's; by default after a warm start, if `lr` is at most 0.01
-    n_out: int | None = None,  # By default `dls.c`
-    layer: str | None = None,  # The dotted name of the output layer, where it is ambiguous
-    **learner_kwargs: Any,  # For `Learner`, such as `metrics`, `loss_func` or `lr`; they overrule the recipe
+    pretrained: bool | None = None,
+    recipe: Recipe | str | None = None,
+    warm_start: bool | None = None,
+    keep_statistics: bool | None = None,
+    n_out: int | None = None,
+    layer: str | None = None,
+    **learner_kwargs: Any,
 ) -> Learner:
-    "A `Learner` for `arch` with `head` as its output layer. A pretrained one starts frozen, as in fastai."
+    """Create a fastai `Learner` for a network with the head of your choice.
+
+    A pretrained network starts with its body frozen, as in `vision_learner`. `fit` follows the recipe's optimiser and
+    schedule; `fit_one_cycle` and `fine_tune` bring their own schedule.
+
+    Args:
+        dls: `DataLoaders` from `image_dls` or `mask_dls`, or any others.
+        arch: The network: `"small"`, a torchvision, timm or Hugging Face name, a model's folder, a function that builds
+            one, or a module, which is changed in place.
+        head: A head or block variant, as in `swap_head`; or `"committee"`, a stacked ensemble of linear probes on
+            several layers. By default the plain linear layer.
+        pretrained: Whether the network is pretrained. By default it is if weights can be fetched for `arch`, or if it
+            is a module whose normalisation layers have been trained.
+        recipe: A `Recipe` or its name, for the optimiser, schedule and stem; by default one that suits `dls` and
+            `head`.
+        warm_start: Fit the head to the frozen features, as a linear probe, before training. By default this is done if
+            the network is pretrained.
+        keep_statistics: Freeze the BatchNorm statistics during training. By default they are frozen after a warm start,
+            if the learning rate is at most 0.01.
+        n_out: The number of outputs; by default `dls.c`.
+        layer: The dotted name of the output layer. Needed only if it cannot be found automatically.
+        **learner_kwargs: Passed to `Learner`, such as `metrics`, `loss_func` or `lr`. They override the recipe.
+
+    Returns:
+        An ordinary fastai `Learner`.
+
+    >>> from outheads import image_dls
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), per_class=4, valid_pct=0.05, progress=False)
+    >>> learn = head_learner(dls, "small", head="ensemble")
+    >>> with learn.no_bar(), learn.no_logging():
+    ...     learn.fit(1)
+    ...     probabilities, targets = learn.get_preds()
+    >>> probabilities.shape[1]
+    10
+    """
     name = (
         head if head == "committee" else spec_name(head) if isinstance(head, str) else None
     )  # a typo should fail before a download does

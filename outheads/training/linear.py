@@ -32,7 +32,7 @@ class Probes(NamedTuple):
         return cls(z.new_zeros(z.shape[1], n_heads, n_scores), z.new_zeros(n_heads, n_out), basis)
 
     def __call__(self, z: Tensor) -> Tensor:
-        "Logits `(n, P, K)` for coordinates `z` `(n, d)`; or, as peak heads, for `(n, places, d)`."
+        "Logits `(n, P, K)` for coordinates `z` `(n, d)`; or, as peak heads, for `(n, patches, d)`."
         scores = z @ self.weight.flatten(1)
         if z.ndim == 3:
             scores = soft_peak(scores)
@@ -124,7 +124,7 @@ def _principal(z: Tensor) -> tuple[Tensor, Tensor]:
         return axes, lengths**2 / len(z)
     if z.shape[1] <= len(z):
         squares, axes = eigh(z.T @ z)
-    else:  # the images' own products are the smaller matrix, and several times quicker than an SVD
+    else:  # the images' inner products are the smaller matrix, and several times quicker than an SVD
         squares, of_images = eigh(z @ z.T)
         axes = z.T @ of_images * squares.clamp(min=1e-12).rsqrt()
     kept = squares >= 1e-6 * squares.max()
@@ -133,7 +133,7 @@ def _principal(z: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class Axes:
-    "The principal axes of some standardised features."
+    "A PCA of standardised features. Calling it takes features `(n, N)` to coordinates `(n, d)`."
 
     mean: Tensor
     turn: Tensor  # `(N, d)`: from centred features to coordinates
@@ -153,7 +153,11 @@ class Axes:
 # %% ../../nbs/api/training/04_linear.ipynb #67b35c35
 @dataclass(frozen=True)
 class Problem:
-    "Coordinates `z` with targets `y`, and for each head the rows that it is fitted to."
+    """`P` linear models to fit at once, usually one for each fold of a cross-validation and one on all rows.
+
+    They share the coordinates `z` `(n, d)` from `Axes`, with their `variances` `(d,)`, and the targets `y`. `rows`
+    lists the rows that each is fitted to.
+    """
 
     z: Tensor
     y: Tensor
@@ -162,13 +166,17 @@ class Problem:
     loss: Loss  # the mean one, of a head's logits and their targets
 
     def total(self, logits: Tensor) -> Tensor:
-        "The sum of the heads' losses."
+        "The sum, over the `P` heads, of each one's mean loss on its rows of `logits` `(n, P, K)`."
         each = zip(logits.unbind(1), self.rows, strict=True)
         return torch.stack([self.loss(own[rows], self.y[rows]) for own, rows in each]).sum()
 
 
 def fit_probes(problem: Problem, basis: Tensor, penalties: Sequence[float]) -> dict[float, Probes]:
-    "The heads of `problem`, at each of `penalties`."
+    """Fit the heads of `problem` at each of the L2 `penalties`, and return them by penalty.
+
+    `basis` `(R, K)` turns a head's `R` scores into logits. The strongest penalty comes first, and each solution starts
+    the next.
+    """
     probes, fitted = Probes.zeros(problem.z, len(problem.rows), basis), {}
     for penalty in sorted(penalties, reverse=True):
         fitted[penalty] = probes = solve(problem.z, problem.variances, problem.total, probes, penalty)

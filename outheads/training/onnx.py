@@ -61,6 +61,7 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/training/10_onnx.ipynb #13297d8e
 def _check_exportable(learn: Learner) -> None:
+    "Refuse a learner whose preprocessing the file cannot hold, and say what to do instead."
     if not isinstance(learn, Learner):
         cure = "For a study, pass study.learner(); for a model file, open_model(path)."
         raise TypeError(f"to_onnx takes a Learner, got a {type(learn).__name__}. {cure}")
@@ -77,19 +78,39 @@ def _check_exportable(learn: Learner) -> None:
 
 # %% ../../nbs/api/training/10_onnx.ipynb #88ac06e2
 def _trial_images(bands: int) -> list[ndarray]:
+    "Three seeded uint8 images `(H, W, bands)` of different sizes, with both coarse and fine detail."
     rng, images = np.random.default_rng(0), []
     for height, width in [(97, 131), (523, 388), (256, 256)]:
         coarse = rng.uniform(30, 180, (height // 24 + 1, width // 24 + 1, bands)).repeat(24, 0).repeat(24, 1)
         images.append((coarse[:height, :width] + rng.uniform(0, 45, (height, width, bands))).astype(np.uint8))
     return images
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #6617e03a
 class _Trial(NamedTuple):
+    "A generated image, with what the learner's loaders make of it."
+
     image: ndarray
     dl: TfmdDL  # of that one image
-    x: Tensor  # what it gives the network
+    x: Tensor  # (1, C, H, W): the network's input
 
-# %% ../../nbs/api/training/10_onnx.ipynb #65e9b2d9
+
+def _trial(learn: Learner, image: ndarray, item: ndarray | Path) -> _Trial:
+    "Put `item`, which is `image` or a file of it, through the learner's test loader."
+    covariates = covariates_of(learn)
+    dl = learn.dls.test_dl(
+        [Example(item, None, "trial", columns=trial_row(covariates)) if covariates else item], num_workers=0
+    )
+    [x] = dl.one_batch()
+    return _Trial(image, dl, x.as_subclass(Tensor).cpu())
+
+# %% ../../nbs/api/training/10_onnx.ipynb #195eaf54
+def _predicted(learn: Learner, dl: TfmdDL, *cbs: Callback) -> Tensor:
+    "The probabilities or values `(K,)` that `learn` predicts for the one image of `dl`."
+    predicted = get_preds(learn, dl, cbs=list(cbs))[0].as_subclass(Tensor).float()
+    activation = missing_activation(learn.loss_func)
+    return (activation(predicted) if activation else predicted)[0]
+
+# %% ../../nbs/api/training/10_onnx.ipynb #64fa9d4f
 class _Feed(Callback):
     "Give the network `x`, whatever the loader has made."
 
@@ -101,24 +122,9 @@ class _Feed(Callback):
     def before_batch(self) -> None:
         self.learn.xb = (type(self.xb[0])(self._x.to(self.xb[0].device)),)
 
-
-def _predicted(learn: Learner, dl: TfmdDL, *cbs: Callback) -> Tensor:
-    predicted = get_preds(learn, dl, cbs=list(cbs))[0].as_subclass(Tensor).float()
-    activation = missing_activation(learn.loss_func)
-    return (activation(predicted) if activation else predicted)[0]
-
-
-def _trial(learn: Learner, image: ndarray, item: ndarray | Path) -> _Trial:
-    covariates = covariates_of(learn)
-    dl = learn.dls.test_dl(
-        [Example(item, None, "trial", columns=trial_row(covariates)) if covariates else item], num_workers=0
-    )
-    [x] = dl.one_batch()
-    return _Trial(image, dl, x.as_subclass(Tensor).cpu())
-
-
+# %% ../../nbs/api/training/10_onnx.ipynb #efbe39a8
 def _trials(learn: Learner, folder: Path) -> list[_Trial]:
-    "Anyone's loaders get files, which are written into `folder`."
+    "A `_Trial` for each generated image. Loaders that are not outheads' get files, which are written into `folder`."
     if isinstance(learn.dls, ImageLoaders):
         return [_trial(learn, image, image) for image in _trial_images(learn.dls.valid_ds.reader.channels)]
     trials = []
@@ -137,6 +143,7 @@ def _trials(learn: Learner, folder: Path) -> list[_Trial]:
 
 # %% ../../nbs/api/training/10_onnx.ipynb #512ec647
 def _reading(learn: Learner, trial: _Trial, batch: bool = False) -> "ModelProto":
+    "The ONNX graph from a uint8 image `(H, W, bands)` of any size to resized float pixels `(1, C, h, w)`, 0 to 255."
     image, bands, ours = GraphImage.from_input(batch=batch), trial.image.shape[2], isinstance(learn.dls, ImageLoaders)
     if bands == 3:
         image = image.rgb(over_white=ours)
@@ -195,19 +202,7 @@ class _Exported(nn.Module):
             outputs.append(self.familiar(torch.cat(self.summary(seen, pixels.shape[0]), dim=1)))
         return tuple(outputs)
 
-# %% ../../nbs/api/training/10_onnx.ipynb #2c8d5fbe
-@contextmanager
-def _quietly() -> Iterator[None]:
-    "torch's exporter warns of its own internals."
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
-
-
+# %% ../../nbs/api/training/10_onnx.ipynb #1b2b1779
 class _OfOne(nn.Module):
     "The outputs of `module` for a batch of one image, without that axis."
 
@@ -220,10 +215,27 @@ class _OfOne(nn.Module):
         outputs = self.module(pixels) if offset is None else self.module(pixels, offset)
         return tuple(each[0] for each in outputs)
 
+# %% ../../nbs/api/training/10_onnx.ipynb #c7d0e3dc
+@contextmanager
+def _quietly() -> Iterator[None]:
+    "Silence torch's exporter, which warns of its own internals."
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
 
 def _predicting(
     module: nn.Module, names: list[str], resized: list[Tensor], offsets: list[Tensor], batch: bool
 ) -> "ModelProto":
+    """Export `module` as an ONNX graph from resized pixels to the outputs `names`.
+
+    `resized` are example inputs `(1, C, h, w)`; if their sizes differ, the graph takes any size. `offsets` has an
+    example `(1, K)` of the covariates' logits, or is empty. Without `batch`, the outputs lose their first axis.
+    """
     inputs, any_size = (resized[0], *offsets), torch.export.Dim.AUTO
     axes: list[dict[int, Any]] = [{} for _ in inputs]
     if len({pixels.shape for pixels in resized}) > 1:
@@ -251,6 +263,7 @@ def _predicting(
 
 # %% ../../nbs/api/training/10_onnx.ipynb #8daf485b
 def _clear_notes(part: "Message") -> None:
+    "Remove the metadata and doc strings from `part` of an ONNX model, and from all that it contains, in place."
     for field, value in part.ListFields():
         if field.name in ("metadata_props", "doc_string"):
             part.ClearField(field.name)
@@ -258,8 +271,9 @@ def _clear_notes(part: "Message") -> None:
             for inner in [value] if hasattr(value, "ListFields") else value:
                 _clear_notes(inner)
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #6ccc4b05
 def _joined(reading: "ModelProto", predicting: "ModelProto") -> "ModelProto":
+    "One model that feeds the output of `reading` to `predicting`. Both are changed in place."
     _clear_notes(predicting)
     graph = predicting.graph
     first = reading.graph.node
@@ -273,6 +287,7 @@ def _joined(reading: "ModelProto", predicting: "ModelProto") -> "ModelProto":
 
 # %% ../../nbs/api/training/10_onnx.ipynb #c9766206
 def _input_note(learn: Learner) -> str:
+    "How to decode an image file for this model, in words."
     deep = "Values have 8 bits: convert a deeper image to the training images' range, and never cut its values off."
     if not isinstance(learn.dls, ImageLoaders):
         return f"uint8 (height, width, bands): grey or RGB. An alpha band is dropped, as fastai drops it. {deep}"
@@ -283,8 +298,9 @@ def _input_note(learn: Learner) -> str:
         f"transparent image, as the last: it is laid over white here, as in training. {deep}"
     )
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #45a15125
 def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
+    "The file's metadata, as text: how to decode an image, the classes, and any temperature and decision rule."
     notes = {"input": _input_note(learn)}
     if isinstance(learn.dls, ImageLoaders):
         notes["task"] = learn.dls.valid_ds.task.name
@@ -304,6 +320,7 @@ def _metadata(learn: Learner, module: _Exported) -> dict[str, str]:
 
 # %% ../../nbs/api/training/10_onnx.ipynb #3ef4d8e0
 def _check_input(module: _Exported, pixels: Tensor, trial: _Trial) -> None:
+    "Refuse, unless the resized `pixels`, once normalised, are within four grey levels of the learner's own input."
     x, shifted = module.standardised(pixels), module.standardised(pixels + 4)
     tolerance = (shifted - x).abs().max()
     if x.shape != trial.x.shape or (x - trial.x).abs().max() > tolerance:
@@ -312,8 +329,9 @@ def _check_input(module: _Exported, pixels: Tensor, trial: _Trial) -> None:
             "Use loaders from image_dls, or fastai's with Resize and Normalize."
         )
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #fab43850
 def _check_output(predicted: ndarray, expected: ndarray, are_values: bool) -> None:
+    "Refuse, unless the file's output is within 0.02 of the learner's. For regression, that is relative above 1."
     if not np.isfinite(expected).all():
         raise ValueError(
             "The model's output is not finite, so its training diverged. Train it at a lower learning rate."
@@ -333,9 +351,9 @@ def _first_output(model: "ModelProto", batch: bool) -> Callable[..., ndarray]:
         return lambda image, /, **others: run(image, **others)[0]
     return lambda image, /, **others: run(np.stack([image] * 3), **{k: v.repeat(3) for k, v in others.items()})[0][2]
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #510cdfac
 def _of_images(learn: Learner, familiar: Familiar | None, batch: bool) -> tuple["ModelProto", dict[str, str]]:
-    "The checked model, and its metadata."
+    "The ONNX model of a classifier or regressor, checked against `learn`, and its metadata."
     with TemporaryDirectory() as folder:
         trials = _trials(learn, Path(folder))
         resize = runner(_reading(learn, trials[0]).SerializeToString())
@@ -361,7 +379,7 @@ def _of_images(learn: Learner, familiar: Familiar | None, batch: bool) -> tuple[
         _check_output(predict(trial.image, **inputs), theirs, module.classes is None)
     return model, notes
 
-
+# %% ../../nbs/api/training/10_onnx.ipynb #ecf36417
 def _of_masks(learn: Learner, batch: bool) -> tuple["ModelProto", dict[str, str]]:
     "The same, for [a model of masks](21_onnx_masks.ipynb)."
     ds, module = learn.dls.valid_ds, Segmenting(learn)
@@ -392,6 +410,8 @@ def to_onnx(learn: Learner, path: str | os.PathLike[str], *, unfamiliar: bool = 
     Returns:
         The file's path. The file has been run, and agrees with the learner.
 
+    >>> from outheads import head_learner, image_dls
+    >>> from outheads.data.demo import digits
     >>> learn = head_learner(image_dls(digits(), per_class=2, progress=False), "small")
     >>> to_onnx(learn, "digits.onnx").name
     'digits.onnx'

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..heads.patches import bag_peak
+from ..heads.places import bag_peak
 from ..models.kernels import fast_linear_layers
 from .linear import Axes, Probes, Problem, eigh
 

@@ -225,8 +225,11 @@ def predict(
         (out-of-distribution). A patient's row also names the `most_influential` image. For a model of masks, each
         scan's row has the number of pixels of each class.
 
-    >>> learn = head_learner(image_dls(digits(), per_class=2, progress=False), "small")
-    >>> predict(learn, digits()[0][:3]).columns[:4].tolist()
+    >>> from sklearn.datasets import load_digits
+    >>> from outheads import head_learner, image_dls
+    >>> digits = load_digits()
+    >>> learn = head_learner(image_dls((digits.images / 16, digits.target), per_class=2, progress=False), "small")
+    >>> predict(learn, list(digits.images[:3] / 16)).columns[:4].tolist()
     ['file', 'predicted', 'confidence', 'p(0)']
     """
     check_predicts(learn)

@@ -261,7 +261,7 @@ def set_logits(learn: Learner, ds: ImageSet) -> Iterator[Tensor]:
 
 
 def y_score_on(learn: Learner, ds: ImageSet) -> Tensor:
-    "The evidence of the network of `learn` for each unit of `ds`, as the task's metrics take it."
+    "The `y_score` of `learn` for each unit (image, patient or scan) of `ds`, as the task's metrics take it."
     return deciding_task(learn, ds.task).y_score_from(set_logits(learn, ds), ds.cases)
 
 # %% ../../nbs/api/training/00_predictor.ipynb #7e74d25f

@@ -173,7 +173,7 @@ def _black(card: Card) -> torch.Tensor:
 
 
 def _network(card: Card, backbone: Backbone) -> nn.Module:
-    "With its own output layer."
+    "The network that `card` describes, with its original output layer."
     example = _black(card)
     model = backbone.build(example.shape[1], example=example)
     add_halvings(model, card["halvings"])
@@ -193,7 +193,7 @@ def _with_head(network: nn.Module, card: Card, head: Spec) -> nn.Module:
 
 
 def _committee(card: Card, backbones: Sequence[Backbone]) -> nn.Module:
-    "It is put together as the card says; or, if that says nothing or no longer fits, by trial passes."
+    "Rebuild a committee as the card describes it; or by trial passes, if that is missing or no longer fits."
     cards, structure = card["committee"], card.get("structure")
     networks = [_network(each, backbone.fresh()) for each, backbone in zip(cards, backbones, strict=True)]
     if structure:
@@ -229,12 +229,29 @@ def _empty_loaders(card: Card, model: nn.Module) -> ImageLoaders:
 
 # %% ../../nbs/api/training/07_saved.ipynb #f3a4c07f
 def open_model(
-    path: str | os.PathLike[str],  # From `outheads train`, or a study's `models` folder
-    *,
-    arch: Arch | Sequence[Arch] | None = None,  # Only for a model of your own function or module; a list, of several
-    head: Spec | None = None,  # Needed only if its head was a callable
+    path: str | os.PathLike[str], *, arch: Arch | Sequence[Arch] | None = None, head: Spec | None = None
 ) -> Learner:
-    "A `Learner` for prediction, without training data. Nothing is downloaded or unpickled."
+    """Load a model file as a `Learner` for prediction. Nothing is downloaded or unpickled.
+
+    Args:
+        path: A `.safetensors` file from `outheads train`, or from a study's `models` folder.
+        arch: Needed only if the network was your own function or module: pass it again, or a list if there were
+            several.
+        head: Needed only if the head was your own class or function: pass it again.
+
+    Returns:
+        A `Learner` with the model's classes, preprocessing and decision rule, and no training data.
+
+    >>> from pathlib import Path
+    >>> from outheads import compare
+    >>> from outheads.data.demo import digits
+    >>> images, labels = digits()
+    >>> quick = {"size": 8, "epochs": 1, "seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
+    >>> study = compare((images[:200], labels[:200]), heads=["plain"], per_class=4, out="study", **quick)
+    >>> learn = open_model(next(Path("study/models").glob("*.safetensors")))
+    >>> len(learn.dls.vocab)
+    10
+    """
     weights, card = _read(Path(path))
     backbones, head = _backbones(card, arch, Path(path)), card["head"] or head
     if head is None:

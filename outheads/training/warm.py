@@ -104,7 +104,7 @@ def trusted_norms(model: nn.Module) -> list[str]:
 
 # %% ../../nbs/api/training/05_warm.ipynb #d27a25de
 class KeepStatistics(Callback):
-    "Train with the statistics of the named norm layers as they are. Their scales and shifts still learn."
+    "Freeze the running statistics of the named BatchNorm layers in training. Their weights and biases still train."
 
     def __init__(self, kept: list[str]) -> None:
         self.kept = kept
@@ -175,7 +175,7 @@ def _fit_slot(slot: nn.Module, a: Tensor, y: Tensor, loss: Loss) -> None:
 # %% ../../nbs/api/training/05_warm.ipynb #1601bd80
 @torch.no_grad()
 def _fit_peak(model: nn.Module, head: PeakHead, dls: DataLoaders, loss: Loss) -> None:
-    "On as many examples as have half a gigabyte of places."
+    "Fit a peak head, on as many examples as have half a gigabyte of per-position features."
     seen, targets = [], []
     with probing(model), hooked([head], lambda module, args, out: seen.append(args[0].flatten(1).float())):
         for xb, yb in plain_batches(dls, 5000):

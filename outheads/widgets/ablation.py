@@ -47,12 +47,21 @@ def _picture(curves: pd.DataFrame, count: int, verb: str) -> Figure:
     return figure
 
 # %% ../../nbs/api/widgets/03_ablation.ipynb #56441280
-def ablation_explorer(
-    models: Mapping[str, Learner | Neurons] | Learner | Neurons,  # One model, or several by name
-    *,
-    split: str = "valid",  # Of each learner's data: `"train"`, `"valid"` or `"test"`
-) -> w.VBox:
-    "A widget over one learner or `Neurons`, or several by name."
+def ablation_explorer(models: Mapping[str, Learner | Neurons] | Learner | Neurons, *, split: str = "valid") -> w.VBox:
+    """Make a notebook widget that shows accuracy as each class's most important neurons are removed or kept.
+
+    Args:
+        models: A learner or a `Neurons`, or a dictionary of them by name.
+        split: The split of each learner's data to use: `"train"`, `"valid"` or `"test"`.
+
+    Returns:
+        The widget. Leave it as the last line of a cell to display it.
+
+    >>> import torch
+    >>> from outheads import Neurons, OneToOneHead
+    >>> neurons = Neurons.from_features(OneToOneHead(3, 3), torch.eye(3), torch.arange(3))
+    >>> explorer = ablation_explorer({"1to1": neurons})
+    """
     named = models if isinstance(models, Mapping) else {"model": models}
     if not named:
         raise ValueError("models is empty. Give learners by name, as in {'random': learn}.")

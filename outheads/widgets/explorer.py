@@ -14,6 +14,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor, nn
 
 from ..heads.base import default_options, linear_map
+from ..heads.decisions import ByCuts, ByShares, Rule, expected_grade
 from ..heads.grades import RuledHead
 from ..heads.places import PeakHead, PlaceHead, soft_peak
 from ..heads.table import HEADS, make_head
@@ -27,20 +28,20 @@ _ABOUT = {
     "trained": "The usual, plain head. Every feature is joined to every class by a weight that is trained.",
     "scaled": "A plain head whose features are first multiplied by α. A small α keeps the logits small.",
     "random": "The weights stay as they were drawn, so the network below has to do all of the learning.",
-    "sparse": "A fixed random head with a share q of each class's connections cut.",
+    "sparse": "A fixed random head with a fraction q of each class's connections cut.",
     "1to1": "No weights at all. The first features are the logits, one for each class.",
     "ensemble": "H 1-to-1 heads side by side, scaled by α. Each has a loss of its own, and their mean predicts.",
-    "dense": "A plain head that has a loss at each place in the image, here 4. The places' mean predicts.",
-    "peak": "A plain head at each place in the image, here 4. The strongest places count most in the prediction.",
+    "dense": "A plain head that has a loss at each patch of the image, here 4. The patches' mean logit predicts.",
+    "peak": "A plain head at each patch of the image, here 4. The strongest patches count most in the prediction.",
     "dropout": "A plain head that loses each feature with probability p, in training only.",
     "dropconnect": "A plain head that loses each weight with probability p, in training only.",
     "noise": "A plain head whose features get noise of standard deviation σ, in training only.",
     "cosine": "A logit is the cosine between the features and the class's weights, times the scale.",
     "etf": "Fixed weights of length α that set the classes as far apart as they can be.",
-    "adjusted": "Trains as a plain head, and predicts with a lift for rare classes.",
-    "ordinal": "For grades. One score is trained, and cut so that each grade gets its share of the training set.",
-    "expected": "For grades. Trains as a plain head, and cuts the expected grade so that each gets its share.",
-    "adjusted_ordinal": "For grades. One score is trained, and predicts with a lift for rare grades.",
+    "adjusted": "Trains as a plain head. To decide, it divides each probability by the class's prevalence.",
+    "ordinal": "For grades. One score is trained. Thresholds on the expected grade decide.",
+    "expected": "For grades. Trains as a plain head. Thresholds on the expected grade decide.",
+    "adjusted_ordinal": "For grades. One score is trained. It decides by probability over prevalence.",
 }
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #cb786278
@@ -48,7 +49,7 @@ def _example_head(spec: str, n_in: int, n_out: int) -> nn.Module:
     head = make_head(spec, n_in, n_out)
     if isinstance(head, RuledHead):
         head.counts += 0.5 ** torch.arange(n_out)
-        head.settle(head(torch.rand(200, n_in)))
+        head.settle(head(torch.rand(200, n_in)), torch.multinomial(head.counts, 200, replacement=True))
     return head
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #1f96bb5c
@@ -81,14 +82,32 @@ _KEY = [
     Line2D([], [], color=GREY, linestyle="dashed", label="fixed"),
 ]
 
+# %% ../../nbs/api/widgets/01_explorer.ipynb #f9527878
+def _draw_rule(rule: Rule, probabilities: Tensor, ax: Axes) -> None:
+    "`probabilities` are one input's, `(1, K)`."
+    classes, decision = torch.arange(probabilities.shape[1]), int(rule(probabilities))
+    ax.bar(classes, probabilities[0], color=[BLUE if k == decision else "#bbbbbb" for k in classes])
+    if isinstance(rule, ByCuts):
+        ax.vlines(rule.cuts, 0, 0.75, color=ORANGE, linestyle="dotted", label="thresholds")
+        ax.plot(expected_grade(probabilities), [0.7], "v", color="black", label="expected grade")
+    elif isinstance(rule, ByShares):
+        ax.hlines(rule.shares, classes - 0.4, classes + 0.4, color=ORANGE, label="prevalence")
+    ax.set(title=f"the rule picks class {decision}", xlabel="class", ylabel="probability", ylim=(0, 1))
+    ax.locator_params(axis="x", integer=True)
+    ax.legend(loc="upper right", fontsize=8)
+
 # %% ../../nbs/api/widgets/01_explorer.ipynb #1ff4de33
 def _picture(head: nn.Module, features: Tensor, fixed: bool) -> Figure:
     figure = Figure(figsize=(9, 3), layout="constrained")
-    left, right = figure.subplots(ncols=2, width_ratios=[3, 1])
+    rule = head.rule if isinstance(head, RuledHead) else None
+    widths = [2.2, 1, 1.3] if rule else [3, 1]
+    left, right, *others = figure.subplots(ncols=len(widths), width_ratios=widths)
     head.train(not hasattr(head, "sigma"))  # noise on the features would pass for other weights
     weight, _ = linear_map(head, features.shape[1])
     plot_connections(weight, fixed=fixed, title="connections in training; bolder is stronger", ax=left)
     _draw_logits(head, features, right)
+    if rule:
+        _draw_rule(rule, head(features).softmax(1), others[0])
     handles, _ = right.get_legend_handles_labels()
     key = _KEY[:2] if left.images else _KEY
     figure.legend(handles=[*key, *handles], loc="outside lower center", ncols=6, frameon=False, fontsize=9)
@@ -103,7 +122,7 @@ def _describe(name: str, spec: str, n_in: int, n_out: int) -> tuple[Figure, str]
         head = _example_head(spec, n_in, n_out)
         count = sum(p.numel() for p in head.parameters())
         figure = _picture(head, features, fixed=not count)
-    about = _ABOUT.get(name) or type(head).__doc__ or ""
+    about = _ABOUT.get(name) or (type(head).__doc__ or "").partition("\n")[0]
     if isinstance(head, RuledHead):
         about += " Here each class is half as common as the one before."
     return figure, f'{about}\nhead="{spoken(spec)}" has {count} trainable parameters.'
@@ -136,12 +155,18 @@ def _spec(name: str, sliders: dict[str, w.Widget]) -> str:
     return f"{name}:{','.join(options)}" if options else name
 
 # %% ../../nbs/api/widgets/01_explorer.ipynb #b876f1fb
-def head_explorer(
-    *,
-    n_in: int = 12,  # The number of features, up to 64
-    n_out: int = 3,  # The number of classes, up to `n_in`
-) -> w.VBox:
-    "A widget that draws any head from `n_in` features to `n_out` classes."
+def head_explorer(*, n_in: int = 12, n_out: int = 3) -> w.VBox:
+    """A widget that draws any head's connections, logits and decision rule, with a slider for each of its options.
+
+    Args:
+        n_in: The number of features, up to 64.
+        n_out: The number of classes, up to `n_in`.
+
+    Returns:
+        The widget, which a notebook shows as a cell's last value.
+
+    >>> explorer = head_explorer(n_in=20, n_out=4)
+    """
     if check_int("n_in", n_in) > 64 or check_int("n_out", n_out, low=2) > n_in:
         raise ValueError(f"The picture takes n_out <= n_in <= 64; got n_in={n_in} and n_out={n_out}.")
     name = w.Dropdown(options=[(spoken(name), name) for name in HEADS], value="ensemble", description="head")

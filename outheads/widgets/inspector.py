@@ -31,7 +31,7 @@ from .parts import Panel, Upload, bars, draw, note, path_box, picture
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #55bedcbb
 def _voters(learn: Learner) -> tuple[str, int]:
-    "What to call them, and how many classes there are."
+    "What to call the voters, and the number of classes."
     if not isinstance(learn, Learner):
         raise TypeError(f"ensemble_inspector takes a Learner, got a {type(learn).__name__}.")
     model = model_of(learn)
@@ -114,7 +114,7 @@ class _InspectorViews:
         self.maximised: dict[str, Tensor] = {}
 
     def show(self, find: Callable[[], _Inspected], cls: int) -> None:
-        "An image's votes, and the maps of class `cls`, or for -1 of the predicted one. An error leaves nothing."
+        "An image's votes, and the maps of class `cls`, or for -1 of the predicted one. An error clears the views."
         self.shown, self.result, self.votes.value = None, None, ""
         draw(self.pictures, None)
         try:
@@ -141,13 +141,24 @@ class _InspectorViews:
         draw(self.pictures, plot_images({name: self.maximised[name]}))
 
 # %% ../../nbs/api/widgets/04_inspector.ipynb #4d83046e
-def ensemble_inspector(
-    learn: Learner,  # With an ensemble or a dense head
-    *,
-    heads: int = 7,  # How many heads get a map and a picture
-    steps: int = 200,  # Of `maximize`, for each picture
-) -> w.VBox:
-    "A widget that shows the votes of all heads, and the maps and `maximize` pictures of the first `heads`."
+def ensemble_inspector(learn: Learner, *, heads: int = 7, steps: int = 200) -> w.VBox:
+    """Make a notebook widget that shows, for one image, each head's prediction and activation map.
+
+    A button also draws the image that maximises each head's logit, as `maximize` does.
+
+    Args:
+        learn: A learner with an ensemble or a dense head.
+        heads: How many heads get an activation map and a maximising image.
+        steps: The number of steps of `maximize` for each image.
+
+    Returns:
+        The widget. Leave it as the last line of a cell to display it.
+
+    >>> from outheads import head_learner, image_dls
+    >>> from outheads.data.demo import digits
+    >>> dls = image_dls(digits(), per_class=4, valid_pct=0.05, progress=False)
+    >>> inspector = ensemble_inspector(head_learner(dls, "small", head="ensemble"), heads=2)
+    """
     voters, n_out = _voters(learn)
     views = _InspectorViews(learn, voters, check_int("heads", heads), check_int("steps", steps))
     count, image_at = len(learn.dls.valid_ds), _validation_images(learn)

@@ -47,7 +47,7 @@ def _heading_html(name: str, width: int, *, top: bool = False) -> str:
 
 
 def _shade(share: float) -> str:
-    "Light enough for black text."
+    "A cell's background colour, light enough for black text."
     return to_hex(colormaps["Blues"](0.04 + 0.5 * share))
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #2b8e502d
@@ -127,7 +127,7 @@ class Gallery(w.VBox):
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #66472c53
 def _standing(scored: Scored, picked: bool) -> str:
-    "Whether the figures can be published."
+    "A note on whether the figures shown are fit to publish, or come from a threshold tuned on the test set."
     if not picked:
         words = f"The study's own decisions, on {len(scored):,} test examples that had no part in training or choosing."
         return note(words, BLUE)
@@ -163,7 +163,7 @@ def _roc(question: Question) -> Figure | None:
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #3c30f7c4
 class _Sorting:
-    "Examples by a `true` and a `given` index into `names`, and the probability of what is given."
+    "Examples by their `true` and predicted (`given`) index into `names`, with the prediction's probability."
 
     def __init__(self, names: list[str], true: ndarray, given: ndarray, sureness: ndarray) -> None:
         self.names, self.true, self.given, self.sureness = names, true, given, sureness
@@ -228,7 +228,7 @@ class _Views:
 
 # %% ../../nbs/api/widgets/05_outcomes.ipynb #f3593f42
 def _nearest_threshold(question: Question, preferred: float) -> float:
-    "One that says yes as often as `question` does; `preferred`, if it is such a one."
+    "A threshold that gives as many positive predictions as `question` has; `preferred`, if it does."
     count = question.y_pred.sum()
     if question.at(preferred).y_pred.sum() == count:
         return preferred
@@ -284,12 +284,25 @@ def _only_picture(files: Sequence[Path]) -> Image.Image | None:
     return file_picture(str(files[0])) if len(files) == 1 else None
 
 
-def study_explorer(
-    study: Study | str | os.PathLike[str],  # From `choose` or `compare`, or its folder
-    *,
-    images: str | os.PathLike[str] | None = None,  # Their folder or zip, if they are not where the study saw them
-) -> w.VBox:
-    "A widget over a study's test predictions, for classes, grades or several labels."
+def study_explorer(study: Study | str | os.PathLike[str], *, images: str | os.PathLike[str] | None = None) -> w.VBox:
+    """Make a notebook widget to move a study's decision threshold, and see the images in its confusion matrix.
+
+    It uses the stored test predictions of a single-label, ordinal or multi-label study, so nothing is trained again.
+
+    Args:
+        study: A `Study` from `choose` or `compare`, or its folder.
+        images: The folder or zip of the images, if they have moved since the study ran.
+
+    Returns:
+        The widget. Leave it as the last line of a cell to display it.
+
+    >>> from outheads import compare
+    >>> from outheads.data.demo import digits
+    >>> images, labels = digits()
+    >>> quick = {"size": 8, "epochs": 1, "seeds": 1, "trials": 0, "n_jobs": 1, "progress": False}
+    >>> study = compare((images[:80], labels[:80] % 2), heads=["plain"], **quick)
+    >>> explorer = study_explorer(study)
+    """
     if isinstance(study, str | os.PathLike):
         study = Study.open(study)
     if not isinstance(study, Study):

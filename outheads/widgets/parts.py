@@ -62,7 +62,7 @@ def styled(html: str) -> str:
 
 # %% ../../nbs/api/widgets/00_parts.ipynb #fe8a9520
 def thumbnail(picture: Image.Image | None, side: int = 104) -> str:
-    frame = f"width: {side}px; height: {side}px; object-fit: contain; margin: 0; background: #8882"
+    frame = f"width: {side}px; max-width: 100%; aspect-ratio: 1; object-fit: contain; margin: 0; background: #8882"
     if picture is None:
         return f'<div style="{frame}; line-height: {side}px; text-align: center">no image</div>'
     picture, file = picture.convert("RGB"), io.BytesIO()
@@ -146,15 +146,17 @@ _SEND = """
 (async (origin, files, limit) => {
   const whole = origin.closest(".outheads-upload"), step = 400000;
   const box = whole.querySelector("input[type=text]"), button = whole.querySelector("button");
-  if (button.disabled) return;
+  const isBusy = whole.waiting !== undefined;
+  whole.waiting = [...(whole.waiting || []), ...files];
+  whole.querySelector("input[type=file]").value = "";
+  if (isBusy) return;
   const label = button.textContent;
   const encode = part => new Promise(done => {
     const reader = new FileReader();
     reader.onloadend = () => done(reader.result ? reader.result.split(",")[1] || "" : null);
     reader.readAsDataURL(part);
   });
-  button.disabled = true;
-  for (const file of [...files]) for (let start = 0; box.isConnected; start += step) {
+  for (let file; (file = whole.waiting.shift()); ) for (let start = 0; box.isConnected; start += step) {
     const data = file.size > limit ? null : await encode(file.slice(start, start + step));
     button.textContent = `Sending ${Math.floor(100 * start / (file.size || 1))}%`;
     box.value = JSON.stringify({name: file.name, size: file.size, start, data});
@@ -163,8 +165,7 @@ _SEND = """
     if (data === null || start + step >= file.size) break;
   }
   button.textContent = label;
-  button.disabled = false;
-  whole.querySelector("input[type=file]").value = "";
+  whole.waiting = undefined;
 })
 """
 

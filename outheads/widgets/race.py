@@ -140,7 +140,7 @@ def _outcome(run: _Run, code: str) -> str:
 
 # %% ../../nbs/api/widgets/02_race.ipynb #1b98f689
 def _free(out: Path, call: Mapping[str, object]) -> Path:
-    "`out`, or a folder beside it if its study has other epochs or trials."
+    "`out`, or a folder beside it if `out` holds a study with other epochs or trials."
     stored = read_manifest(out)
     if stored is None or (stored.settings.training.epochs, stored.settings.trials) == (call["epochs"], call["trials"]):
         return out
@@ -263,13 +263,22 @@ class _Buttons:
         self.set_running(False)
 
 # %% ../../nbs/api/widgets/02_race.ipynb #f08e98d2
-def training_race(
-    source: str | os.PathLike[str] = "",  # A path or a set's name; empty or `"digits"` for the offline digits
-    *,
-    wait: bool | None = None,  # Start at once, without controls, and hold the cell to the end; by default in Colab
-    **options: object,  # For `compare`, as far as `outheads compare` has a flag for them; some only set the controls
-) -> w.VBox | None:
-    "A widget that runs `compare`. With `wait` it is shown, and not returned."
+def training_race(source: str | os.PathLike[str] = "", *, wait: bool | None = None, **options: object) -> w.VBox | None:
+    """Make a notebook widget that runs `compare` in another process, and shows its learning curves as they grow.
+
+    Args:
+        source: A path, or the name of a data set. Empty or `"digits"` gives scikit-learn's digits, which need no
+            download.
+        wait: Start at once, without controls, and block until the study ends. This is the default in Colab, which does
+            not show updates from a background thread.
+        **options: Options of `compare` for which `outheads compare` has a flag. Those that have a control set its
+            initial value.
+
+    Returns:
+        The widget; or with `wait`, `None`, since it has been displayed already.
+
+    >>> race = training_race("digits", heads=["random", "ensemble"], epochs=5)  # nothing runs until Start is pressed
+    """
     choices = _Choices(os.fspath(source), options)
     if wait is None:
         wait = "google.colab" in sys.modules
