@@ -1,9 +1,9 @@
 """What `choose` costs. Run each case in a process of its own, with nothing else on the machine.
 
-    python benchmarks/choose_scale.py DATA IMAGES CLASSES folds|split [RELEASE]
+    python benchmarks/choose_scale.py DATA IMAGES CLASSES folds|split
 
 The images are CIFAR-100's, at the backbone's 224 pixels. With `split`, a fifth of them is the test set. The second
-call has one corrected label. RELEASE is a name for the row, if another checkout is on PYTHONPATH to be timed.
+call has one corrected label.
 """
 
 import sys
@@ -32,13 +32,13 @@ def sample(data: Path, n: int, n_classes: int, folder: Path) -> pd.DataFrame:
     return pd.DataFrame({"file": [f"{row}.png" for row in rows], "label": [f"class {k}" for k in labels[rows]]})
 
 
-def main(data: str, n: str, n_classes: str, design: str, release: str = "") -> None:
-    row = {"release": release or "this", "images": int(n), "classes": int(n_classes), "design": design}
+def main(data: str, n: str, n_classes: str, design: str) -> None:
+    row = {"images": int(n), "classes": int(n_classes), "design": design}
     with TemporaryDirectory() as images, TemporaryDirectory() as out:
         table = sample(Path(data), int(n), int(n_classes), Path(images))
         if design == "split":
             table["split"] = np.where(table.index < 0.8 * len(table), "train", "test")
-        for name in ["seconds"] if release else ["seconds", "corrected"]:
+        for name in "seconds", "corrected":
             began, cpu = time.perf_counter(), time.process_time()
             oh.choose(table, images=images, out=out, progress=False)
             row |= {name: round(time.perf_counter() - began), f"{name}_cpu": round(time.process_time() - cpu)}
@@ -46,7 +46,7 @@ def main(data: str, n: str, n_classes: str, design: str, release: str = "") -> N
         disk = sum(path.stat().st_size for path in Path(out, "features").iterdir())
     row |= {"threads": torch.get_num_threads(), "peak_gb": peak_bytes() / 1e9, "features_gb": disk / 1e9}
     table = pd.concat([pd.read_csv(RESULTS) if RESULTS.exists() else None, pd.DataFrame([row])])
-    keys = ["release", "images", "classes", "design", "threads"]
+    keys = ["images", "classes", "design", "threads"]
     table.drop_duplicates(keys, keep="last").round(2).to_csv(RESULTS, index=False)
 
 

@@ -16,11 +16,12 @@ from outheads.plots import BLUE, GREY, ORANGE, plot_connections
 
 HERE = Path(__file__).parent
 HEADS = {
-    "plain": "plain: all learned",
-    "random": "random: never trained",
-    "sparse:q=0.67": "sparse: most are cut",
-    "1to1": "1-to-1: no weights",
-    "ensemble": "ensemble: a loss each",
+    "plain": "plain\n(the baseline)",
+    "scaled": "scaled\nsmaller logits",
+    "random": "random\nnever trained",
+    "sparse:q=0.67": "sparse\nmost weights cut",
+    "1to1": "1to1\nno weights",
+    "ensemble": "ensemble\na loss for each part",
 }
 SETS = {
     "digits": "digits",
@@ -44,12 +45,11 @@ def bars(ax: Axes, scores: pd.DataFrame, colours: list[str], title: str) -> None
 
 
 figure = plt.figure(figsize=(9.6, 4.9), layout="constrained")
-top, bottom = figure.subfigures(2, height_ratios=[1, 2.5], hspace=0.05)
+top, bottom = figure.subfigures(2, height_ratios=[1, 2.3], hspace=0.05)
 torch.manual_seed(0)
-for ax, (spec, title) in zip(top.subplots(ncols=5, gridspec_kw={"wspace": 0.15}), HEADS.items(), strict=True):
-    plot_connections(
-        linear_map(make_head(spec, 6, 2).train(), 6)[0].detach(), fixed=spec != "plain", title=title, ax=ax
-    )
+for ax, (spec, title) in zip(top.subplots(ncols=len(HEADS), gridspec_kw={"wspace": 0.15}), HEADS.items(), strict=True):
+    weight, _ = linear_map(make_head(spec, 6, 2).train(), 6)
+    plot_connections(weight.detach(), fixed=spec not in ("plain", "scaled"), title=title, ax=ax)
     ax.title.set_fontsize(10)
     ax.set_yticks([0, 1] if spec == "plain" else [], ["features", "classes"] if spec == "plain" else [])
 

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../nbs/api/99_init.ipynb #077a6186
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from warnings import filterwarnings
 
 # %% ../nbs/api/99_init.ipynb #390b8c5a
 if TYPE_CHECKING:
@@ -105,6 +106,8 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 __all__ = list(_HOMES)
 
 # %% ../nbs/api/99_init.ipynb #7de3284c
+# fastai calls this while it is imported, which is nothing that a user could act on.
+filterwarnings("ignore", "`torch.jit.script` is deprecated", FutureWarning)
 import_module("outheads.compat.pickles").install()  # the old paths that exported learners refer to
 
 

@@ -24,11 +24,14 @@ PHONE, LAPTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
 
 pytestmark = pytest.mark.skipif(not PAGES, reason="there is no _docs/; run .ci/docs first")
 
-# What is wider than the window, or reaches out of its column other than in a box that scrolls; and cut tables.
+# What is wider than the window, or reaches out of its column other than in a box that scrolls; and cut tables and text.
 SPILLS = """() => {
     const spills = document.documentElement.scrollWidth > innerWidth ? ["the page scrolls sideways"] : [];
     for (const table of document.querySelectorAll("main table")) {
         if (table.scrollWidth > table.clientWidth + 1) spills.push(`<table> ${table.textContent.trim().slice(0, 60)}`);
+    }
+    for (const pre of document.querySelectorAll("main pre")) {
+        if (pre.scrollWidth > pre.clientWidth + 1) spills.push(`<pre> ${pre.textContent.trim().slice(0, 60)}`);
     }
     const visit = (element, edge) => {
         const scrolls = ["auto", "scroll"].includes(getComputedStyle(element).overflowX);
@@ -160,6 +163,28 @@ def test_a_search_for_install_leads_to_the_wheel_and_the_walkthrough(page):
 def test_a_search_leads_to_its_guide_first(page, text, name):
     page.goto("index.html")
     assert Path(urlsplit(search(page, text).get_attribute("href")).path).name == name
+
+
+TERMS = ["data leakage", "custom head", "embeddings", "early stopping", "overfitting", "heatmap"]
+
+
+@pytest.mark.parametrize("term", [*TERMS, "feature extraction", "installation", "citation"])
+def test_a_search_for_a_term_of_the_field_shows_it_in_a_guide(page, term):
+    page.goto("index.html")
+    first = search(page, term)
+    assert "api/" not in first.get_attribute("href")
+    expect(page.locator(".aa-Item").first.locator("xpath=..")).to_contain_text(term[:-1], ignore_case=True)
+
+
+def test_no_page_shows_the_machine_that_built_it():
+    marks = re.compile(r"__main__\.[A-Z_]|site-packages/|torch\.jit\.script. is deprecated")
+    assert [name for name in PAGES if marks.search((SITE / name).read_text(encoding="utf-8"))] == []
+
+
+def test_the_contents_of_the_reference_list_the_main_calls(page):
+    page.goto("tutorials/reference.html")
+    listed = set(page.locator("#TOC a").all_text_contents())
+    assert {"choose", "compare", "head_learner", "predict", "evaluate"} <= listed
 
 
 def test_the_walkthrough_shows_its_outputs(page):

@@ -281,8 +281,11 @@ def test_model_explorer(page, version):
     view = widget(page, "answers")
     Image.fromarray(IMAGES[3]).save("three.png")
     files = page.evaluate_handle(DROP, list(Path("three.png").read_bytes()))
-    view.get_by_role("button", name="drop images here").dispatch_event("drop", {"dataTransfer": files})
-    expect(view.get_by_role("alert")).to_contain_text("notes.png")
+    drop = (
+        """(button, data) => [0, 1].forEach(() => button.dispatchEvent(new DragEvent("drop", {dataTransfer: data})))"""
+    )
+    view.get_by_role("button", name="drop images here").evaluate(drop, files)  # the second comes while it is busy
+    expect(view.get_by_role("alert")).to_contain_text(["notes.png", "notes.png"])
     expect(view).to_contain_text(re.compile(r"three.png\s*Predicted: three"))
     Image.new("L", (8, 8), 255).save("white.png")
     box = view.locator("input[type=text]:visible")
@@ -293,7 +296,7 @@ def test_model_explorer(page, version):
     box.fill(str(Path("white.png").resolve()))
     box.press("Enter")
     expect(view).to_contain_text("Unfamiliar")
-    expect(view.locator("img")).to_have_count(2)
+    expect(view.locator("img")).to_have_count(3)
     photograph(view, "answers", version)
 
 
@@ -305,6 +308,9 @@ def test_label_review(page, version):
     other = {"three": "eight", "eight": "three"}[menus.first.input_value()]
     menus.first.select_option(other)
     expect(view).to_contain_text("1 label(s) changed")
+    view.get_by_role("button", name="Enlarge").first.click()
+    expect(view.get_by_role("button", name="Shrink")).to_be_visible()
+    assert view.locator("img").first.bounding_box()["width"] > 500
     view.locator("input[type=text]").fill(str(Path("new.csv").resolve()))
     view.get_by_role("button", name="Next page").click()
     view.get_by_role("button", name="Save").click()
