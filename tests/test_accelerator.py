@@ -13,7 +13,16 @@ from fastai.callback.mixup import MixUp
 from fastai.learner import load_learner
 from fastai.torch_core import default_device, defaults
 from fastai.vision.augment import aug_transforms
-from helpers import IMAGES, LABELS, assert_same_numbers, killed_at_every_checkpoint, quick, run_python, tiny_net
+from helpers import (
+    IMAGES,
+    LABELS,
+    assert_same_numbers,
+    killed_at_every_checkpoint,
+    quick,
+    run_python,
+    seeded_net,
+    tiny_net,
+)
 from PIL import Image
 from released import STORED
 from torchvision.transforms import v2
@@ -352,3 +361,23 @@ def test_a_lack_of_memory_names_its_cure():
         assert quick(bs=int(advised), precision="float32", **options).runs["status"][0] == "ok"
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
+def test_choose_for_masks(monkeypatch):
+    monkeypatch.setattr("outheads.training.pixels.SHORT_STEPS", 12)
+    monkeypatch.setattr("outheads.training.pixels.LONG_STEPS", 15)
+    write_shapes("data", patients=6, slices=2)
+    write_shapes("new", patients=3, slices=1, seed=1)
+    study = oh.choose("data", masks="data", test="new", arch=seeded_net, progress=False)
+    assert oh.evaluate(study.learner(), "new").score("dice").value == pytest.approx(study.score.value, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not seem to be pretrained")
+def test_choose_for_volumes():
+    labels = np.arange(40) % 2
+    volumes = np.random.default_rng(0).integers(100, size=(40, 5, 20, 20), dtype=np.uint8)
+    volumes[labels == 1, 2, 8:12, 8:12] = 255
+    source, test = (volumes[:30], labels[:30]), (volumes[30:], labels[30:])
+    study = oh.choose(source, test=test, slices=5, arch=seeded_net, progress=False)
+    assert oh.predict(study.learner(), list(test[0]))["predicted"].tolist() == study.predictions["predicted"].tolist()

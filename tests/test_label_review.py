@@ -69,6 +69,20 @@ def test_a_review_carries_on_and_keeps_the_rest_of_the_table():
         assert review_controls(label_review(study, out=out))[0].value == str(Path(out.replace(".csv", "-2.csv")))
 
 
+def test_no_table_but_a_review_is_ever_replaced():
+    source = write("data", *graded(60, shares=(0.5, 0.5)))
+    table = pd.read_csv(source)
+    table.assign(image="data/" + table["image"], grade=1 - table["grade"]).to_csv("second_rater.csv", index=False)
+    before = {path: path.read_bytes() for path in Path().rglob("*.csv")}
+    review = label_review(chosen("data", heads=["plain"]))
+    name, save, menus = review_controls(review)
+    change(menus[0])
+    for name.value in str(source), "second_rater.csv", "data/corrected.csv":
+        save.click()
+        assert review.error.value and "delete" not in review.error.value
+    assert before == {path: path.read_bytes() for path in Path().rglob("*.csv")}
+
+
 def test_a_typed_label_that_is_wrong_stays_in_view_and_an_image_can_be_enlarged():
     pictures, grades = graded(60)
     review = label_review(chosen(write("data", pictures, grades + np.linspace(0, 0.9, 60)), heads=["plain"]))

@@ -21,7 +21,7 @@ from .listing import SPLITS, Example, Listing, SourceTable
 from .options import Options
 from .sheets import as_text
 from ..tasks.multilabel import parts, separator
-from ..utils.files import csv_text, write_text
+from ..utils.files import check_outside, csv_text, fingerprint, write_text
 
 # %% ../../nbs/api/sources/15_corrections.ipynb #86b0c4e6
 def _own_table(listing: Listing) -> SourceTable | None:
@@ -43,6 +43,10 @@ def _new_table(examples: list[Example], options: Options) -> SourceTable:
     return SourceTable(cells.assign(**labels), file_col, list(labels), Path(), dict(enumerate(examples)))
 
 # %% ../../nbs/api/sources/15_corrections.ipynb #0eda0dd2
+def _stamp_of(table: Path) -> Path:
+    return table.with_name(f".{table.name}.review")
+
+
 def _relative(path: Path, start: Path) -> str:
     with suppress(ValueError):  # on Windows, no relative path leads to another drive
         return Path(os.path.relpath(path, start)).as_posix()
@@ -85,8 +89,9 @@ class LabelTable:
         "The listing's example for each row that has one. An image may have several rows."
         if not self._is_copy:
             return self._table.examples
-        by_file = {self._table.examples[e.row].id: e for e in self._examples if e.row is not None}
-        return {row: by_file[e.id] for row, e in self._table.examples.items() if e.id in by_file}
+        as_read = self._table.examples
+        by_file = {as_read[e.row_number].id: e for e in self._examples if e.row_number is not None}
+        return {row: by_file[e.id] for row, e in as_read.items() if e.id in by_file}
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
@@ -158,12 +163,16 @@ class LabelTable:
                 cells.loc[row, self._table.label_cols] = self._cells_for(str(label))
         return cells.assign(**{self._table.file_col: files}).join(self._further_columns(files))
 
+    @cached_property
+    def _stamp(self) -> str:
+        return fingerprint([(e.id, e.label) for e in self._examples])
+
     def saved_in(self, path: Path) -> dict[str, str] | None:
         "The corrections in the file `path`, which may not exist yet; or `None` if it is not a review of this source."
         if not path.exists():
             return {}
-        if self.source and self.source.is_file() and path.stat().st_mtime_ns <= self.source.stat().st_mtime_ns:
-            return None  # the source itself, or a table that the source was made from
+        if not _stamp_of(path).exists() or _stamp_of(path).read_text() != self._stamp:
+            return None
         cells, columns = self._table.cells, self._table.label_cols
         with suppress(ValueError, KeyError, OSError):
             saved = pd.read_csv(path, dtype=str, keep_default_na=False).rename(columns=as_text).map(as_text)
@@ -180,5 +189,7 @@ class LabelTable:
             raise ValueError(f"The new table ({path}) is a CSV file. Give it a name that ends in .csv.")
         if self.saved_in(path) is None:
             raise FileExistsError(f"{path} exists already, and is no saved review of these labels. Use another name.")
+        check_outside(path, [self.source])  # a folder with a second table could no longer be read
         path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(_stamp_of(path), self._stamp)
         write_text(path, csv_text(self.corrected(corrections, path.parent)))

@@ -46,7 +46,7 @@ class Example:
     split: str = "train"
     unit: str | None = None  # as in a task's `Case`
     columns: dict[str, str] = field(default_factory=dict)  # the rest of its row, if it is from a table
-    row: int | None = None  # the number of that row
+    row_number: int | None = None  # the number of that row
 
     def __repr__(self) -> str:
         return f"{self.id} ({self.label})"

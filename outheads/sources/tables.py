@@ -113,7 +113,9 @@ def _examples(sheet: Sheet, find: Finder, name: str, problems: list[str]) -> Ite
             path = files[0] if files else find.root / cells["image"].replace("\\", "/")
             others = {column: cell for column, cell in by_column.items() if column not in taken}
             shown = find.root / cells["image"] if zip_in(cells["image"], find.root) else path
-            yield Example(path, values["class"], str(shown), values.get("group"), split, columns=others, row=number)
+            yield Example(
+                path, values["class"], str(shown), values.get("group"), split, columns=others, row_number=number
+            )
 
 # %% ../../nbs/api/sources/10_tables.ipynb #07395075
 def _with_splits(examples: list[Example], table_split: str | None, root: Path, options: Options) -> list[Example]:
@@ -195,7 +197,7 @@ def _listing(sheets: dict[str, Sheet], find: Finder, options: Options, order: Se
     if len(sheets) == 1 and not last.by_folder:
         label_cols = list(last.order or [last.roles["class"]])
         cells = last.table.drop(columns=[] if label_cols == [last.roles["class"]] else [last.roles["class"]])
-        rows = {e.row: e for e in examples if e.row is not None}
+        rows = {e.row_number: e for e in examples if e.row_number is not None}
         listing.table = SourceTable(cells, last.roles["image"], label_cols, find.root, rows)
     listing.reading = {"labels": list(last.flags or [last.roles["class"]]), "named": bool(options.label_col)}
     if "group" in last.roles:

@@ -66,15 +66,15 @@ def run_study(given: Settings) -> Study:
         if prepared.memo:
             prepared.memo.save()
         prepared.embed(features)
-        if manifest.lookalikes is None:
+        if manifest.lookalikes is None:  # the embeddings show near-duplicates, so the folds may be drawn again
             prepared = with_lookalikes(prepared)
             prepared.embed(features)
             write_manifest(store.folder, manifest := manifest.with_data_of(manifest_of(prepared)))
         prepared.training_record.write(store.home, manifest.data)
-        run_plan(manifest.plan, store, n_workers, progress=progress)
+        run_plan(manifest.plan, store, n_workers, progress=progress)  # fits every head, in every fold
 
         decision = decide(Results(store, manifest, prepared.found.metric))
-        if decision and not store.has_model(decision.last):
+        if decision and not store.has_model(decision.last):  # the winner, refitted on all training images
             manifest.plan.arm(decision.last.arm).write_model(decision.last, store)
 
         results = Results(store, manifest, prepared.found.metric)

@@ -88,13 +88,14 @@ def model_explorer(learn: Learner, images: str | os.PathLike[str] | None = None)
     if not isinstance(learn.dls, ImageLoaders):
         raise ValueError("This takes a model from a study, open_model or image_dls. For others, use activation_maps.")
     cards: list[Callable[[], str]] = []
-    shown = w.HTML(note("Give images, and each one's prediction and heatmap appear here."))
+    shown, invitation = w.HTML(), note("Give images, and each one's prediction and heatmap appear here.")
     page = w.BoundedIntText(1, min=1, max=1, description="page", layout={"width": "160px", "display": "none"})
 
-    def show(change: object = None) -> None:
+    def show() -> None:
         start = (page.value - 1) * PAGE
         count = f"Images {start + 1} to {min(start + PAGE, len(cards))} of {len(cards):,}. The rest are on other pages."
-        shown.value = note(count) * (len(cards) > PAGE) + "".join(card() for card in cards[start : start + PAGE])
+        content = "".join(card() for card in cards[start : start + PAGE])
+        shown.value = note(count) * (len(cards) > PAGE) + content or invitation
 
     def add(new: list[Callable[[], str]]) -> None:
         cards[:0] = new
@@ -118,8 +119,8 @@ def model_explorer(learn: Learner, images: str | os.PathLike[str] | None = None)
             add([cache(partial(_card, learn, file, name)) for file, name in zip(files, names, strict=True)])
         return not panel.error.value
 
-    page.observe(show, "value")
     panel = Panel([Upload(add_upload), path_box(add_path), page], [shown])
+    panel.follow([page], show)
     if images is not None:
         add_path(Path(images))
     return panel

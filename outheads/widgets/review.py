@@ -44,7 +44,7 @@ class _Review:
         self.ranked = suspects(self.scored)
         if not set(self.ranked["id"]) <= labels.examples.keys():
             raise ValueError("The source has changed since this study. Repeat its call, and review what that returns.")
-        path = _first_usable(labels, out)
+        self.path = path = _first_usable(labels, out)
         self.saved = labels.saved_in(path) or {}
         self.edits: dict[str, str] = {}  # since the last save, with labels that were put back
         self.mistakes: dict[str, tuple[str, str]] = {}  # what was typed, and why it is no label
@@ -130,16 +130,21 @@ class _Review:
     def save(self, button: w.Button) -> None:
         with self.panel.catching():
             path = Path(self.out.value.strip()).expanduser()
-            corrections = self.changes(self.saved | (self.labels.saved_in(path) or {}) | self.edits)
+            latest = self.labels.saved_in(self.path) if self.path.exists() else None  # another view may have saved
+            saved = (self.labels.saved_in(path) or {}) | (self.saved if latest is None else latest)
+            corrections = self.changes(saved | self.edits)
             self.labels.save(corrections, path)
-            self.saved, self.edits = corrections, {}
+            self.path, self.saved, self.edits = path, corrections, {}
             self.status.value = note(f"Saved {len(corrections)} change(s). {self.next_step(path)}", BLUE)
-            self.raise_mistakes()
+            self.show()
 
     def next_step(self, path: Path) -> str:
         if self.labels.is_in_memory:
             return f"{path} has a row for each image, in the source's order."
-        return f"Repeat the study's call with {str(path)!r} as its source."
+        groups = self.labels.options.groups
+        is_by_path = groups and self.labels.listing.reading.get("group") is None  # and the paths may now differ
+        patients = ', and groups="patient_id"' if is_by_path else ""
+        return f"Repeat the study's call with {str(path)!r} as its source{patients}."
 
 # %% ../../nbs/api/widgets/07_review.ipynb #0a15c89b
 def _listed_again(manifest: Manifest, options: Options) -> Listing:
