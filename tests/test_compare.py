@@ -62,7 +62,7 @@ def test_one_seed_or_one_trial_gives_no_verdict():
 def test_runs_are_paired():
     study = quick(heads=["scaled:alpha=1", "dropout:p=0"], trials=2)  # two more spellings of the plain head
     assert set(study.runs.groupby(["setting", "seed"])["log_loss"].nunique()) == {1}
-    assert study.verdict.count("is no significant difference: +0.0") == 2
+    assert study.verdict.count("makes no significant difference: +0.0") == 2
 
 
 def test_a_clear_difference_is_called():

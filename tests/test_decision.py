@@ -139,7 +139,7 @@ def test_your_own_metric_tunes_decides_and_is_there_when_the_study_is_reopened()
     assert study.score.value == pytest.approx(sk.brier_score_loss(table["label"] == "odd", table["p(odd)"]))
     assert reopened.verdict == study.verdict and "Its brier loss is" in study.verdict
     pd.testing.assert_frame_equal(reopened.table, study.table)
-    with pytest.raises(ValueError, match=r"metric failed on answers .* use p.argmax\(1\)"):
+    with pytest.raises(ValueError, match=r"metric failed on targets .* use p.argmax\(1\)"):
         quick(ODD, metric=sk.f1_score, greater_is_better=True)
 
 

@@ -124,7 +124,7 @@ def test_a_transformer_votes_with_its_patch_tokens_alone():
 def test_a_network_without_a_pooled_map_is_refused_and_left_alone(network):
     model = network()
     before = model(X)
-    with pytest.raises(ValueError, match="feature map of several places"):
+    with pytest.raises(ValueError, match="feature map of several positions"):
         swap_head(model, "dense", example=X)
     assert torch.equal(model(X), before)
 

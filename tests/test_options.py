@@ -42,6 +42,7 @@ VALUES = {
     "task": list(LABELS),
     "metric": [0, 1, 2],
     "folds": [None, 2],
+    "seed": [None, 1],
     "groups": [None, False],
     "sensitivity": [None, 0.875],
     "positive": [None, True],

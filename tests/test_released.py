@@ -196,7 +196,7 @@ def test_a_stored_choice_says_what_it_said_and_the_same_call_gives_it_again(name
     then, stored = expected(name), Study.open(STORED / name)
     model, _, score = then["verdict"].partition(" (95% interval")[0].partition(". ")  # intervals are computed anew
     assert stored.verdict.startswith(model) and score in stored.verdict
-    assert stored.methods.startswith(then["methods"].partition(", by cross-validation")[0])
+    assert stored.methods.startswith(then["methods"].partition(", by cross-validation")[0].partition("spread")[0])
     assert_predicts(open_model(STORED / name / "model.safetensors", arch=arch), then["predictions"])
     for study in stored, call(out=shutil.copytree(STORED / name, "resumed")):
         assert (study.best, study.best.pool) == (then["best"], then["pool"])

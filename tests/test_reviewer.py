@@ -18,6 +18,7 @@ from torch import nn
 
 from outheads import Study, choose, evaluate, open_model, predict, to_onnx
 from outheads.cli import main
+from outheads.evaluation.page import where_it_fails
 from outheads.evaluation.scored import Scored
 from outheads.evaluation.shortcuts import shortcut_table
 from outheads.evaluation.summary import Evaluation
@@ -218,13 +219,22 @@ def test_the_shell_takes_covariates(capsys):
     assert main(["predict", "study", "new/0.png"]) != 0 and "'age', 'sex'" in capsys.readouterr().err
 
 
+def test_a_subgroup_that_is_clearly_worse_is_named():
+    y, site = np.arange(400) % 2, np.repeat(["north", "south"], [300, 100])
+    guessed = np.where(site == "north", y, np.arange(400) // 2 % 2)
+    assert "Where site is south" in where_it_fails(
+        Evaluation(made_up(Classes(("a", "b")), np.eye(2)[guessed], y, site=site))
+    )
+    assert "Where site" not in where_it_fails(Evaluation(made_up(Classes(("a", "b")), np.eye(2)[y], y, site=site)))
+
+
 def test_the_report_opens_as_a_journal_expects():
     source = cohort(patient_id=np.arange(300) // 4 * 2 + np.arange(300) % 2)
     study = chosen(source, sensitivity=0.9, metric="accuracy", per_patient=True, out="study")
     box, page = first_box("study/report.html"), text_of("study/report.html")
     assert "predicts the column 'label' from images" in box and "300 images of 150 patients" in box
     assert "external validation" in box and "its sensitivity is" in box
-    assert "each fold had its own threshold" in box and "Where hospital is" in box
+    assert "each fold had its own threshold" in box and "Within the levels of 'hospital'" in box
     assert "accuracy" not in box and "committee" not in box and "/75 false negatives" in box
     for item in "calibration slope", "Brier score", "by outcome", "events", "difference in AUC", "reference standard":
         assert item in page

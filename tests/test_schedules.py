@@ -113,7 +113,7 @@ def test_plateau_says_when_it_is_overridden():
         learn.fit_one_cycle(2)
     with pytest.warns(UserWarning, match="overridden by ReduceLROnPlateau"):
         learn.fit(2, cbs=ReduceLROnPlateau())
-    with pytest.warns(UserWarning, match="another callback has changed the rate"):
+    with pytest.warns(UserWarning, match="another callback has changed the learning rate"):
         learn.fit(2, cbs=Callback(before_batch=lambda cb: cb.opt.set_hyper("lr", 0.123)))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*overridden.*")
