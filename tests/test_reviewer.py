@@ -239,13 +239,13 @@ def test_the_report_opens_as_a_journal_expects():
     for item in "calibration slope", "Brier score", "by outcome", "events", "difference in AUC", "reference standard":
         assert item in page
     assert page.index("Participants") < page.index("Methods") < page.index("Appendix") < page.index("learner()")
-    assert "average of the predictions" in study.methods and "cuts" not in study.methods
+    assert "multiple-instance learning" in study.methods and "cuts" not in study.methods
 
     away = cohort("away", 200, seed=1, patient_id=1000 + np.arange(200), age=lambda t: t["age"] + 8)
     evaluate(study.learner(), away, out="external")
     bands = [set(re.findall(r"age (\d+ to \d+)", text_of(f"{folder}/report.html"))) for folder in ("study", "external")]
     assert len(bands[1]) >= 3 and bands[1] <= bands[0]
-    assert "average of the predictions" in Path("external/methods.txt").read_text(encoding="utf-8")
+    assert "multiple-instance learning" in Path("external/methods.txt").read_text(encoding="utf-8")
     assert Path("external/figures/roc-curve-and-auc.svg").exists()
 
 
